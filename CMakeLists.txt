@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.22)
+project(spillway VERSION 0.1.0 LANGUAGES CXX)
+
+option(SPILLWAY_CUDA "Build the CUDA backend if the CUDA Toolkit and cuDNN are found" ON)
+option(SPILLWAY_TESTS "Build the tests" ON)
+set(SPILLWAY_SANITIZE "" CACHE STRING "Sanitizers to build with: thread, or address,undefined")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
+include(cmake/Folder.cmake)
+
+add_subdirectory(runtime)
+add_subdirectory(chunks)
+add_subdirectory(placement)
+add_subdirectory(optim)
+add_subdirectory(models)
+add_subdirectory(tools)
+if(SPILLWAY_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

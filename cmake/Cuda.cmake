@@ -1,0 +1,49 @@
+# Sets SPILLWAY_HAS_CUDA and, where it is true, defines the target spillway_cuda_libraries.
+set(SPILLWAY_HAS_CUDA OFF)
+if(NOT SPILLWAY_CUDA)
+  return()
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  message(STATUS "No CUDA compiler: building the CPU backend only")
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPU architectures to compile for")
+set(CMAKE_CUDA_STANDARD 20)
+if(CMAKE_VERSION VERSION_LESS 3.25.2) # Older CMake does not know nvcc's flag for C++20.
+  set(CMAKE_CUDA_STANDARD 17)
+endif()
+enable_language(CUDA)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  set(CMAKE_CUDA17_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA17_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+find_package(CUDAToolkit REQUIRED)
+find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV CUDNN_PATH PATH_SUFFIXES include REQUIRED)
+find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 HINTS ${CUDAToolkit_LIBRARY_DIR} ENV CUDNN_PATH
+             PATH_SUFFIXES lib lib64 REQUIRED)
+
+# NVIDIA ships the cuDNN frontend headers inside a Python wheel.
+set(CUDNN_FRONTEND_VERSION 1.18.0)
+set(frontend_download ${PROJECT_BINARY_DIR}/cudnn-frontend-${CUDNN_FRONTEND_VERSION})
+set(CUDNN_FRONTEND_DIR ${frontend_download}/include CACHE PATH "The folder that holds cudnn_frontend.h")
+if(NOT EXISTS ${CUDNN_FRONTEND_DIR}/cudnn_frontend.h)
+  find_package(Python3 REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python3_EXECUTABLE} -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12
+            --dest ${frontend_download} nvidia-cudnn-frontend==${CUDNN_FRONTEND_VERSION}
+    COMMAND_ERROR_IS_FATAL ANY)
+  file(GLOB wheel ${frontend_download}/*.whl)
+  file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${frontend_download} PATTERNS include/*)
+endif()
+
+add_library(spillway_cuda_libraries INTERFACE)
+target_include_directories(spillway_cuda_libraries SYSTEM INTERFACE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_DIR})
+# The static runtime finds the driver only when it is first used, so the program also starts where there is none.
+target_link_libraries(spillway_cuda_libraries INTERFACE CUDA::cudart_static CUDA::cublasLt ${CUDNN_LIBRARY})
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+add_compile_definitions(SPILLWAY_HAS_CUDA)
+set(SPILLWAY_HAS_CUDA ON)

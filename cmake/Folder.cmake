@@ -1,0 +1,18 @@
+# Makes the library spillway_<name> from every source below the current folder but main.cpp.
+# Sources in folders named cuda/ are built only with the CUDA backend.
+function(spillway_folder name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp *.cu)
+  list(FILTER sources EXCLUDE REGEX "(^|/)main\\.cpp$")
+  set(cuda_sources ${sources})
+  list(FILTER cuda_sources INCLUDE REGEX "(^|/)cuda/")
+  list(FILTER sources EXCLUDE REGEX "(^|/)cuda/")
+  if(NOT sources)
+    set(sources ${PROJECT_SOURCE_DIR}/runtime/dtype.cpp)
+  endif()
+  add_library(spillway_${name} STATIC ${sources})
+  target_include_directories(spillway_${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  if(SPILLWAY_HAS_CUDA AND cuda_sources)
+    target_sources(spillway_${name} PRIVATE ${cuda_sources})
+    target_link_libraries(spillway_${name} PRIVATE spillway_cuda_libraries)
+  endif()
+endfunction()

@@ -1,0 +1,2 @@
+spillway_folder(models)
+target_link_libraries(spillway_models PUBLIC spillway_runtime PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,2 @@
+spillway_folder(optim)
+target_link_libraries(spillway_optim PUBLIC spillway_placement)

@@ -1,0 +1,2 @@
+spillway_folder(placement)
+target_link_libraries(spillway_placement PUBLIC spillway_chunks)

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace spillway {
+
+constexpr int32_t kIgnoredLabel = -100;
+
+// One example. Labels line up with the ids; a causal model shifts them itself, so the first is never a target.
+struct Row {
+  std::span<const int32_t> ids;
+  std::span<const int32_t> labels;
+};
+
+// Rows packed into at most the sequence length. They never see each other, and each starts at position 0.
+using Sequence = std::vector<Row>;
+
+}  // namespace spillway

@@ -1,0 +1,21 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(spillway_test_support STATIC ${support_sources})
+target_link_libraries(spillway_test_support PUBLIC spillway_tools GTest::gmock nlohmann_json::nlohmann_json)
+target_compile_definitions(spillway_test_support PRIVATE
+  SPILLWAY_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures" SPILLWAY_PROGRAM="$<TARGET_FILE:spillway>")
+target_compile_options(spillway_test_support PUBLIC -O0) # Assertions compile three times as fast unoptimised.
+
+# One program a folder, named <folder>_tests, and a ctest label of the folder's name.
+foreach(folder runtime chunks placement optim models tools end_to_end)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(sources)
+    add_executable(${folder}_tests ${sources})
+    target_link_libraries(${folder}_tests PRIVATE spillway_test_support GTest::gtest_main)
+    add_dependencies(${folder}_tests spillway)
+    gtest_discover_tests(${folder}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                         PROPERTIES LABELS ${folder} TIMEOUT 600)
+  endif()
+endforeach()
