@@ -12,12 +12,12 @@
 namespace spillway {
 
 std::string format_bytes(int64_t bytes) {
-  if (bytes < kKiB) return fmt::format("{} B", bytes);
+  if (bytes > -kKiB && bytes < kKiB) return fmt::format("{} B", bytes);
   constexpr std::array kNames = {"KiB", "MiB", "GiB", "TiB"};
   double value = static_cast<double>(bytes) / kKiB;
   size_t unit = 0;
-  for (; value >= kKiB && unit + 1 < kNames.size(); ++unit) value /= kKiB;
-  return fmt::format("{:.{}f} {}", value, value < 100 ? 2 : 1, kNames[unit]);
+  for (; std::abs(value) >= kKiB && unit + 1 < kNames.size(); ++unit) value /= kKiB;
+  return fmt::format("{:.{}f} {}", value, std::abs(value) < 100 ? 2 : 1, kNames[unit]);
 }
 
 std::string format_bytes_flag(int64_t bytes) {
@@ -41,10 +41,11 @@ int64_t parse_bytes(std::string_view text) {
   if (error != std::errc() || !(unit.empty() || unit == "b") || !(value >= 0 && value < 0x1p60)) {
     refuse("'{}' is not a size; give bytes, or a number with a unit such as 24GiB", text);
   }
-  return static_cast<int64_t>(value);
+  return std::llround(value);
 }
 
 std::string format_seconds(double seconds) {
+  if (!(std::abs(seconds) < 0x1p60)) return "unknown";
   if (seconds < 0.01) return fmt::format("{:.2f} ms", seconds * 1e3);
   if (seconds < 1) return fmt::format("{:.0f} ms", seconds * 1e3);
   if (seconds < 60) return fmt::format("{:.{}f} s", seconds, seconds < 10 ? 2 : 1);

@@ -19,7 +19,7 @@ std::string format_bytes_flag(int64_t bytes);
 // Reads "1024", "24GiB", "1.5 GB" or "512M". A bare K, M, G or T is binary. Refuses anything else.
 int64_t parse_bytes(std::string_view text);
 
-// "850 ms", "12.3 s", "4m05s", "2h10m".
+// "850 ms", "12.3 s", "4m05s", "2h10m"; "unknown" for infinity and NaN.
 std::string format_seconds(double seconds);
 
 }  // namespace spillway
