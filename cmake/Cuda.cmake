@@ -22,9 +22,14 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)
   set(CMAKE_CUDA17_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 find_package(CUDAToolkit REQUIRED)
-find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV CUDNN_PATH PATH_SUFFIXES include REQUIRED)
-find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 HINTS ${CUDAToolkit_LIBRARY_DIR} ENV CUDNN_PATH
-             PATH_SUFFIXES lib lib64 REQUIRED)
+# Not cached, so that a new CUDNN_PATH takes effect. NVIDIA's wheel has only the versioned name of the library.
+set(CUDNN_PATH "$ENV{CUDNN_PATH}" CACHE PATH "The folder that holds cuDNN's include/ and lib/, if not the system's")
+find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDNN_PATH} ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include NO_CACHE)
+find_library(CUDNN_LIBRARY NAMES libcudnn.so.9 cudnn NAMES_PER_DIR HINTS ${CUDNN_PATH} ${CUDAToolkit_LIBRARY_DIR}
+             PATH_SUFFIXES lib lib64 NO_CACHE)
+if(NOT CUDNN_INCLUDE_DIR OR NOT CUDNN_LIBRARY)
+  message(FATAL_ERROR "Found nvcc but no cuDNN 9. Run scripts/setup, or pass -DCUDNN_PATH=FOLDER or -DSPILLWAY_CUDA=OFF")
+endif()
 
 # NVIDIA ships the cuDNN frontend headers inside a Python wheel.
 set(CUDNN_FRONTEND_VERSION 1.18.0)
