@@ -3,6 +3,8 @@ target_link_libraries(spillway_tools
   PUBLIC spillway_optim spillway_models
   PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::xxhash)
 target_compile_definitions(spillway_tools PRIVATE SPILLWAY_VERSION="${PROJECT_VERSION}")
+include(python/embed.cmake)
+spillway_embed_python(spillway_tools)
 
 add_executable(spillway main.cpp)
 target_link_libraries(spillway PRIVATE spillway_tools)

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "tools/data/dataset.h"
+#include "tools/data/token_file.h"
+
+namespace spillway::data {
+
+// Turns the records of a token file into rows of at most the sequence length, each with a target, and passes them to
+// `keep` with the number of their targets. Checks every token against the vocabulary. Returns what was cut and dropped.
+DataStats cut_rows(const TokenFile& tokens, const DataOptions& options,
+                   const std::function<void(const Row&, int64_t targets)>& keep);
+
+// Checks the vocabulary alone.
+void check_vocabulary(const TokenFile& tokens, const DataOptions& options);
+
+}  // namespace spillway::data

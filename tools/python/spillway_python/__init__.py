@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates and downloads, for the program that embeds these modules."""

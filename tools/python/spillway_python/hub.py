@@ -1,0 +1,81 @@
+"""Downloads a model from the hub: data files only, never code or pickles."""
+
+import glob
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, snapshot_download
+from tqdm import tqdm
+
+from .errors import Notify, Refusal
+
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+SECONDS_BETWEEN_NOTES = 5
+
+
+def fetch(name: str, patterns: list[str], notify: Notify, revision: str | None = None) -> Path:
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self.noted = time.monotonic()
+            kwargs.pop("name", None)
+            super().__init__(*args, **{**kwargs, "disable": False})
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self.unit == "B" and self.total and time.monotonic() - self.noted >= SECONDS_BETWEEN_NOTES:
+                self.noted = time.monotonic()
+                notify(f"downloading {name}: {self.n / 2**20:.0f} of {self.total / 2**20:.0f} MiB")
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
+    except errors.GatedRepoError as error:
+        raise Refusal(f"{name} is gated; accept its terms at https://huggingface.co/{name} and set HF_TOKEN") from error
+    except errors.RepositoryNotFoundError as error:
+        raise Refusal(f"{name} is neither a folder nor a model on the hub; if it is private, set HF_TOKEN") from error
+    except Exception as error:
+        raise Refusal(f"{name} is not a folder, and cannot be downloaded: {' '.join(str(error).split())}") from error
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The index decides, because some repositories hold their weights a second time under other names."""
+    if not (folder / INDEX).exists():
+        return ["model.safetensors"]
+    try:
+        names = {str(name) for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Refusal(f"{folder / INDEX} has no readable weight_map") from error
+    for name in names:
+        if "/" in name or not name.endswith(".safetensors"):
+            raise Refusal(f"{folder / INDEX} names {name!r}, which is not a safetensors file beside it")
+    return sorted(names)
+
+
+def download(name: str, with_weights: bool, notify: Notify) -> Path:
+    folder = fetch(name, SMALL_FILES + [INDEX] * with_weights, notify)
+    if not (folder / "config.json").exists():
+        raise Refusal(f"{name} has no config.json; name a model in transformers' format, not GGUF or an adapter")
+    files = weight_files(folder) if with_weights else []
+    if all((folder / file).exists() for file in files):
+        return folder
+    notify(f"downloading the weights of {name}")
+    fetch(name, [glob.escape(file) for file in files], notify, revision=folder.name)
+    for file in files:
+        if not (folder / file).exists():
+            raise Refusal(f"{name} has no {file}; pickled weights are never loaded, so convert them to safetensors")
+    return folder
