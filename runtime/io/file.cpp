@@ -1,0 +1,151 @@
+#include "runtime/io/file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "runtime/error.h"
+#include "runtime/units.h"
+
+namespace spillway {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void fail_with_errno(std::string_view verb, const fs::path& path) {
+  const int code = errno;
+  const bool full = code == ENOSPC || code == EDQUOT;
+  fail("cannot {} {}: {}{}", verb, path.string(), std::generic_category().message(code),
+       full ? "; free some space, or write to another disk" : "");
+}
+
+struct stat status_of(int descriptor, const fs::path& path) {
+  struct stat status = {};
+  if (fstat(descriptor, &status) != 0) fail_with_errno("examine", path);
+  return status;
+}
+
+}  // namespace
+
+File::File(int descriptor, fs::path path) : descriptor_(descriptor), path_(std::move(path)) {}
+
+File::File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)), path_(std::move(other.path_)) {}
+
+File& File::operator=(File&& other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  std::swap(path_, other.path_);
+  return *this;
+}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+File File::open(const fs::path& path) {
+  // Without O_NONBLOCK a named pipe would hang here instead of being refused. Regular files ignore it.
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) {
+    const int code = errno;
+    std::error_code not_a_link;
+    const fs::path target = fs::read_symlink(path, not_a_link);
+    if (code == ENOENT && !not_a_link) {
+      refuse("{} is a symbolic link to {}, which does not exist; copy or download the file itself", path.string(),
+             target.string());
+    }
+    refuse("cannot read {}: {}", path.string(), std::generic_category().message(code));
+  }
+  File file(descriptor, path);
+  if (!S_ISREG(status_of(descriptor, path).st_mode)) refuse("cannot read {}: it is not a regular file", path.string());
+  return file;
+}
+
+File File::create(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (descriptor < 0) fail_with_errno("create", path);
+  return {descriptor, path};
+}
+
+File File::open_folder(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) fail_with_errno("open", path);
+  return {descriptor, path};
+}
+
+int64_t File::size() const { return status_of(descriptor_, path_).st_size; }
+
+void File::read(int64_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t done = pread(descriptor_, out.data(), out.size(), offset);
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) fail_with_errno("read", path_);
+    if (done == 0) fail("cannot read {}: it has {} bytes, not {}", path_.string(), size(), offset + out.size());
+    offset += done;
+    out = out.subspan(done);
+  }
+}
+
+void File::write(int64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t done = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (done < 0 && errno == EINTR) continue;
+    if (done == 0) errno = ENOSPC;
+    if (done <= 0) fail_with_errno("write", path_);
+    offset += done;
+    bytes = bytes.subspan(done);
+  }
+}
+
+void File::resize(int64_t bytes) {
+  if (ftruncate(descriptor_, bytes) != 0) fail_with_errno("write", path_);
+}
+
+void File::start_sync(int64_t offset, int64_t bytes) {
+  // Only a hint: `sync` reports what goes wrong.
+  if (bytes > 0) sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);
+}
+
+void File::sync() {
+  // EINVAL: this file system has nothing to sync, as some say of folders.
+  if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno("write", path_);
+}
+
+bool File::try_lock() {
+  // A file system with no locks gives other errors, and must not stop the work.
+  return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+std::string read_text(const fs::path& path, int64_t max_bytes) {
+  const File file = File::open(path);
+  const int64_t size = file.size();
+  if (size > max_bytes) {
+    refuse("{} has {}, above the limit of {}; check that it is the right file", path.string(), format_bytes(size),
+           format_bytes(max_bytes));
+  }
+  std::string text(size, '\0');
+  file.read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+void write_text(const fs::path& path, std::string_view text) {
+  File file = File::create(path);
+  file.write(0, std::as_bytes(std::span(text)));
+  file.sync();
+}
+
+void require_free_disk(const fs::path& path, int64_t bytes, std::string_view what) {
+  std::error_code error;
+  fs::path existing = fs::absolute(path);
+  while (!fs::exists(existing, error) && existing.has_relative_path()) existing = existing.parent_path();
+  const fs::space_info space = fs::space(existing, error);
+  // Some network file systems report no size at all.
+  if (error || space.capacity == 0 || std::cmp_greater_equal(space.available, bytes)) return;
+  refuse("{} needs {} at {}, where {} is free; free some space, or write to another disk", what, format_bytes(bytes),
+         path.string(), format_bytes(static_cast<int64_t>(space.available)));
+}
+
+}  // namespace spillway

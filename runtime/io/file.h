@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace spillway {
+
+// An open file, read and written by offset, so several threads may share it. Every error names the file.
+class File {
+ public:
+  // Follows symbolic links. Refuses what is missing, unreadable or not a regular file.
+  static File open(const std::filesystem::path& path);
+  // For writing. Empties a file that exists.
+  static File create(const std::filesystem::path& path);
+  // Only for `sync` and `try_lock`.
+  static File open_folder(const std::filesystem::path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  const std::filesystem::path& path() const { return path_; }
+  int64_t size() const;
+
+  // Both move every byte or fail: the end of the file and a full disk are errors.
+  void read(int64_t offset, std::span<std::byte> out) const;
+  void write(int64_t offset, std::span<const std::byte> bytes);
+
+  void resize(int64_t bytes);
+
+  // Starts sending a written range to the disk, so that dirty pages do not pile up until `sync`.
+  void start_sync(int64_t offset, int64_t bytes);
+  // Returns once all that was written is durable. Some file systems report a full disk only here.
+  void sync();
+
+  // False if someone else holds the lock. It ends with this object or the process, so it is never stale.
+  bool try_lock();
+
+ private:
+  File(int descriptor, std::filesystem::path path);
+
+  int descriptor_;
+  std::filesystem::path path_;
+};
+
+// The whole of a small file. Refuses one of more than `max_bytes`.
+std::string read_text(const std::filesystem::path& path, int64_t max_bytes);
+
+// Writes the whole of a file and makes its content durable. Not atomic: see replace.h.
+void write_text(const std::filesystem::path& path, std::string_view text);
+
+// Refuses unless the disk that holds `path`, which need not exist yet, has room for `bytes` of `what`.
+void require_free_disk(const std::filesystem::path& path, int64_t bytes, std::string_view what);
+
+}  // namespace spillway
