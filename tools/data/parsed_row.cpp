@@ -111,7 +111,8 @@ ParsedRow parse_row(const JsonRow& text, const std::string& file) {
   const Place place{file, text.line};
   const json row = parse(text, place);
   if (has(row, "input_ids")) return token_row(row, place);
-  for (const char* key : {"messages", "conversations", "prompt", "instruction", "text"}) {
+  if (row.contains("text")) return {};  // A null one is an empty one, which is dropped and counted.
+  for (const char* key : {"messages", "conversations", "prompt", "instruction"}) {
     if (has(row, key)) return {};
   }
   std::string keys;

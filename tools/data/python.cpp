@@ -75,6 +75,12 @@ std::filesystem::path find_python(const std::filesystem::path& program_folder) {
   return "python3";
 }
 
+std::string describe_python() {
+  Python python("", "", nullptr);
+  python.send("versions", "");
+  return python.receive();
+}
+
 Python::Python(const std::string& model, const std::string& data_name, Notify notify)
     : notify_(std::move(notify)), interpreter_(find_python(program_folder())), output_(File::in_memory()) {
   // A socket and not a pipe, because writing to one whose reader died need not raise SIGPIPE.

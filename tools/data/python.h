@@ -25,6 +25,9 @@ std::span<const PythonModule> python_modules();
 // $SPILLWAY_PYTHON, else ../venv/bin/python or python3 seen from the program's folder, else python3 for PATH to find.
 std::filesystem::path find_python(const std::filesystem::path& program_folder);
 
+// The interpreter and its packages' versions. Refuses, with the remedy, if something is missing.
+std::string describe_python();
+
 // A Python process that runs Hugging Face's packages, and answers one request at a time. It ends with this object.
 // tools/python/spillway_python/serve.py describes the requests.
 class Python {

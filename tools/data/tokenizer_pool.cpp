@@ -25,7 +25,7 @@ TokenizerPool::TokenizerPool(const std::filesystem::path& model_folder, const Fi
     if (notes_.insert(note).second && notify) notify(note);
   };
   for (int64_t i = process_count(source.size()); i > 0; --i) processes_.emplace_back(model_folder, source.name(), once);
-  for (Python& process : processes_) process.send("load", "null");
+  for (Python& process : processes_) process.send("load", "");
   for (Python& process : processes_) process.receive();
 }
 

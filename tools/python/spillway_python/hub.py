@@ -31,7 +31,7 @@ SECONDS_BETWEEN_NOTES = 5
 
 
 def fetch(name: str, patterns: list[str], notify: Notify, revision: str | None = None) -> Path:
-    class Bar(tqdm):  # type: ignore[type-arg]
+    class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self.noted = time.monotonic()
             kwargs.pop("name", None)
@@ -49,7 +49,8 @@ def fetch(name: str, patterns: list[str], notify: Notify, revision: str | None =
     except errors.RepositoryNotFoundError as error:
         raise Refusal(f"{name} is neither a folder nor a model on the hub; if it is private, set HF_TOKEN") from error
     except Exception as error:
-        raise Refusal(f"{name} is not a folder, and cannot be downloaded: {' '.join(str(error).split())}") from error
+        subject = f"the weights of {name}" if revision else f"{name} is not a folder, and"
+        raise Refusal(f"{subject} cannot be downloaded: {' '.join(str(error).split())}") from error
 
 
 def weight_files(folder: Path) -> list[str]:

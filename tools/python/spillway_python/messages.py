@@ -71,7 +71,8 @@ def tool_call(call: Json, name: str) -> Json:
 
 def message(raw: Json, name: str) -> Json:
     given = raw.get("role", raw.get("from"))
-    role = ROLES.get(str(given).lower(), str(given).lower())
+    role = str(given).strip().lower()
+    role = ROLES.get(role, role)
     content = raw.get("content", raw.get("value"))
     result = {key: value for key, value in raw.items() if key not in ("from", "value", "tool_calls", "function_call")}
     calls = raw.get("tool_calls") or raw.get("function_call")

@@ -38,9 +38,9 @@ class RowEncoder:
             return self.completion(row)
         if "instruction" in row and ("output" in row or "response" in row or "text" not in row):
             return self.alpaca(row)
-        if "text" not in row:
+        if "prompt" in row and "text" not in row:
             return self.completion(row)
-        ids = self.tokenizer.encode(string(row["text"], "text"))
+        ids = self.tokenizer.encode(string(row.get("text", ""), "text"))
         return (self.tokenizer.missing_start(ids) + ids + self.tokenizer.missing_end(ids) if ids else []), None
 
     def completion(self, row: Json) -> Encoded:

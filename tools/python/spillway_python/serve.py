@@ -2,6 +2,7 @@
 
 A request is a line "<name> <bytes>" and then that many bytes:
 
+    versions  nothing                              -> the interpreter and its packages, as a line of text
     load      nothing                              -> nothing, once the tokenizer is ready
     rows      JSON [[line, row], ...]              -> int32s: line, is text, length, ids, labels; for each row
     block     text before, NUL, text, NUL, after   -> int32s: the ids of one block of a text file
@@ -11,6 +12,7 @@ A request is a line "<name> <bytes>" and then that many bytes:
 A reply is a letter (A for the answer, N for a note before it, R for a refusal), a uint32 size, and that many bytes.
 """
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -26,13 +28,16 @@ from .errors import BadRow, Notify, Refusal
 if TYPE_CHECKING:
     from .rows import RowEncoder
 
+PACKAGES = ("transformers", "tokenizers", "huggingface_hub", "jinja2")
+
 
 def require(*packages: str) -> None:
+    remedy = (
+        f"run `{sys.executable} -m pip install 'transformers>=5' jinja2`, or set SPILLWAY_PYTHON to a Python that has "
+        "those (PyTorch is not needed)"
+    )
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise Refusal(
-            f"{sys.executable} lacks {', '.join(missing)}; run `{sys.executable} -m pip install 'transformers>=5' "
-            "jinja2`, or set SPILLWAY_PYTHON to a Python that has them (PyTorch is not needed)"
-        )
+        raise Refusal(f"{sys.executable} lacks {', '.join(missing)}; {remedy}")
 
 
 class Service:
@@ -43,13 +48,17 @@ class Service:
 
     @cached_property
     def encoder(self) -> "RowEncoder":
-        require("transformers", "tokenizers", "jinja2")
+        require(*PACKAGES)
         from .rows import RowEncoder
         from .tokenizer import Tokenizer
 
         return RowEncoder(Tokenizer(self.model), self.notify)
 
     def answer(self, request: str, payload: bytes) -> bytes:
+        if request == "versions":
+            require(*PACKAGES)
+            versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
+            return os.fsencode(f"{sys.executable} ({versions})")
         if request == "download":
             require("huggingface_hub")
             from .hub import download

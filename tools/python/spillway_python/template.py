@@ -32,6 +32,13 @@ def any_of(words: set[str] | list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
 
 
+def landmarks(turn: Json) -> list[str]:
+    """Text that any template must write for this turn."""
+    if "tool_calls" in turn:
+        return [str(call["function"]["name"]) for call in turn["tool_calls"]]
+    return [turn["content"].rpartition("</think>")[2].strip()[-20:].strip()]
+
+
 class Template:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.hf = tokenizer.hf
@@ -108,10 +115,9 @@ class Template:
             span = self.align(text, before, through if last else self.render(chat, index + 1, prompt=True))
 
         turn = chat.messages[index]
-        ending = "" if "tool_calls" in turn else turn["content"].rpartition("</think>")[2].strip()[-20:].strip()
-        if span is None or span[0] > span[1] or ending not in text[span[0] : span[1]]:
+        if span is None or span[0] > span[1] or not all(part in text[span[0] : span[1]] for part in landmarks(turn)):
             raise BadRow(
-                f"cannot find the assistant's turn {brief(turn['content'])} in what the chat template writes; put "
+                f"cannot find the turn with {brief(landmarks(turn)[0])} in what the chat template writes; put "
                 "{% generation %} and {% endgeneration %} around such turns in the model's chat_template.jinja"
             )
         return span

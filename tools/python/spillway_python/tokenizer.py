@@ -62,7 +62,8 @@ class Tokenizer:
 
     def encode_block(self, before: str, text: str, after: str) -> list[int]:
         """The ids of part of a file. Seeing its neighbours makes them the ids that the whole file would get."""
-        ids = self.between(before, text, after)
+        # Whether a file ends in a line break is up to the editor that saved it.
+        ids = self.between(before, text if after else text.rstrip("\n"), after)
         if not before:
             ids = self.missing_start(ids) + ids
         return ids if after else ids + self.missing_end(ids)
