@@ -3,8 +3,14 @@
 #include <filesystem>
 
 #include "models/decoder_config.h"
+#include "runtime/io/json.h"
 
 namespace spillway {
+
+constexpr const char* kConfigFile = "config.json";
+
+// The folder's config.json, whatever the family. Refuses a folder that is not a model's.
+Json read_config_file(const std::filesystem::path& folder);
 
 // Reads config.json as transformers does, with each family's defaults. A setting that would change the arithmetic in a
 // way that DecoderConfig cannot express is refused by name.

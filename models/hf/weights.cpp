@@ -1,0 +1,124 @@
+#include "models/hf/weights.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <set>
+
+#include "runtime/parallel.h"
+
+namespace spillway {
+namespace {
+
+constexpr std::string_view kBodyPrefix = "model.";
+constexpr const char* kEmbedding = "model.embed_tokens.weight";
+constexpr const char* kHead = "lm_head.weight";
+
+std::string some_of(const std::vector<std::string>& names) {
+  constexpr size_t kShown = 8;
+  if (names.size() <= kShown) return fmt::format("{}", fmt::join(names, ", "));
+  return fmt::format("{} and {} more", fmt::join(std::span(names).first(kShown), ", "), names.size() - kShown);
+}
+
+std::optional<ShardTensor> locate(const Shards& shards, const std::string& name, bool tied_embeddings) {
+  std::optional<ShardTensor> found = shards.find(name);
+  // A model saved without its head has no prefix, and one saved with tied tensors may keep either name.
+  if (!found && name.starts_with(kBodyPrefix)) found = shards.find(name.substr(kBodyPrefix.size()));
+  if (!found && tied_embeddings && name == kEmbedding) found = shards.find(kHead);
+  return found;
+}
+
+DType check_tensor(const ShardTensor& tensor, const Shape& shape) {
+  const StoredTensor& stored = *tensor.stored;
+  const std::optional<DType> type = dtype_of_stored(stored.type);
+  if (!type) {
+    refuse("{}: tensor {} is {}, which cannot be trained; use the model's bf16, fp16 or fp32 release",
+           tensor.file->path().string(), stored.name, stored.type);
+  }
+  if (stored.shape != shape) {
+    refuse("{}: tensor {} has shape {}, but config.json asks for {}; use the config that was saved with these weights",
+           tensor.file->path().string(), stored.name, format_shape(stored.shape), format_shape(shape));
+  }
+  return *type;
+}
+
+bool same_values(const ShardTensor& left, const ShardTensor& right) {
+  if (left.stored->shape != right.stored->shape || !dtype_of_stored(right.stored->type)) return false;
+  std::atomic<bool> same = true;
+  parallel_blocks(element_count(left.stored->shape), 64 * 1024, [&](int64_t begin, int64_t end) {
+    if (!same) return;
+    std::vector<float> ours(end - begin);
+    std::vector<float> theirs(end - begin);
+    left.file->read(*left.stored, begin, ours);
+    right.file->read(*right.stored, begin, theirs);
+    if (std::memcmp(ours.data(), theirs.data(), ours.size() * sizeof(float)) != 0) same = false;
+  });
+  return same;
+}
+
+void check_tied(const ShardTensor& embedding, const ShardTensor& head) {
+  if (embedding.stored == head.stored || same_values(embedding, head)) return;
+  refuse(
+      "{}: tensor {} differs from {}, though config.json ties them; set tie_word_embeddings to false there to train "
+      "both",
+      head.file->path().string(), head.stored->name, embedding.stored->name);
+}
+
+void report_unused(const Shards& shards, const std::set<const StoredTensor*>& used, const Notify& notify) {
+  if (!notify) return;
+  std::vector<std::string> unused;
+  for (const ShardTensor& tensor : shards.tensors()) {
+    if (!used.contains(tensor.stored)) unused.push_back(tensor.stored->name);
+  }
+  const std::string folder = shards.listing().parent_path().string();
+  if (!unused.empty()) notify(fmt::format("{}: tensors that the model does not use: {}", folder, some_of(unused)));
+  if (const std::vector<std::string> stray = shards.stray_files(); !stray.empty()) {
+    notify(
+        fmt::format("{}: going by {} and ignoring {}", folder, shards.listing().filename().string(), some_of(stray)));
+  }
+}
+
+}  // namespace
+
+WeightFiles::WeightFiles(const std::filesystem::path& folder, const std::vector<TensorInfo>& wanted,
+                         bool tied_embeddings, const Notify& notify)
+    : shards_(folder) {
+  std::vector<std::string> missing;
+  std::set<const StoredTensor*> used;
+  std::map<DType, int64_t> elements = {{DType::kFp32, 0}};
+  for (const TensorInfo& tensor : wanted) {
+    const std::optional<ShardTensor> found = locate(shards_, tensor.name, tied_embeddings);
+    if (!found) {
+      missing.push_back(tensor.name);
+      continue;
+    }
+    elements[check_tensor(*found, tensor.shape)] += element_count(tensor.shape);
+    tensors_.emplace(tensor.name, *found);
+    used.insert(found->stored);
+  }
+  if (!missing.empty()) {
+    const bool only_head = missing.size() == 1 && missing[0] == kHead;
+    refuse("{} lacks {}; {}", shards_.listing().string(), some_of(missing),
+           only_head ? "if the model shares its head with the embedding, set tie_word_embeddings to true in config.json"
+                     : "use the config.json that was saved with these weights");
+  }
+  if (const auto embedding = tensors_.find(kEmbedding); tied_embeddings && embedding != tensors_.end()) {
+    if (const std::optional<ShardTensor> head = shards_.find(kHead)) {
+      check_tied(embedding->second, *head);
+      used.insert(head->stored);
+    }
+  }
+  stored_type_ = std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; })->first;
+  report_unused(shards_, used, notify);
+}
+
+void WeightFiles::read(const std::string& name, int64_t first, std::span<float> out) const {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) fail("tensor {} was not asked of {}", name, shards_.listing().string());
+  found->second.file->read(*found->second.stored, first, out);
+}
+
+}  // namespace spillway
