@@ -44,7 +44,8 @@ class Pass {
     for (size_t first = 0; first < record.ids.size(); first += kTokensBetweenReleases) {
       const TokenRecord slice = part(record, first, kTokensBetweenReleases);
       check_ids(slice, options_);
-      if ((unreleased_ += slice.ids.size()) < kTokensBetweenReleases) continue;
+      unreleased_ += slice.ids.size();
+      if (unreleased_ < kTokensBetweenReleases) continue;
       tokens_.release_pages();
       unreleased_ = 0;
     }

@@ -15,6 +15,6 @@ struct ParsedRow {
 };
 
 // Refuses a row that is not valid JSON, has none of the known keys, or has ill-formed ids, labels or masks.
-ParsedRow parse_row(const JsonRow& row, const std::string& file);
+ParsedRow parse_row(const JsonRow& text, const std::string& file);
 
 }  // namespace spillway::data

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, snapshot_download
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from .errors import Notify, Refusal
 
@@ -31,7 +31,7 @@ SECONDS_BETWEEN_NOTES = 5
 
 
 def fetch(name: str, patterns: list[str], notify: Notify, revision: str | None = None) -> Path:
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self.noted = time.monotonic()
             kwargs.pop("name", None)

@@ -4,7 +4,6 @@ Few templates mark those turns, so they are found by rendering the chat up to ea
 generation prompt through the token that ends it, which is just what the model will be asked to write.
 """
 
-import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +24,8 @@ class Chat:
 
 
 def shared_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def any_of(words: set[str] | list[str]) -> re.Pattern[str]:
