@@ -1,0 +1,20 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include "runtime/error.h"
+
+namespace spillway::test {
+
+// Match a function that throws with a message that has all these parts.
+template <class... Parts>
+auto IsRefused(const Parts&... parts) {
+  return testing::ThrowsMessage<Refusal>(testing::AllOf(testing::HasSubstr(std::string(parts))...));
+}
+
+template <class... Parts>
+auto Fails(const Parts&... parts) {
+  return testing::ThrowsMessage<Error>(testing::AllOf(testing::HasSubstr(std::string(parts))...));
+}
+
+}  // namespace spillway::test
