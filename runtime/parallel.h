@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 namespace spillway {
 
@@ -18,5 +19,14 @@ void parallel_blocks(int64_t count, int64_t block, const Body& body) {
   };
   detail::for_each_block(count, block, call, &body);
 }
+
+// While it lives, parallel loops use at most this many threads. oneTBB by itself does not see a cgroup's CPU quota.
+class ThreadLimit {
+ public:
+  explicit ThreadLimit(int threads);
+
+ private:
+  std::shared_ptr<void> control_;
+};
 
 }  // namespace spillway

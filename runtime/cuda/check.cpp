@@ -1,0 +1,17 @@
+#include "runtime/cuda/check.h"
+
+#include "runtime/error.h"
+
+namespace spillway {
+
+void check(cudaError_t status, std::string_view action) {
+  if (status != cudaSuccess) fail("CUDA failed in {}: {}", action, cudaGetErrorString(status));
+}
+
+OwnedEvent create_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreate");
+  return OwnedEvent(event);
+}
+
+}  // namespace spillway

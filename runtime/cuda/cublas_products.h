@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+#include <vector>
+
+#include "runtime/cuda/check.h"
+#include "runtime/kernels.h"
+
+namespace spillway {
+
+// Matrix products through cuBLASLt. With `measure`, the first calls of a large shape each try another of the library's
+// candidates under a timer, and later calls use the fastest. The trials are the step's own products, so tuning costs
+// next to nothing and sees the clocks of real training.
+class CublasProducts {
+ public:
+  CublasProducts(cudaStream_t stream, bool measure);
+  void multiply(const Product& product);
+
+ private:
+  struct Descriptors;
+
+  struct Trial {
+    OwnedEvent start;
+    OwnedEvent end;
+    double flops = 0;
+  };
+
+  struct Choice {
+    std::vector<cublasLtMatmulAlgo_t> candidates;
+    std::vector<Trial> trials;  // Trial i ran candidate i % candidates.size().
+  };
+
+  using Key = std::array<int64_t, 12>;
+
+  Choice& choice_for(const Product& product, const Descriptors& descriptors, bool measured);
+  std::vector<cublasLtMatmulAlgo_t> candidates(const Product& product, const Descriptors& descriptors, int most) const;
+  cublasStatus_t run(const Product& product, const Descriptors& descriptors, const cublasLtMatmulAlgo_t& algorithm);
+  static void settle(Choice& choice);
+
+  cudaStream_t stream_;
+  bool measure_;
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  Owned<void*, cudaFree> workspace_;
+  std::map<Key, Choice> measured_;
+  std::map<Key, Choice> suggested_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,29 @@
+#include "runtime/cuda/kernels.h"
+
+#include "runtime/cuda/cublas_products.h"
+#include "runtime/cuda/cudnn_attention.h"
+
+namespace spillway {
+
+CudaKernels::CudaKernels(cudaStream_t stream, bool deterministic)
+    : stream_(stream),
+      deterministic_(deterministic),
+      products_(std::make_unique<CublasProducts>(stream, !deterministic)),
+      attention_(std::make_unique<CudnnAttention>(stream, *this)) {}
+
+CudaKernels::~CudaKernels() = default;
+
+void CudaKernels::fill(std::byte* data, int64_t bytes, uint8_t value) {
+  check(cudaMemsetAsync(data, value, bytes, stream_), "cudaMemsetAsync");
+}
+
+void CudaKernels::multiply(const Product& product) { products_->multiply(product); }
+
+bool CudaKernels::fused_attention(const AttentionPiece& piece) { return attention_->forward(piece); }
+
+// cuDNN sums the queries' gradient with atomic additions, in an order that varies.
+bool CudaKernels::fused_attention_backward(const AttentionPiece& piece) {
+  return !deterministic_ && attention_->backward(piece);
+}
+
+}  // namespace spillway

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/mesh.h"
+#include "runtime/op.h"
+#include "runtime/tensor_source.h"
+
+namespace spillway {
+
+using ValueId = int32_t;
+constexpr ValueId kNoValue = -1;
+
+// The int32 arrays that describe a micro-batch. Labels are already shifted, and kOrder lists the tokens sorted by id.
+enum class Input : uint8_t { kIds, kPositions, kLabels, kOrder, kRowStarts };
+constexpr int kInputs = 5;
+
+// How a tensor starts in a model that is trained from scratch.
+struct Initializer {
+  float mean = 0;
+  float deviation = 0;
+  int64_t zero_row = -1;
+};
+
+// One matrix of weights. It may be several of the user's tensors, one below the other, so that they share a product.
+struct Parameter {
+  std::vector<TensorInfo> parts;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  Initializer initializer;
+  Sharding sharding = Sharding::kReplicated;
+  bool trainable = true;
+
+  int64_t elements() const { return rows * cols; }
+  bool decays() const { return parts.front().shape.size() > 1; }
+};
+
+struct Value {
+  enum class Kind : uint8_t { kActivation, kWeight, kWeightGradient, kInput, kLosses };
+
+  std::string name;
+  Kind kind = Kind::kActivation;
+  DType type = DType::kFp32;
+  int64_t cols = 1;  // An activation has one row a token.
+  Sharding sharding = Sharding::kReplicated;
+  int index = 0;  // Of its parameter, or its Input.
+};
+
+// What a block computes again in the backward pass instead of keeping it. Each level includes those before it.
+enum class Recompute : uint8_t { kNone, kCheap, kMlp, kProjections, kAll };
+
+struct Node {
+  std::shared_ptr<const Op> op;
+  std::vector<ValueId> inputs;  // kNoValue stands for an operand that is left out.
+  std::vector<ValueId> outputs;
+  Recompute dropped_at = Recompute::kAll;  // The first level that does not keep its outputs.
+  bool in_place = false;                   // The first output overwrites the first input.
+  int block = 0;
+};
+
+struct GraphOptions {
+  DType type = DType::kFp32;  // Of weights and activations.
+  DType gradient_type = type;
+  Mesh mesh;
+  std::function<bool(const std::string& tensor)> is_frozen;
+};
+
+// A model as a list of nodes in the order they run. It holds no data and no batch size.
+class Graph {
+ public:
+  explicit Graph(GraphOptions options);
+
+  // Declares tensors of equal width. They become one parameter, or one for each run of frozen or trainable tensors.
+  std::vector<ValueId> fused_parameters(const std::vector<TensorInfo>& parts, Initializer initializer,
+                                        Sharding sharding);
+  ValueId parameter(const TensorInfo& tensor, Initializer initializer, Sharding sharding = Sharding::kReplicated);
+
+  ValueId input(Input input) const { return static_cast<ValueId>(input); }
+  ValueId losses() const { return kInputs; }
+  ValueId add_value(Value value);
+  ValueId activation(const std::string& name, int64_t cols, Sharding sharding);
+  void add_node(Node node);
+
+  // Later nodes belong to a new block. Blocks are the unit of recomputation; what passes between them is always kept.
+  void begin_block(std::string name);
+
+  // The value under another sharding. An axis of size 1 vanishes, and then this is the same value.
+  ValueId redistribute(ValueId value, Sharding to) const;
+
+  DType type() const { return options_.type; }
+  DType gradient_type() const { return options_.gradient_type; }
+  const Mesh& mesh() const { return options_.mesh; }
+  const Value& value(ValueId id) const { return values_[id]; }
+  const Parameter& parameter_of(ValueId weight) const { return parameters_[values_[weight].index]; }
+  const std::vector<Value>& values() const { return values_; }
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  const std::vector<std::string>& blocks() const { return blocks_; }
+  std::vector<TensorInfo> tensors() const;
+
+ private:
+  Sharding on_mesh(Sharding sharding) const;
+
+  GraphOptions options_;
+  std::vector<Value> values_;
+  std::vector<Node> nodes_;
+  std::vector<Parameter> parameters_;
+  std::vector<std::string> blocks_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "runtime/matrix.h"
+
+namespace spillway {
+
+// out = scale * op(a) * op(b) + addend + bias, summed in fp32. The addend may be `out` itself.
+struct Product {
+  Matrix a;
+  Matrix b;
+  Matrix out;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  float scale = 1;
+  Matrix addend;
+  Matrix bias;
+  int64_t batch = 1;  // That many products, each operand moving on by its step, in elements.
+  int64_t a_step = 0;
+  int64_t b_step = 0;
+  int64_t out_step = 0;
+
+  int64_t depth() const { return transpose_a ? a.rows : a.cols; }
+};
+
+// An RMS norm over each run of weight.cols columns of x: the whole row, or each head.
+struct Norm {
+  Matrix x;
+  Matrix weight;
+  float epsilon = 0;
+};
+
+struct NormGradients {
+  Matrix of_output;
+  Matrix addend;  // Optional; added to `of_input`.
+  Matrix of_input;
+  Matrix partials;  // fp32. Row i gets the weight's gradient summed over runs i, i + rows, i + 2 * rows and so on.
+};
+
+constexpr int kMostRopePairs = 256;
+
+// Rotates, in each head, element i with element i + pairs, by position * frequencies[i].
+struct Rotation {
+  const int32_t* positions = nullptr;
+  std::span<const float> frequencies;  // In host memory.
+  float scale = 1;
+  bool inverse = false;
+};
+
+// Which keys each row of a block of scores sees. Rows cycle through `queries` queries, one cycle a head.
+struct CausalBand {
+  int64_t queries = 0;
+  int64_t first_query = 0;  // Counted from the block's first key.
+  int64_t window = 0;
+
+  SPILLWAY_INLINE int64_t end(int64_t row) const { return first_query + row % queries + 1; }
+  SPILLWAY_INLINE int64_t begin(int64_t row) const { return window > 0 && end(row) > window ? end(row) - window : 0; }
+};
+
+struct AttentionShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  int window = 0;  // The keys that a query sees, itself included; 0 is all.
+
+  int64_t query_width() const { return int64_t{heads} * head_size; }
+  int64_t key_width() const { return int64_t{kv_heads} * head_size; }
+  int64_t qkv_width() const { return query_width() + 2 * key_width(); }
+};
+
+// Causal attention over some whole rows of a micro-batch. The matrices start at the first of these rows.
+struct AttentionPiece {
+  AttentionShape shape;
+  std::span<const int32_t> row_starts;  // In host memory, with the end of the last row; the first need not be 0.
+  const int32_t* device_row_starts = nullptr;
+  int64_t longest_row = 0;  // The bounds that the plan allows for.
+  int64_t most_tokens = 0;
+  Matrix qkv;
+  Matrix out;
+  Matrix statistics;  // fp32, tokens x heads, laid out as the backend likes.
+  Matrix out_gradient;
+  Matrix qkv_gradient;
+  std::span<std::byte> workspace;
+};
+
+constexpr int kMostRowsAPiece = 64;
+
+// What a backend computes, in the order of one stream. Kernels never allocate, and sum in an order that only the shapes
+// decide, except where noted.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  virtual void fill(std::byte* data, int64_t bytes, uint8_t value) = 0;
+  virtual void copy(Matrix from, Matrix to) = 0;  // Converts, if the types differ.
+  virtual void add(Matrix a, Matrix b, Matrix out) = 0;
+  virtual void multiply(const Product& product) = 0;
+
+  // sum += term, rounded stochastically. Both are contiguous; `first` is the index of their first element in its
+  // tensor.
+  virtual void accumulate(Matrix term, Matrix sum, RandomKey key, int64_t first) = 0;
+  // Row i of the fp32 `partials` gets the sum of rows i, i + partials.rows and so on.
+  virtual void partial_sums(Matrix x, Matrix partials) = 0;
+  virtual void sum_partials(Matrix partials, const GradientSink& sink) = 0;
+
+  virtual void embed(const int32_t* ids, Matrix table, Matrix out) = 0;
+  // Adds to the sink's rows. `order` lists the tokens sorted by id.
+  virtual void embed_backward(const int32_t* ids, const int32_t* order, Matrix out_gradient, int32_t padding_id,
+                              const GradientSink& sink) = 0;
+
+  virtual void rms_norm(const Norm& norm, Matrix out) = 0;
+  virtual void rms_norm_backward(const Norm& norm, const NormGradients& gradients) = 0;
+  virtual void rotate(Matrix heads, const Rotation& rotation) = 0;
+  virtual void swiglu(Matrix gate_up, Matrix out) = 0;
+  virtual void swiglu_backward(Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient) = 0;
+
+  // Writes each row's loss, and replaces the logits by `scale` times their gradient. A negative label gives zeros.
+  virtual void cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) = 0;
+
+  virtual void softmax(Matrix scores, const CausalBand& band, Matrix probabilities) = 0;
+  // Replaces the probabilities by the gradient of the scores.
+  virtual void softmax_backward(Matrix probability_gradient, Matrix probabilities) = 0;
+
+  // These return false, having written nothing, where the backend has no fused kernel for the piece. The backward pass
+  // may sum in any order.
+  virtual bool fused_attention(const AttentionPiece& /*piece*/) { return false; }
+  virtual bool fused_attention_backward(const AttentionPiece& /*piece*/) { return false; }
+
+  // The sum of |x|^p, or the largest |x| for an infinite p, of a contiguous matrix. Not finite if an element is not.
+  virtual void power_sum(Matrix x, double p, std::span<double> partials, double* out) = 0;
+};
+
+}  // namespace spillway

@@ -1,0 +1,105 @@
+#include <algorithm>
+
+#include "runtime/autodiff.h"
+#include "runtime/error.h"
+#include "runtime/ops/ops.h"
+#include "runtime/ops/plain_attention.h"
+
+namespace spillway::ops {
+namespace {
+
+// Rows go to the kernels in pieces of about this many tokens, which caps the workspace and still fills a GPU.
+int64_t tokens_a_piece(const Extent& extent) {
+  constexpr int64_t kTokens = 8192;
+  return std::min(extent.tokens, std::max(extent.longest_row, kTokens / extent.longest_row * extent.longest_row));
+}
+
+// The room given to a fused kernel. One that wants more is not used, so a plan needs no GPU.
+int64_t fused_workspace(const AttentionShape& shape, DType type, const Extent& extent, bool backward) {
+  if (type == DType::kFp32) return 0;
+  constexpr int64_t kTables = 64 * 1024;
+  if (!backward) return kTables;
+  // A compact copy of the gradients, the queries' in fp32, and with grouped heads those of keys and values ungrouped.
+  const int64_t fp32_copies = shape.heads == shape.kv_heads ? 1 : 3;
+  const int64_t token_bytes = 2 * shape.qkv_width() + 4 * fp32_copies * shape.query_width() + 16 * int64_t{shape.heads};
+  return kTables + round_up(tokens_a_piece(extent), 128) * token_bytes;
+}
+
+// Forward: qkv, row starts -> out, statistics. Backward: those four, out_gradient -> qkv gradient.
+class Attention final : public Op {
+ public:
+  Attention(const AttentionShape& shape, DType type, bool backward) : shape_(shape), type_(type), backward_(backward) {}
+  std::string_view name() const override { return backward_ ? "attention gradient" : "attention"; }
+
+  Cost cost(const TaskShape& task) const override {
+    const auto row = static_cast<double>(task.extent.longest_row);
+    const double reach = shape_.window > 0 ? std::min<double>(shape_.window, row) : row;
+    const double keys_a_query = reach * (1 - reach / (2 * row));
+    const double products = backward_ ? 5 : 2;
+    return {.attention_flops =
+                2 * products * keys_a_query * static_cast<double>(task.extent.tokens * shape_.query_width())};
+  }
+
+  int64_t workspace_bytes(const TaskShape& task) const override {
+    return std::max(fused_workspace(shape_, type_, task.extent, backward_),
+                    plain_attention_workspace(shape_, type_, task.extent.longest_row, backward_));
+  }
+
+  void run(const Launch& launch) const override {
+    const std::span<const int32_t> starts = launch.batch.row_starts;
+    const int64_t most_tokens = tokens_a_piece(launch.batch.extent);
+    for (size_t first = 0, end = 1; first + 1 < starts.size(); first = end++) {
+      while (end + 1 < starts.size() && end - first < kMostRowsAPiece &&
+             starts[end + 1] - starts[first] <= most_tokens) {
+        ++end;
+      }
+      const auto rows = [&](size_t operand) {
+        return launch[operand].row_range(starts[first], starts[end] - starts[first]);
+      };
+      const AttentionPiece piece{shape_,
+                                 starts.subspan(first, end - first + 1),
+                                 launch.data<int32_t>(1) + first,
+                                 launch.batch.extent.longest_row,
+                                 most_tokens,
+                                 rows(0),
+                                 rows(2),
+                                 rows(3),
+                                 backward_ ? rows(4) : Matrix{},
+                                 backward_ ? rows(5) : Matrix{},
+                                 launch.workspace};
+      if (!backward_ && !launch.kernels.fused_attention(piece)) plain_attention(launch.kernels, piece);
+      if (backward_ && !launch.kernels.fused_attention_backward(piece)) plain_attention_backward(launch.kernels, piece);
+    }
+  }
+
+  void backward(Backward& backward, const Node& node) const override {
+    const ValueId gradient = backward.gradient_like(node.inputs[0]);
+    backward.add_node(
+        {std::make_shared<Attention>(shape_, type_, true),
+         {node.inputs[0], node.inputs[1], node.outputs[0], node.outputs[1], backward.take(node.outputs[0])},
+         {gradient}});
+    backward.give(node.inputs[0], gradient);
+  }
+
+ private:
+  AttentionShape shape_;
+  DType type_;
+  bool backward_;
+};
+
+}  // namespace
+
+ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape) {
+  if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || graph.value(qkv).cols != shape.qkv_width()) {
+    fail("{} columns do not make {} query heads and {} key and value heads of size {}", graph.value(qkv).cols,
+         shape.heads, shape.kv_heads, shape.head_size);
+  }
+  const ValueId out = graph.activation("attention", shape.query_width(), graph.value(qkv).sharding);
+  const ValueId statistics = graph.add_value({.name = graph.value(out).name + " statistics", .cols = shape.heads});
+  graph.add_node({std::make_shared<Attention>(shape, graph.type(), false),
+                  {qkv, graph.input(Input::kRowStarts)},
+                  {out, statistics}});
+  return out;
+}
+
+}  // namespace spillway::ops

@@ -1,0 +1,100 @@
+#include <algorithm>
+
+#include "runtime/autodiff.h"
+#include "runtime/ops/ops.h"
+#include "runtime/ops/weight_gradient.h"
+
+namespace spillway::ops {
+namespace {
+
+struct Head {
+  int64_t vocabulary = 0;
+  int64_t hidden = 0;
+  DType type = DType::kFp32;
+  DType gradient_type = DType::kFp32;
+  bool input_gradient = false;
+  bool weight_gradient = false;
+};
+
+// x, weight, labels -> losses, x_gradient, weight gradient. The gradients are made while a slice's logits exist, so the
+// derivative is this op again with more outputs.
+class HeadLoss final : public Op {
+ public:
+  explicit HeadLoss(const Head& head) : head_(head) {}
+  std::string_view name() const override { return "head and loss"; }
+
+  Cost cost(const TaskShape& task) const override {
+    const auto logits = static_cast<double>(task.extent.tokens * head_.vocabulary);
+    const int products = 1 + (head_.input_gradient ? 1 : 0) + (head_.weight_gradient ? 1 : 0);
+    const auto summed = static_cast<double>(sums(task));
+    return {.product_flops = 2.0 * products * logits * static_cast<double>(head_.hidden),
+            .bytes = 3 * logits * static_cast<double>(size_of(head_.type)) +
+                     summed * product_into_bytes(head_.gradient_type, head_.vocabulary, head_.hidden)};
+  }
+
+  int64_t workspace_bytes(const TaskShape& task) const override {
+    return Workspace::bytes_for(head_.type, slice(task.extent), padded_vocabulary()) +
+           (sums(task) > 0 ? product_into_workspace(head_.gradient_type, head_.vocabulary, head_.hidden) : 0);
+  }
+
+  void run(const Launch& launch) const override {
+    Workspace workspace(launch.workspace);
+    const Matrix buffer = workspace.take(head_.type, slice(launch.batch.extent), padded_vocabulary());
+    const Matrix weight = launch[1];
+    for (int64_t first = 0; first < launch[0].rows; first += buffer.rows) {
+      const int64_t count = std::min(buffer.rows, launch[0].rows - first);
+      const Matrix x = launch[0].row_range(first, count);
+      const Matrix logits = buffer.row_range(0, count).columns(0, head_.vocabulary);
+      launch.kernels.multiply({.a = x, .b = weight, .out = logits, .transpose_b = true});
+      launch.kernels.cross_entropy(logits, launch.data<int32_t>(2) + first, launch.batch.gradient_scale,
+                                   launch.data<float>(3) + first);
+      if (head_.input_gradient) {
+        launch.kernels.multiply({.a = logits, .b = weight, .out = launch[4].row_range(first, count)});
+      }
+      if (head_.weight_gradient) {
+        const GradientSink sink = launch.sink(5);
+        product_into(launch.kernels, logits, x, {sink.values, sink.accumulate || first > 0, sink.key.with(first)},
+                     workspace);
+      }
+    }
+  }
+
+  void backward(Backward& backward, const Node& node) const override {
+    Head head = head_;
+    head.input_gradient = backward.wants(node.inputs[0]);
+    head.weight_gradient = backward.wants(node.inputs[1]);
+    const ValueId x_gradient = backward.gradient_like(node.inputs[0]);
+    backward.add_node({std::make_shared<HeadLoss>(head),
+                       node.inputs,
+                       {node.outputs[0], x_gradient, backward.gradient_like(node.inputs[1])}});
+    backward.give(node.inputs[0], x_gradient);
+  }
+
+ private:
+  // A slice's logits take about as much room as the head itself. No budget changes that, nor the order of the sums.
+  int64_t slice(const Extent& extent) const {
+    const int64_t slices = ceil_div(extent.tokens, std::max<int64_t>(head_.hidden, 128));
+    return std::min(extent.tokens, round_up(ceil_div(extent.tokens, slices), 128));
+  }
+
+  // How often a term is added to a gradient that is already there.
+  int64_t sums(const TaskShape& task) const {
+    return head_.weight_gradient ? ceil_div(task.extent.tokens, slice(task.extent)) - (task.accumulates ? 0 : 1) : 0;
+  }
+
+  int64_t padded_vocabulary() const { return round_up(head_.vocabulary, 64); }  // Aligned rows keep products fast.
+
+  Head head_;
+};
+
+}  // namespace
+
+void head_loss(Graph& graph, ValueId x, ValueId weight) {
+  const Parameter& parameter = graph.parameter_of(weight);
+  product_sharding(graph.value(x).sharding, parameter.sharding);
+  graph.add_node({std::make_shared<HeadLoss>(Head{parameter.rows, parameter.cols, graph.type(), graph.gradient_type()}),
+                  {x, weight, graph.input(Input::kLabels)},
+                  {graph.losses()}});
+}
+
+}  // namespace spillway::ops

@@ -1,0 +1,180 @@
+#include <algorithm>
+
+#include "runtime/autodiff.h"
+#include "runtime/error.h"
+#include "runtime/ops/ops.h"
+#include "runtime/ops/weight_gradient.h"
+
+namespace spillway::ops {
+namespace {
+
+// A product hides most of its memory traffic. The rest is what makes small ones slower.
+Cost product_cost(const TaskShape& task, int64_t rows, int64_t cols) {
+  return {.product_flops = 2.0 * static_cast<double>(task.extent.tokens * rows) * static_cast<double>(cols),
+          .bytes = 0.25 * static_cast<double>(task.operand_bytes)};
+}
+
+// out_gradient, addend, weights... -> x_gradient
+class InputGradient final : public Op {
+ public:
+  InputGradient(int64_t rows, int64_t cols) : rows_(rows), cols_(cols) {}
+  std::string_view name() const override { return "linear input gradient"; }
+  Cost cost(const TaskShape& task) const override { return product_cost(task, rows_, cols_); }
+
+  void run(const Launch& launch) const override {
+    const size_t last = launch.arguments.size() - 1;
+    int64_t column = 0;
+    for (size_t i = 2; i < last; column += launch[i++].rows) {
+      launch.kernels.multiply({.a = launch[0].columns(column, launch[i].rows),
+                               .b = launch[i],
+                               .out = launch[last],
+                               .addend = column == 0 ? launch[1] : launch[last]});
+    }
+  }
+
+ private:
+  int64_t rows_, cols_;
+};
+
+// out_gradient, x -> weight gradient
+class WeightGradient final : public Op {
+ public:
+  WeightGradient(int64_t column, const Parameter& weight, DType type)
+      : column_(column), rows_(weight.rows), cols_(weight.cols), type_(type) {}
+  std::string_view name() const override { return "linear weight gradient"; }
+
+  Cost cost(const TaskShape& task) const override {
+    Cost cost = product_cost(task, rows_, cols_);
+    if (task.accumulates) cost.bytes += product_into_bytes(type_, rows_, cols_);
+    return cost;
+  }
+
+  int64_t workspace_bytes(const TaskShape& task) const override {
+    return task.accumulates ? product_into_workspace(type_, rows_, cols_) : 0;
+  }
+
+  void run(const Launch& launch) const override {
+    product_into(launch.kernels, launch[0].columns(column_, rows_), launch[1], launch.sink(2),
+                 Workspace(launch.workspace));
+  }
+
+ private:
+  int64_t column_, rows_, cols_;
+  DType type_;
+};
+
+// out_gradient -> bias gradient
+class BiasGradient final : public Op {
+ public:
+  BiasGradient(int64_t column, int64_t width) : column_(column), width_(width) {}
+  std::string_view name() const override { return "bias gradient"; }
+  int64_t workspace_bytes(const TaskShape& task) const override {
+    return partials_workspace(task.extent.tokens, width_);
+  }
+
+  void run(const Launch& launch) const override {
+    const Matrix partials =
+        Workspace(launch.workspace).take(DType::kFp32, partial_rows(launch[0].rows, width_), width_);
+    launch.kernels.partial_sums(launch[0].columns(column_, width_), partials);
+    launch.kernels.sum_partials(partials, launch.sink(1));
+  }
+
+ private:
+  int64_t column_, width_;
+};
+
+// x, residual, weights..., biases... -> out
+class LinearOp final : public Op {
+ public:
+  LinearOp(size_t weights, int64_t rows, int64_t cols)
+      : first_bias_(kFirstWeight + weights), rows_(rows), cols_(cols) {}
+  std::string_view name() const override { return "linear"; }
+  Cost cost(const TaskShape& task) const override { return product_cost(task, rows_, cols_); }
+
+  // One product for each run of columns that lies within one weight and one bias.
+  void run(const Launch& launch) const override {
+    const size_t last = launch.arguments.size() - 1;
+    size_t next_weight = kFirstWeight;
+    size_t next_bias = first_bias_;
+    Matrix weight;
+    Matrix bias;
+    for (int64_t column = 0; column < rows_;) {
+      if (weight.rows == 0) weight = launch[next_weight++];
+      if (bias.cols == 0 && next_bias < last) bias = launch[next_bias++];
+      const int64_t width = bias ? std::min(weight.rows, bias.cols) : weight.rows;
+      launch.kernels.multiply({.a = launch[0],
+                               .b = weight.row_range(0, width),
+                               .out = launch[last].columns(column, width),
+                               .transpose_b = true,
+                               .addend = launch[1].columns(column, width),
+                               .bias = bias.columns(0, width)});
+      weight = weight.row_range(width, weight.rows - width);
+      if (bias) bias = bias.columns(width, bias.cols - width);
+      column += width;
+    }
+  }
+
+  // Weight gradients come first: they free x, and can start for the host sooner.
+  void backward(Backward& backward, const Node& node) const override {
+    const Graph& graph = backward.graph();
+    const ValueId x = node.inputs[0];
+    const ValueId out_gradient = backward.take(node.outputs[0]);
+    int64_t column = 0;
+    for (size_t i = kFirstWeight; i < node.inputs.size(); ++i) {
+      if (i == first_bias_) column = 0;
+      const Parameter& parameter = graph.parameter_of(node.inputs[i]);
+      const ValueId gradient = backward.gradient_like(node.inputs[i]);
+      if (gradient != kNoValue && i < first_bias_) {
+        backward.add_node({std::make_shared<WeightGradient>(column, parameter, graph.gradient_type()),
+                           {out_gradient, x},
+                           {gradient}});
+      } else if (gradient != kNoValue) {
+        backward.add_node({std::make_shared<BiasGradient>(column, parameter.cols), {out_gradient}, {gradient}});
+      }
+      column += i < first_bias_ ? parameter.rows : parameter.cols;
+    }
+    if (backward.wants(x)) {
+      std::vector<ValueId> inputs = {out_gradient, backward.take(x)};
+      for (size_t i = kFirstWeight; i < first_bias_; ++i) inputs.push_back(node.inputs[i]);
+      const ValueId x_gradient = backward.gradient_like(x);
+      backward.add_node({std::make_shared<InputGradient>(rows_, cols_), inputs, {x_gradient}});
+      backward.give(x, x_gradient);
+    }
+    backward.give(node.inputs[1], out_gradient);
+  }
+
+ private:
+  static constexpr size_t kFirstWeight = 2;
+  size_t first_bias_;
+  int64_t rows_, cols_;
+};
+
+}  // namespace
+
+ValueId linear(Graph& graph, ValueId x, const Linear& linear) {
+  const int64_t cols = graph.value(x).cols;
+  std::vector<ValueId> inputs = {x, linear.residual};
+  int64_t rows = 0;
+  for (const ValueId weight : linear.weights) {
+    if (graph.value(weight).cols != cols) {
+      fail("{} is {} wide, but its input is {}", graph.value(weight).name, graph.value(weight).cols, cols);
+    }
+    rows += graph.parameter_of(weight).rows;
+    inputs.push_back(weight);
+  }
+  int64_t bias_width = 0;
+  for (const ValueId bias : linear.biases) {
+    bias_width += graph.value(bias).cols;
+    inputs.push_back(bias);
+  }
+  if ((bias_width != 0 && bias_width != rows) ||
+      (linear.residual != kNoValue && graph.value(linear.residual).cols != rows)) {
+    fail("the bias or the residual of {} is not {} wide", linear.name, rows);
+  }
+  const Sharding sharding = product_sharding(graph.value(x).sharding, graph.value(linear.weights.at(0)).sharding);
+  const ValueId out = graph.activation(linear.name, rows, sharding);
+  graph.add_node({std::make_shared<LinearOp>(linear.weights.size(), rows, cols), inputs, {out}, linear.dropped_at});
+  return out;
+}
+
+}  // namespace spillway::ops

@@ -1,0 +1,47 @@
+#pragma once
+
+// The operations that models are written in. Each adds nodes to the graph and returns the result.
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/graph.h"
+
+namespace spillway::ops {
+
+// Looks up the micro-batch's ids. Looking up `padding_id` sends the table no gradient.
+ValueId embedding(Graph& graph, ValueId table, int32_t padding_id = -1);
+
+ValueId rms_norm(Graph& graph, ValueId x, ValueId weight, float epsilon);
+
+// An RMS norm over each query head and each key head.
+ValueId head_norm(Graph& graph, ValueId qkv, ValueId query_weight, ValueId key_weight, const AttentionShape& shape,
+                  float epsilon);
+
+struct Linear {
+  std::string name;
+  std::vector<ValueId> weights;  // Their outputs stand side by side.
+  std::vector<ValueId> biases;   // None, or as wide together as the weights are high.
+  ValueId residual = kNoValue;   // Added to the result.
+  Recompute dropped_at = Recompute::kAll;
+};
+
+ValueId linear(Graph& graph, ValueId x, const Linear& linear);
+
+// Rotates queries and keys in place, so `qkv` must be the result of the node just before.
+ValueId rope(Graph& graph, ValueId qkv, const AttentionShape& shape, std::vector<float> frequencies, float scale);
+
+// Causal attention within each row.
+ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape);
+
+// silu(gate) * up, where the two stand side by side.
+ValueId swiglu(Graph& graph, ValueId gate_up);
+
+ValueId add(Graph& graph, ValueId a, ValueId b);
+std::shared_ptr<const Op> add_op();
+
+// The output head and each token's cross-entropy, in slices of tokens so that all logits never exist at once.
+void head_loss(Graph& graph, ValueId x, ValueId weight);
+
+}  // namespace spillway::ops
