@@ -1,0 +1,130 @@
+// A space has four parts. What lives for the whole run lies at the bottom. What is alive where forward turns into
+// backward is stacked on that, longest-lived first. What is alive between sections hangs from the top, oldest first.
+// The two stacks peak at different times, so they share the middle: a layer's gradient takes the place of its
+// activations. Everything else is short-lived, and goes into the first gap above the lower stack.
+
+#include <algorithm>
+
+#include "placement/lowering.h"
+
+namespace spillway {
+namespace {
+
+class Packer {
+ public:
+  explicit Packer(const Program& program)
+      : program_(program),
+        floor_(program.tasks.size()),
+        ceiling_(program.tasks.size()),
+        loose_by_span_(span_of(floor_.size()) + 1) {}
+
+  int64_t pack(std::vector<Storage>& storages, Space space) {
+    std::vector<std::vector<Storage*>> lower(program_.sections.size());
+    std::vector<Storage*> upper;
+    std::vector<Storage*> loose;
+    // Weights and state come first, so that they have the same addresses in every program over one placement.
+    for (const bool persistent : {true, false}) {
+      for (Storage& storage : storages) {
+        if (storage.space != space || !storage.fixed || program_.buffers[storage.buffer].persistent() != persistent)
+          continue;
+        storage.address = base_;
+        base_ += storage.bytes;
+      }
+    }
+    for (Storage& storage : storages) {
+      if (storage.space != space || storage.fixed) continue;
+      const size_t section = section_of(storage.begin);
+      const int turn = program_.sections[section].turn;
+      if (storage.wraps() || storage.end >= program_.sections[section].end) {
+        upper.push_back(&storage);
+      } else {
+        (storage.begin <= turn && turn <= storage.end ? lower[section] : loose).push_back(&storage);
+      }
+    }
+    hang(upper);
+    for (std::vector<Storage*>& stack : lower) pile(stack);
+    std::ranges::stable_sort(loose, std::greater<>(), &Storage::bytes);
+    for (Storage* storage : loose) fit(*storage);
+    for (Storage* storage : upper) storage->address = base_ + height_ - storage->address;
+    return base_ + height_;
+  }
+
+ private:
+  // Loose storages are indexed by spans of this many tasks.
+  static size_t span_of(size_t task) { return task / 16; }
+
+  size_t section_of(int task) const {
+    size_t section = 0;
+    while (task >= program_.sections[section].end) ++section;
+    return section;
+  }
+
+  static int64_t highest(const std::vector<int64_t>& level, const Storage& storage) {
+    return *std::max_element(level.begin() + storage.begin, level.begin() + storage.end + 1);
+  }
+
+  // For now each address is the depth below the top.
+  void hang(std::vector<Storage*>& stack) {
+    std::ranges::stable_sort(stack, {},
+                             [](const Storage* storage) { return std::pair(storage->begin, -storage->end); });
+    for (Storage* storage : stack) {
+      storage->address = height_ += storage->bytes;
+      const auto at = ceiling_.begin();
+      std::fill(at + storage->begin, storage->wraps() ? ceiling_.end() : at + storage->end + 1, height_);
+      if (storage->wraps()) std::fill(at, at + storage->end + 1, height_);
+    }
+  }
+
+  void pile(std::vector<Storage*>& stack) {
+    std::ranges::stable_sort(stack, {}, [](const Storage* storage) { return storage->begin - storage->end; });
+    int64_t top = 0;
+    for (Storage* storage : stack) {
+      place(*storage, top);
+      top += storage->bytes;
+      std::fill(floor_.begin() + storage->begin, floor_.begin() + storage->end + 1, top);
+    }
+  }
+
+  void fit(Storage& storage) {
+    taken_.clear();
+    for (size_t span = span_of(storage.begin); span <= span_of(storage.end); ++span) {
+      for (const Storage* other : loose_by_span_[span]) {
+        const bool first_meeting = span == span_of(std::max(other->begin, storage.begin));
+        if (first_meeting && other->begin <= storage.end && storage.begin <= other->end) {
+          taken_.emplace_back(other->address - base_, other->bytes);
+        }
+      }
+      loose_by_span_[span].push_back(&storage);
+    }
+    std::ranges::sort(taken_);
+    int64_t offset = highest(floor_, storage);
+    for (const auto& [start, bytes] : taken_) {
+      if (offset + storage.bytes <= start) break;
+      offset = std::max(offset, start + bytes);
+    }
+    place(storage, offset);
+  }
+
+  void place(Storage& storage, int64_t offset) {
+    storage.address = base_ + offset;
+    height_ = std::max(height_, offset + storage.bytes + highest(ceiling_, storage));
+  }
+
+  const Program& program_;
+  int64_t base_ = 0;
+  int64_t height_ = 0;
+  std::vector<int64_t> floor_;    // At each task, the top of the lower stack,
+  std::vector<int64_t> ceiling_;  // and the depth of the upper.
+  std::vector<std::vector<const Storage*>> loose_by_span_;
+  std::vector<std::pair<int64_t, int64_t>> taken_;
+};
+
+}  // namespace
+
+void assign_addresses(Lowered& lowered) {
+  for (const Space space : {Space::kDevice, Space::kHost}) {
+    lowered.space_bytes[static_cast<int>(space)] = Packer(lowered.program).pack(lowered.storages, space);
+  }
+}
+
+}  // namespace spillway

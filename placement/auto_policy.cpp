@@ -1,0 +1,232 @@
+#include "placement/auto_policy.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "placement/choices.h"
+#include "placement/knobs.h"
+#include "runtime/error.h"
+#include "runtime/parallel.h"
+#include "runtime/units.h"
+
+namespace spillway {
+namespace {
+
+struct Candidate {
+  Knobs knobs;
+  double seconds = INFINITY;
+  int64_t excess = INT64_MAX;
+
+  bool fits() const { return excess <= 0; }
+
+  // Fitting comes first, and coming nearer to it. A gain too small to measure is not worth more memory or copies.
+  bool beats(const Candidate& other) const {
+    return fits() && other.fits() ? seconds < 0.999 * other.seconds : excess < other.excess && !other.fits();
+  }
+};
+
+class Search {
+ public:
+  Search(const PlacementProblem& problem, const FixedChoices& fixed) : problem_(problem), fixed_(fixed) {
+    const StateFormat& format = problem.workload.format();
+    for (const Chunk& chunk : problem.workload.layout().chunks) {
+      weight_bytes_ += static_cast<double>(chunk.elements * size_of(format.weights));
+      if (chunk.trainable) state_bytes_ += static_cast<double>(StatePlanes(format, chunk.elements).bytes);
+    }
+  }
+
+  Candidate run() {
+    std::vector<Candidate> starts = solve_all(seeds());
+    std::ranges::stable_sort(starts, {},
+                             [](const Candidate& c) { return std::pair(std::max<int64_t>(c.excess, 0), c.seconds); });
+    Candidate best = starts.front();
+    if (best.fits() && best.knobs.pressure == 0 && best.knobs.recompute == least_recompute()) return best;
+    for (size_t i = 0; i < std::min<size_t>(starts.size(), 2); ++i) {
+      if (const Candidate reached = descend(starts[i]); reached.beats(best)) best = reached;
+    }
+    return best;
+  }
+
+ private:
+  double least_recompute() const { return static_cast<int>(fixed_.recompute.value_or(Recompute::kNone)); }
+
+  std::vector<Knobs> seeds() const {
+    std::vector<int> sizes = micro_batch_choices(problem_.workload, fixed_);
+    constexpr size_t kMostSizes = 6;
+    if (sizes.size() > kMostSizes) sizes.erase(sizes.begin() + 1, sizes.end() - (kMostSizes - 1));
+    std::vector<Knobs> seeds;
+    for (const int size : sizes) {
+      Knobs knobs{.micro_batch = size, .prefetch = fixed_.prefetch.value_or(6), .pressure = 0.5, .on_cpu = 0.65};
+      for (const double level : fixed_.recompute ? std::vector{least_recompute()} : std::vector<double>{0, 1, 2, 4}) {
+        knobs.recompute = level;
+        knobs.carried = level < 2 ? 0.08 : 0;
+        seeds.push_back(knobs);
+      }
+    }
+    return seeds;
+  }
+
+  // Moves one knob at a time, takes all the moves that helped together if that is better still, and then refines.
+  Candidate descend(Candidate best) {
+    constexpr int kMostRounds = 8;
+    double stride = 1;
+    for (int round = 0; round < kMostRounds && stride > 0.2; ++round) {
+      const Candidate from = best;
+      std::vector<Candidate> gains = solve_all(neighbours(from.knobs, stride));
+      std::erase_if(gains, [&](const Candidate& candidate) { return !candidate.beats(from); });
+      Knobs joint = from.knobs;
+      for (const Candidate& gain : gains) {
+        if (gain.beats(best)) best = gain;
+        adopt(joint, from.knobs, gain.knobs);
+      }
+      for (const Candidate& together : solve_all(gains.size() > 1 ? std::vector{joint} : std::vector<Knobs>{})) {
+        if (together.beats(best)) best = together;
+      }
+      if (!best.fits() || !from.fits() ? gains.empty() : best.seconds > 0.99 * from.seconds) stride /= 2;
+    }
+    return best;
+  }
+
+  static void adopt(Knobs& joint, const Knobs& from, const Knobs& moved) {
+    for (const auto knob :
+         {&Knobs::recompute, &Knobs::activation_offload, &Knobs::carried, &Knobs::on_cpu, &Knobs::retained}) {
+      if (moved.*knob != from.*knob) joint.*knob = moved.*knob;
+    }
+    if (moved.prefetch != from.prefetch) joint.prefetch = moved.prefetch;
+  }
+
+  std::vector<Knobs> neighbours(const Knobs& from, double stride) const {
+    std::vector<Knobs> all;
+    const auto vary = [&](double Knobs::*knob, double step, double most) {
+      for (const double change : {-step, step}) {
+        all.push_back(from);
+        all.back().*knob = std::clamp(from.*knob + change * stride, 0.0, most);
+      }
+    };
+    if (!fixed_.recompute) vary(&Knobs::recompute, 0.75, 4);
+    vary(&Knobs::activation_offload, 0.4, 1);
+    if (problem_.workload.defers_update()) vary(&Knobs::carried, 0.06, 1);
+    vary(&Knobs::on_cpu, 0.25, 1);
+    vary(&Knobs::retained, 0.8, 1);
+    if (!fixed_.prefetch) {
+      for (const int prefetch : {from.prefetch / 2, std::min(std::max(1, 2 * from.prefetch), 48)}) {
+        all.push_back(from);
+        all.back().prefetch = prefetch;
+      }
+    }
+    return all;
+  }
+
+  // Those that were not tried before, in parallel.
+  std::vector<Candidate> solve_all(std::vector<Knobs> all) {
+    std::erase_if(all, [&](Knobs knobs) {
+      knobs.pressure = 0;
+      return !tried_.insert(knobs).second;
+    });
+    std::vector<Candidate> solved(all.size());
+    parallel_blocks(std::ssize(all), 1, [&](int64_t i, int64_t /*end*/) { solved[i] = solve(all[i]); });
+    return solved;
+  }
+
+  // Finds the least pressure at which the device's budget holds. Memory falls nearly linearly with the pressure, so a
+  // few secant steps do.
+  Candidate solve(Knobs knobs) const {
+    constexpr int kMostSteps = 7;
+    const auto tolerance =
+        static_cast<int64_t>(std::min(state_bytes_ + weight_bytes_, static_cast<double>(problem_.budget.device)) / 200);
+    std::optional<Draft> kept;
+    Candidate result{knobs};
+    std::optional<Probe> over;
+    std::optional<Probe> under;
+    for (int step = 0; step < kMostSteps; ++step) {
+      Draft draft(problem_, placement_for(problem_.workload, knobs, fixed_.keep_gathered));
+      const int64_t spare = problem_.budget.device - draft.footprint().device;
+      (spare < 0 ? over : under) =
+          Probe{knobs.pressure, static_cast<double>(-spare) + static_cast<double>(tolerance) / 2};
+      if (spare >= 0 || !under) {
+        result = {knobs, INFINITY, draft.footprint().excess(problem_.budget)};
+        kept = std::move(draft);
+      }
+      if (spare < 0 ? knobs.pressure == kMostPressure : spare <= tolerance || knobs.pressure == 0) break;
+      if (over && under && under->pressure - over->pressure < 0.004) break;
+      knobs.pressure = !under && step == kMostSteps - 2 ? kMostPressure : next_pressure(knobs, over, under, step);
+    }
+    if (result.fits()) result.seconds = kept->step_seconds();
+    return result;
+  }
+
+  struct Probe {
+    double pressure = 0;
+    double surplus = 0;  // Bytes above the target.
+  };
+
+  double next_pressure(const Knobs& knobs, const std::optional<Probe>& over, const std::optional<Probe>& under,
+                       int step) const {
+    if (over && under) {
+      const double share = std::clamp(over->surplus / (over->surplus - under->surplus), 0.1, 0.9);
+      return over->pressure + share * (under->pressure - over->pressure);
+    }
+    // Bytes that leave the device as the pressure goes from 0 to 1, and from 1 to 2.
+    const double first = state_bytes_ + knobs.on_cpu * weight_bytes_ + 1;
+    const double second = (1 - knobs.on_cpu) * 2 * weight_bytes_ + 1;
+    const Probe& last = over ? *over : *under;
+    const double gone = std::min(last.pressure, 1.0) * first + std::max(last.pressure - 1, 0.0) * second;
+    const double wanted = gone + last.surplus * (1 + 0.5 * step);
+    return std::clamp(wanted <= first ? wanted / first : 1 + (wanted - first) / second, 0.0, kMostPressure);
+  }
+
+  const PlacementProblem& problem_;
+  const FixedChoices& fixed_;
+  double weight_bytes_ = 0;
+  double state_bytes_ = 0;
+  std::set<Knobs> tried_;
+};
+
+}  // namespace
+
+// The device's budget plays no part here, so a refusal's figure is the one that the next attempt finds.
+Placement AutoPolicy::leanest(const PlacementProblem& problem) const {
+  Knobs knobs{.micro_batch = micro_batch_choices(problem.workload, fixed_).front(),
+              .prefetch = fixed_.prefetch.value_or(0),
+              .recompute = static_cast<double>(fixed_.recompute.value_or(Recompute::kAll)),
+              .activation_offload = 1,
+              .pressure = kMostPressure,
+              .on_cpu = 1};
+  const auto placement = [&] { return placement_for(problem.workload, knobs, fixed_.keep_gathered); };
+  const auto suits_host = [&] {
+    return Draft(problem, placement())
+        .footprint()
+        .fits({.host = problem.budget.host, .together = problem.budget.together});
+  };
+  if (suits_host()) return placement();
+  knobs.activation_offload = 0;
+  double low = 0;
+  for (double stride = 0.5; stride > 1e-3; stride /= 2) {
+    knobs.pressure = low + stride;
+    if (suits_host()) low = knobs.pressure;
+  }
+  knobs.pressure = low;
+  return placement();
+}
+
+Footprint AutoPolicy::least_footprint(const PlacementProblem& problem) const {
+  return Draft(problem, leanest(problem)).footprint();
+}
+
+Placement AutoPolicy::choose(const PlacementProblem& problem) const {
+  if (const Candidate best = Search(problem, fixed_).run(); best.fits()) {
+    return placement_for(problem.workload, best.knobs, fixed_.keep_gathered);
+  }
+  Placement placement = leanest(problem);
+  const Footprint need = Draft(problem, placement).footprint();
+  if (need.fits(problem.budget)) return placement;
+  refuse(
+      "even the leanest placement {}. It fits with --gpu-memory {} --host-memory {}. These need less: {}--moments "
+      "int8, "
+      "--no-master-weights, --max-grad-norm 0, --freeze, a shorter --seq-len",
+      describe_excess(need, problem.budget), format_bytes_flag(need.device), format_bytes_flag(need.host),
+      fixed_.micro_batch.value_or(1) > 1 ? "a smaller --micro-batch, " : "");
+}
+
+}  // namespace spillway

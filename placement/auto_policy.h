@@ -1,0 +1,24 @@
+#pragma once
+
+#include "placement/plan.h"
+
+namespace spillway {
+
+// Searches the simulator for the fastest placement that fits: homes, update paths, retention, prefetch, recomputation,
+// activation offload and the micro-batch together. The same problem always gives the same answer.
+class AutoPolicy final : public PlacementPolicy {
+ public:
+  explicit AutoPolicy(const FixedChoices& fixed = {}) : fixed_(fixed) {}
+  Placement choose(const PlacementProblem& problem) const override;
+
+  // The footprint with the least device memory that the host budget allows. With that device budget, choose() succeeds.
+  // If no placement suits the host budget, it is the one that comes nearest.
+  Footprint least_footprint(const PlacementProblem& problem) const;
+
+ private:
+  Placement leanest(const PlacementProblem& problem) const;
+
+  FixedChoices fixed_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,26 @@
+#pragma once
+
+// What the static and the automatic policy share.
+
+#include <string>
+#include <vector>
+
+#include "placement/plan.h"
+
+namespace spillway {
+
+// The micro-batch sizes that are worth trying, smallest first. Each splits the batch as evenly as its count allows.
+std::vector<int> micro_batch_choices(const Workload& workload, const FixedChoices& fixed);
+
+// `recompute` runs from 0 (Recompute::kNone) to 4 (kAll); between two levels, the earlier blocks take the higher. The
+// first `offload` of the blocks send what they keep to the host.
+std::vector<ActivationPlan> activation_plans(const Workload& workload, double recompute, double offload);
+
+// Takes items in the given order while that brings their total nearer to `share` of all the sizes in the order, and
+// passes over those that are too large. The result is within one item of the share.
+std::vector<bool> take_share(std::span<const int64_t> sizes, std::span<const int> order, double share);
+
+// "needs 91.2 GiB of GPU memory, but --gpu-memory allows 79.1 GiB", for each limit that is passed.
+std::string describe_excess(const Footprint& footprint, const Budget& budget);
+
+}  // namespace spillway

@@ -1,0 +1,71 @@
+#pragma once
+
+// What a policy decides, and what it decides about.
+
+#include <optional>
+#include <vector>
+
+#include "chunks/layout.h"
+#include "chunks/state_format.h"
+#include "placement/machine.h"
+#include "runtime/pass.h"
+
+namespace spillway {
+
+struct ChunkPlacement {
+  Space weights = Space::kDevice;
+  Space gradients = Space::kDevice;
+  bool retained = false;  // Weights from the host stay on the device from their forward pass to their backward pass.
+};
+
+// Where a slice's optimizer state lives, and who updates it.
+enum class UpdatePath : uint8_t {
+  kResident,  // On the device.
+  kCarried,   // On the host. Uploaded during the backward pass, into the memory that activations leave.
+  kStreamed,  // On the host. Passes through the device while the update runs.
+  kHost,      // On the host, and updated by the CPU.
+};
+
+struct Placement {
+  int micro_batch = 1;  // Sequences.
+  int prefetch = 0;     // The most copies that may be under way, in each direction, ahead of their use or behind it.
+  std::vector<ChunkPlacement> chunks;
+  std::vector<UpdatePath> slices;
+  std::vector<ActivationPlan> blocks;
+};
+
+// A training step that can be written down for any placement.
+class Workload {
+ public:
+  virtual ~Workload() = default;
+  virtual const Graph& graph() const = 0;
+  virtual const ChunkLayout& layout() const = 0;
+  virtual const StateFormat& format() const = 0;
+  virtual int batch() const = 0;  // This rank's sequences a step.
+  virtual int64_t sequence_length() const = 0;
+  virtual bool defers_update() const = 0;  // Into the next step's forward pass. Otherwise it runs during the backward.
+  virtual Program program(const Placement& placement) const = 0;
+};
+
+struct PlacementProblem {
+  const Workload& workload;
+  Machine machine;
+  Budget budget;
+};
+
+// A pure function of the workload, the budgets and the machine's rates. It throws Refusal if nothing fits.
+class PlacementPolicy {
+ public:
+  virtual ~PlacementPolicy() = default;
+  virtual Placement choose(const PlacementProblem& problem) const = 0;
+};
+
+// Choices that the user has taken away from a policy.
+struct FixedChoices {
+  std::optional<int> micro_batch;
+  std::optional<Recompute> recompute;
+  std::optional<int> prefetch;
+  bool keep_gathered = false;  // All weights live on the device.
+};
+
+}  // namespace spillway

@@ -1,0 +1,136 @@
+#include "placement/plan.h"
+
+#include <algorithm>
+
+#include "chunks/chunk_manager.h"
+#include "placement/simulator.h"
+#include "runtime/verifier.h"
+
+namespace spillway {
+namespace {
+
+constexpr double kSecondsBetweenSections = 300e-6;  // The streams drain, and their threads wake again.
+
+class Emitter {
+ public:
+  Emitter(Plan& plan, const Lowered& lowered) : plan_(plan), schedule_(plan.schedule), lowered_(lowered) {
+    schedule_.program = lowered.program;
+    schedule_.space_bytes = lowered.space_bytes;
+    schedule_.section_starts = {0};
+    for (const Location& location : lowered.operands) {
+      schedule_.addresses.push_back(location.storage < 0 ? kNoAddress : lowered.address(location));
+    }
+    for (const int home : lowered.homes) schedule_.homes.push_back(home < 0 ? kNoAddress : lowered.address({home}));
+    for (const Storage& storage : lowered.storages) {
+      plan.holdings.push_back({storage.buffer, storage.space, storage.bytes, storage.fixed});
+    }
+  }
+
+  void emit(const WorkGraph& graph, const Simulation& simulation) {
+    std::vector<int> emitted_as(graph.work.size());
+    std::array<std::array<int, kStreams>, kStreams> awaited{};
+    for (auto& of_stream : awaited) of_stream.fill(-1);
+    for (const int index : simulation.order) {
+      const Work& work = graph.work[index];
+      emitted_as[index] = static_cast<int>(schedule_.instructions.size());
+      Instruction instruction = work.is_copy() ? copy(lowered_.transfers[work.index]) : run(work.index);
+      instruction.stream = work.stream;
+      for (const int dependency : graph.dependencies_of(work)) {
+        const StreamId other = graph.work[dependency].stream;
+        if (other != work.stream && emitted_as[dependency] > awaited[work.stream][other]) {
+          instruction.waits[other] = awaited[work.stream][other] = emitted_as[dependency];
+        }
+      }
+      for (const int producer : instruction.waits) {
+        if (producer >= 0) schedule_.instructions[producer].records = true;
+      }
+      schedule_.instructions.push_back(instruction);
+      plan_.predicted.push_back(simulation.spans[index]);
+    }
+    schedule_.section_starts.push_back(static_cast<int>(schedule_.instructions.size()));
+  }
+
+ private:
+  Instruction copy(const Transfer& transfer) {
+    hold(transfer.from, transfer.task, false);
+    hold(transfer.to, transfer.task, true);
+    return {.phases = transfer.phases,
+            .buffer = lowered_.storages[transfer.from.storage].buffer,
+            .from = lowered_.address(transfer.from),
+            .to = lowered_.address(transfer.to),
+            .bytes = transfer.bytes};
+  }
+
+  Instruction run(int index) {
+    const Task& task = lowered_.program.tasks[index];
+    const int first = lowered_.first_operand[index];
+    for (size_t i = 0; i < task.operands.size(); ++i) {
+      if (task.operands[i].buffer != kNoBuffer)
+        hold(lowered_.operands[first + i], index, task.operands[i].access != Access::kRead);
+    }
+    return {.phases = task.phases, .task = index, .first_address = first};
+  }
+
+  // Notes that the next instruction, which belongs to that task, touches the location.
+  void hold(Location location, int task, bool writes) {
+    const Storage& storage = lowered_.storages[location.storage];
+    Holding& holding = plan_.holdings[location.storage];
+    const int instruction = static_cast<int>(schedule_.instructions.size());
+    if (writes && holding.first < 0 && task >= storage.begin) holding.first = instruction;
+    if (task <= storage.end) holding.last = instruction;
+  }
+
+  Plan& plan_;
+  Schedule& schedule_;
+  const Lowered& lowered_;
+};
+
+}  // namespace
+
+Draft::Draft(const PlacementProblem& problem, const Placement& placement)
+    : Draft(problem, problem.workload.program(placement), placement.prefetch) {}
+
+Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
+    : rates_(problem.machine.rates), lowered_(lower(std::move(program))) {
+  for (const Task& task : lowered_.program.tasks) {
+    lowered_.task_seconds.push_back(seconds_for(task, rates_, problem.workload.format().weights));
+  }
+  lengthen_lifetimes(lowered_, rates_, prefetch);
+  assign_addresses(lowered_);
+  const auto [arena, pool] = lowered_.space_bytes;
+  const int64_t pinned = pool + ChunkManager::transfer_bytes(problem.workload.layout());
+  footprint_ = {arena + device_reserve(problem.machine, pinned), pinned + host_reserve(problem.machine)};
+}
+
+double Draft::step_seconds() const {
+  const Program& program = lowered_.program;
+  double seconds = 0;
+  for (int section = 0; section < std::ssize(program.sections); ++section) {
+    const Simulation simulation = simulate(derive_dependencies(lowered_, program.sections[section], rates_), rates_);
+    seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
+  }
+  return seconds;
+}
+
+Plan make_plan(const Draft& draft, const Rates& rates) {
+  Plan plan{.footprint = draft.footprint()};
+  const Program& program = draft.lowered().program;
+  Emitter emitter(plan, draft.lowered());
+  for (int section = 0; section < std::ssize(program.sections); ++section) {
+    const WorkGraph graph = derive_dependencies(draft.lowered(), program.sections[section], rates);
+    const Simulation simulation = simulate(graph, rates);
+    emitter.emit(graph, simulation);
+    plan.section_seconds.push_back(simulation.seconds);
+    plan.step_seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
+  }
+  verify(plan.schedule, plan.footprint.device, plan.footprint.host);
+  return plan;
+}
+
+Plan make_plan(const PlacementProblem& problem, const Placement& placement) {
+  Plan plan = make_plan(Draft(problem, placement), problem.machine.rates);
+  plan.placement = placement;
+  return plan;
+}
+
+}  // namespace spillway

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "placement/lowering.h"
+#include "placement/placement.h"
+
+namespace spillway {
+
+// The most memory that a run holds, reserves included.
+struct Footprint {
+  int64_t device = 0;
+  int64_t host = 0;
+
+  // By how many bytes the worst of the limits is passed; at most 0 if it fits.
+  int64_t excess(const Budget& budget) const {
+    return std::max({device - budget.device, host - budget.host, device + host - budget.together});
+  }
+  bool fits(const Budget& budget) const { return excess(budget) <= 0; }
+};
+
+// A placement with its memory worked out. Policies make many, and time only those that fit.
+class Draft {
+ public:
+  Draft(const PlacementProblem& problem, const Placement& placement);
+  Draft(const PlacementProblem& problem, Program program, int prefetch);
+
+  const Footprint& footprint() const { return footprint_; }
+  const Lowered& lowered() const { return lowered_; }
+  double step_seconds() const;
+
+ private:
+  Rates rates_;
+  Lowered lowered_;
+  Footprint footprint_;
+};
+
+// Memory that holds data from the start of one instruction to the end of another.
+struct Holding {
+  BufferId buffer = kNoBuffer;
+  Space space = Space::kDevice;
+  int64_t bytes = 0;
+  bool fixed = false;  // For the whole run.
+  int first = -1;
+  int last = -1;  // Before `first`, if it is held across the end of the step.
+};
+
+struct Plan {
+  Placement placement;
+  Schedule schedule;
+  Footprint footprint;
+  std::vector<Holding> holdings;
+  std::vector<Span> predicted;  // For each instruction.
+  std::vector<double> section_seconds;
+  double step_seconds = 0;
+};
+
+// Orders the copies, derives the events, and has the verifier prove the result.
+Plan make_plan(const Draft& draft, const Rates& rates);
+Plan make_plan(const PlacementProblem& problem, const Placement& placement);
+
+}  // namespace spillway

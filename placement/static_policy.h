@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "placement/placement.h"
+
+namespace spillway {
+
+// Each holds to within one chunk.
+struct Fractions {
+  double shard_param = 0;    // Of the offloaded weights' bytes, those that leave the device after each use.
+  double offload_optim = 0;  // Of the optimizer's bytes, those that live on the host and are updated by the CPU.
+  double offload_param = 0;  // Of the weights' bytes, those whose home is the host.
+
+  std::string flags() const;
+};
+
+// Places by the user's fractions. The last layers go to the host first: their gradients are ready first, and the next
+// forward pass needs them last. Where the micro-batch or the recomputation is left open, it takes the fastest that
+// fits.
+class StaticPolicy final : public PlacementPolicy {
+ public:
+  StaticPolicy(const Fractions& fractions, const FixedChoices& fixed);
+  Placement choose(const PlacementProblem& problem) const override;
+
+  // Nothing, where choose() would refuse.
+  std::optional<Placement> fastest_that_fits(const PlacementProblem& problem) const;
+
+  Placement place(const Workload& workload, int micro_batch, double recompute) const;
+
+ private:
+  Placement leanest(const Workload& workload) const;
+  std::string remedy(const PlacementProblem& problem) const;
+
+  Fractions fractions_;
+  FixedChoices fixed_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,89 @@
+#include "placement/usage.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace spillway {
+namespace {
+
+// Calls body(index, instruction, how often a step runs it).
+template <class Body>
+void for_each_instruction(const Schedule& schedule, const Body& body) {
+  for (int section = 0; section + 1 < std::ssize(schedule.section_starts); ++section) {
+    for (int i = schedule.section_starts[section]; i < schedule.section_starts[section + 1]; ++i) {
+      body(i, schedule.instructions[i], schedule.program.repeats(section));
+    }
+  }
+}
+
+// What the instruction waited for longest, or -1.
+int latest_awaited(const Plan& plan, int index) {
+  int latest = -1;
+  for (const int awaited : plan.schedule.instructions[index].waits) {
+    if (awaited >= 0 && (latest < 0 || plan.predicted[awaited].end > plan.predicted[latest].end)) latest = awaited;
+  }
+  return latest;
+}
+
+}  // namespace
+
+BytesByKind peak_contents(const Plan& plan, Space space) {
+  std::vector<BytesByKind> changes(plan.schedule.instructions.size() + 1);
+  for (const Holding& holding : plan.holdings) {
+    if (holding.space != space) continue;
+    const auto kind = static_cast<int>(plan.schedule.program.buffers[holding.buffer].kind);
+    if (holding.fixed || holding.last < holding.first) changes[0][kind] += holding.bytes;
+    if (holding.fixed) continue;
+    changes[holding.first][kind] += holding.bytes;
+    changes[holding.last + 1][kind] -= holding.bytes;
+  }
+  const auto total = [](const BytesByKind& bytes) { return std::reduce(bytes.begin(), bytes.end()); };
+  BytesByKind now{};
+  BytesByKind peak{};
+  for (const BytesByKind& change : changes) {
+    std::ranges::transform(now, change, now.begin(), std::plus<>());
+    if (total(now) > total(peak)) peak = now;
+  }
+  return peak;
+}
+
+std::array<double, kStreams> busy_seconds(const Plan& plan) {
+  std::array<double, kStreams> busy{};
+  for_each_instruction(plan.schedule, [&](int i, const Instruction& instruction, int repeats) {
+    busy[instruction.stream] += repeats * (plan.predicted[i].end - plan.predicted[i].start);
+  });
+  return busy;
+}
+
+std::array<double, kStreams> stall_seconds(const Plan& plan) {
+  const Schedule& schedule = plan.schedule;
+  std::array<double, kStreams> stalls{};
+  for (int section = 0; section < std::ssize(plan.section_seconds); ++section) {
+    const int repeats = schedule.program.repeats(section);
+    double free_since = 0;
+    int last = schedule.section_starts[section];
+    for (int i = last; i < schedule.section_starts[section + 1]; ++i) {
+      if (plan.predicted[i].end >= plan.predicted[last].end) last = i;
+      if (schedule.instructions[i].stream != kComputeStream) continue;
+      if (int cause = latest_awaited(plan, i); cause >= 0) {
+        // A copy that started the moment the CPU let it is the CPU's delay.
+        const int update = schedule.instructions[cause].waits[kHostStream];
+        if (update >= 0 && plan.predicted[update].end >= plan.predicted[cause].start) cause = update;
+        stalls[schedule.instructions[cause].stream] += repeats * (plan.predicted[i].start - free_since);
+      }
+      free_since = plan.predicted[i].end;
+    }
+    stalls[schedule.instructions[last].stream] += repeats * (plan.section_seconds[section] - free_since);
+  }
+  return stalls;
+}
+
+int64_t moved_bytes(const Plan& plan, StreamId stream) {
+  int64_t bytes = 0;
+  for_each_instruction(plan.schedule, [&](int, const Instruction& instruction, int repeats) {
+    if (instruction.stream == stream) bytes += repeats * instruction.bytes;
+  });
+  return bytes;
+}
+
+}  // namespace spillway
