@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/graph.h"
+#include "runtime/row.h"
+
+namespace spillway {
+
+struct BatchCounts {
+  int64_t tokens = 0;
+  int64_t targets = 0;
+};
+
+// Refuses a sequence that is too long, and ids or labels that the model does not have.
+BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_length, int64_t vocabulary);
+
+// A micro-batch's rows laid end to end with no padding, as the bytes of a program's input buffer.
+class MicroBatchInputs {
+ public:
+  explicit MicroBatchInputs(const Extent& extent);
+
+  // With no tokens it makes one that is no target, so that the micro-batch adds exactly zero.
+  void fill(std::span<const Sequence> sequences);
+
+  std::span<const std::byte> bytes() const { return std::as_bytes(std::span(words_)); }
+  int64_t tokens() const { return row_starts().back(); }
+  std::span<const int32_t> row_starts() const;
+
+ private:
+  int32_t* array(Input input) { return words_.data() + static_cast<int>(input) * stride_; }
+
+  int64_t stride_;
+  std::vector<int32_t> words_;
+  size_t rows_ = 0;
+};
+
+}  // namespace spillway

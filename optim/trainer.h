@@ -1,0 +1,98 @@
+#pragma once
+
+#include <optional>
+
+#include "chunks/chunk_manager.h"
+#include "optim/micro_batch_inputs.h"
+#include "optim/optimizer.h"
+#include "optim/training_step.h"
+#include "placement/plan.h"
+#include "runtime/executor.h"
+
+namespace spillway {
+
+struct TrainerOptions {
+  OptimizerOptions optimizer;
+  double loss_scale = 65536;  // The first, in fp16.
+  uint64_t seed = 0;
+  ExecutorOptions executor;
+  Notify notify;
+};
+
+// With the tensors, all that a run needs to go on. Random numbers follow from the seed and the step.
+struct TrainerProgress {
+  int64_t steps = 0;
+  int64_t updates = 0;  // The steps that were not skipped.
+  LossScale loss_scale;
+};
+
+struct StepResult {
+  double loss = 0;           // The mean over the step's targets.
+  double gradient_norm = 0;  // Before clipping. Not finite in a skipped step.
+  double learning_rate = 0;
+  double loss_scale = 1;
+  BatchCounts counts;
+  bool skipped = false;  // A gradient was not finite, so the state and the learning rate stood still.
+};
+
+struct Evaluation {
+  double summed_loss = 0;
+  int64_t targets = 0;
+};
+
+// The measured times of one micro-batch.
+struct SectionTimes {
+  int section = 0;
+  Phases phases = kPassPhase;
+  std::vector<Span> spans;  // For each instruction of the section.
+};
+
+// Allocates what a plan needs, once, and runs it.
+class Trainer {
+ public:
+  // The backend and the step must outlive it. All weights are zero until they are loaded.
+  Trainer(Backend& backend, TrainingStep& step, const Machine& machine, Plan plan, TrainerOptions options);
+
+  // Takes at most the planned batch. Throws Error if a gradient is not finite where the step cannot be skipped, or if
+  // too many steps in a row were skipped; the state is then not to be used.
+  StepResult step(std::span<const Sequence> sequences);
+
+  // Takes any number of sequences.
+  Evaluation evaluate(std::span<const Sequence> sequences);
+
+  // Tensors by name. This first finishes the pending update, and the result is valid until the next step.
+  ChunkManager& state();
+
+  // The gradient of the last step's loss, before clipping. It exists until the update is finished, and only where the
+  // update is deferred.
+  std::vector<float> gradient(const std::string& tensor) const;
+
+  const TrainerProgress& progress() const { return progress_; }
+  void restore(const TrainerProgress& progress);
+
+  const Plan& plan() const { return plan_; }
+  const TrainingStep& training_step() const { return step_; }
+  const std::vector<SectionTimes>& last_times() const { return times_; }  // Of the last step, if the executor is timed.
+
+ private:
+  double run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, float gradient_scale);
+  void prepare_update(double gradient_factor);
+  RandomKey step_key() const { return RandomKey{options_.seed}.with(progress_.steps); }
+  std::byte* at_home(const Schedule& schedule, BufferId buffer) const;
+
+  TrainingStep& step_;
+  Machine machine_;
+  Plan plan_;
+  TrainerOptions options_;
+  int64_t vocabulary_;
+  ChunkManager chunks_;
+  Executor executor_;
+  std::array<MicroBatchInputs, 2> inputs_;  // The next is filled while the current one runs.
+  std::optional<Schedule> evaluation_;
+  TrainerProgress progress_;
+  bool update_pending_ = false;
+  double last_loss_scale_ = 1;
+  std::vector<SectionTimes> times_;
+};
+
+}  // namespace spillway
