@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/graph.h"
+
+namespace spillway {
+
+struct Projection {
+  std::string name;
+  int64_t width = 0;
+};
+
+// The layers that model families share. Each declares its tensors below `prefix`, with their sharding, and applies
+// them.
+struct Layers {
+  Graph& graph;
+  std::string prefix;
+  float init_deviation = 0.02F;
+
+  Layers within(const std::string& name) const { return {graph, prefix + name + ".", init_deviation}; }
+
+  ValueId gain(const std::string& name, int64_t width, Sharding sharding = Sharding::kReplicated) const;
+  ValueId rms_norm(const std::string& name, ValueId x, float epsilon) const;
+
+  // Projections of one input in one product, side by side. Column-parallel.
+  ValueId widen(ValueId x, const std::vector<Projection>& projections, bool bias, Recompute dropped_at) const;
+
+  // Projects to the residual's width and adds to it. Row-parallel.
+  ValueId add_back(const std::string& name, ValueId x, bool bias, ValueId residual) const;
+};
+
+}  // namespace spillway
