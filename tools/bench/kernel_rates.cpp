@@ -1,0 +1,128 @@
+#include "tools/bench/kernel_rates.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "optim/optimizer.h"
+#include "optim/update.h"
+#include "runtime/error.h"
+#include "runtime/op.h"
+#include "runtime/ops/weight_gradient.h"
+#include "runtime/units.h"
+
+namespace spillway {
+namespace {
+
+constexpr int64_t kTokens = 16384;  // Every operand is then several times the cache.
+constexpr int64_t kHidden = 4096;
+constexpr int64_t kIntermediate = 11008;
+constexpr int64_t kVocabulary = 32000;
+constexpr int64_t kArenaBytes = 6 * kGiB;
+
+class KernelBench {
+ public:
+  explicit KernelBench(Backend& backend)
+      : arena_(backend.allocate(kArenaBytes)),
+        free_({arena_.get(), kArenaBytes}),
+        stream_(backend.make_stream()),
+        kernels_(backend.make_kernels(*stream_)),
+        start_(backend.make_event(true)),
+        end_(backend.make_event(true)) {}
+
+  std::string run() {
+    const Matrix gate_up = random(kTokens, 2 * kIntermediate);
+    const Matrix gated = random(kTokens, kIntermediate);
+    const Matrix wide = random(kTokens, kVocabulary);
+    measure("device copy", 2 * gate_up.bytes(), [&] { stream_->copy(wide.data, gate_up.data, gate_up.bytes()); });
+    measure("swiglu", 3 * gated.bytes(), [&] { kernels_->swiglu(gate_up, gated); });
+    const Matrix gate_up_gradient{wide.data, wide.type, kTokens, gate_up.cols};
+    measure("swiglu backward", 5 * gated.bytes(), [&] { kernels_->swiglu_backward(gate_up, gated, gate_up_gradient); });
+    measure("accumulate", 3 * gate_up.bytes(), [&] { kernels_->accumulate(gate_up, gate_up_gradient, {1}, 0); });
+    auto* sums = free_.take(DType::kFp32, 1, 4096).row<double>(0);
+    measure("gradient norm", gate_up.bytes(), [&] { kernels_->power_sum(gate_up, 2, {sums + 1, 1056}, sums); });
+
+    std::vector<int32_t> counting(kTokens);
+    std::iota(counting.begin(), counting.end(), 0);
+    const int32_t* indices = upload(std::as_bytes(std::span(counting))).row<int32_t>(0);
+    auto* losses = free_.take(DType::kFp32, 1, kTokens).row<float>(0);
+    measure("cross-entropy", 2 * wide.bytes(), [&] { kernels_->cross_entropy(wide, indices, 1, losses); });
+    const std::vector<float> frequencies(64, 0.01F);
+    const Matrix heads = gate_up.columns(0, 2 * kHidden);
+    measure("rope", 4 * kTokens * heads.cols, [&] { kernels_->rotate(heads, {indices, frequencies}); });
+    measure_norms();
+    measure_update("AdamW", {DType::kBf16, DType::kBf16}, gated);
+    measure_update("AdamW, int8 moments", {DType::kBf16, DType::kBf16, false, Moments::kInt8}, gated);
+    return table_;
+  }
+
+ private:
+  void measure_norms() {
+    const Norm norm{random(kTokens, kHidden), random(1, kHidden), 1e-5F};
+    const NormGradients gradients{random(kTokens, kHidden), random(kTokens, kHidden), random(kTokens, kHidden),
+                                  free_.take(DType::kFp32, ops::partial_rows(kTokens, kHidden), kHidden)};
+    measure("norm", 2 * norm.x.bytes(), [&] { kernels_->rms_norm(norm, gradients.of_output); });
+    measure("norm backward", 4 * norm.x.bytes(), [&] { kernels_->rms_norm_backward(norm, gradients); });
+  }
+
+  void measure_update(std::string_view name, const StateFormat& format, Matrix gradients) {
+    constexpr int64_t kElements = int64_t{1} << 26;
+    const StatePlanes planes(format, kElements);
+    std::byte* state = free_.take(DType::kBf16, 1, planes.bytes / 2).data;
+    const auto plane = [&](int i) {
+      return MomentPlane{state + planes.moments[i], reinterpret_cast<uint16_t*>(state + planes.tops[i])};
+    };
+    const UpdateSpan span{format, random(1, kElements).data, gradients.data, state, plane(0), plane(1), kElements};
+    const UpdateCoefficients coefficients = update_coefficients({}, format.moments, 0, 1);
+    measure(name, 6 * kElements + 2 * planes.bytes, [&] { update(span, coefficients, stream_->cuda_stream()); });
+  }
+
+  Matrix upload(std::span<const std::byte> bytes) {
+    const Matrix matrix = free_.take(DType::kBf16, 1, std::ssize(bytes) / 2);
+    stream_->copy(matrix.data, bytes.data(), std::ssize(bytes));
+    stream_->synchronize();
+    return matrix;
+  }
+
+  Matrix random(int64_t rows, int64_t cols) {
+    std::vector<Bf16> values(std::min<int64_t>(rows * cols, 1 << 22));
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = narrow<Bf16>(static_cast<float>(RandomKey{1}.bits(i)) * 0x1p-31F - 1);
+    const Matrix matrix = free_.take(DType::kBf16, rows, cols);
+    const int64_t piece = 2 * std::ssize(values);
+    for (int64_t at = 0; at < matrix.bytes(); at += piece) {
+      stream_->copy(matrix.data + at, reinterpret_cast<std::byte*>(values.data()),
+                    std::min(piece, matrix.bytes() - at));
+    }
+    stream_->synchronize();
+    return matrix;
+  }
+
+  template <class Body>
+  void measure(std::string_view name, int64_t bytes, const Body& body) {
+    constexpr int kRepeats = 20;
+    body();
+    stream_->record(*start_);
+    for (int i = 0; i < kRepeats; ++i) body();
+    stream_->record(*end_);
+    end_->synchronize();
+    const double seconds = end_->seconds_since(*start_) / kRepeats;
+    const double rate = static_cast<double>(bytes) / seconds;
+    if (table_.empty()) copy_rate_ = rate;
+    table_ += fmt::format("{:<22}{:8.3f} ms{:8.0f} GB/s{:6.0f}% of a copy\n", name, seconds * 1e3, rate / 1e9,
+                          100 * rate / copy_rate_);
+  }
+
+  MemoryHold arena_;
+  Workspace free_;
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Kernels> kernels_;
+  std::unique_ptr<Event> start_, end_;
+  std::string table_;
+  double copy_rate_ = 0;
+};
+
+}  // namespace
+
+std::string measure_kernels(Backend& backend) { return KernelBench(backend).run(); }
+
+}  // namespace spillway

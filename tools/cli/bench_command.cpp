@@ -1,0 +1,44 @@
+#include "optim/probe.h"
+#include "runtime/host.h"
+#include "runtime/parallel.h"
+#include "tools/bench/kernel_rates.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/flags.h"
+
+namespace spillway {
+namespace {
+
+void bench_cpu_update(int64_t parameters, int threads) {
+  const ThreadLimit limit(threads);
+  fmt::print("CPU AdamW over {} parameters on {} threads, median of 7 passes\n", parameters, threads);
+  const auto row = [&](std::string_view state, const StateFormat& format, VectorUnit unit) {
+    fmt::print("  {:<36}{:<10}{:6.2f} G parameters/s\n", state, name_of(unit),
+               cpu_update_rate(format, unit, parameters, 7) / 1e9);
+  };
+  for (const VectorUnit unit : vector_units()) {
+    if (unit == widest_vector_unit() || unit != VectorUnit::kPortable)
+      row("bf16, fp32 master and moments", {DType::kBf16, DType::kBf16}, unit);
+  }
+  row("fp16, fp32 master and moments", {DType::kFp16, DType::kFp16}, widest_vector_unit());
+  row("fp32", {}, widest_vector_unit());
+  row("bf16, no master, int8 moments", {DType::kBf16, DType::kBf16, false, Moments::kInt8}, widest_vector_unit());
+}
+
+}  // namespace
+
+void bench_command(Arguments arguments, const Notify& /*notify*/) {
+  Flags flags("bench", "Measures one part alone. tools/bench/workloads.py measures whole steps.");
+  std::optional<bool> kernels;
+  int64_t parameters = int64_t{1} << 28;
+  int threads = Topology().cpus();
+  flags.choice<bool>("part", kernels, {{"cpu-update", false}, {"kernels", true}},
+                     "The CPU's AdamW, or the GPU's kernels at 7B shapes");
+  flags.integer("--parameters", parameters, 1, int64_t{1} << 36, "For cpu-update; each takes 16 bytes (2^28)");
+  flags.integer("--threads", threads, 1, 4096, "For cpu-update (all that are allowed)");
+  if (!flags.parse(arguments)) return;
+  if (!kernels) refuse("say what to measure: `spillway bench cpu-update` or `spillway bench kernels`");
+  if (*kernels) return fmt::print("{}", measure_kernels(*make_cuda_backend(false)));
+  bench_cpu_update(parameters, threads);
+}
+
+}  // namespace spillway

@@ -1,0 +1,14 @@
+#include "tools/cli/commands.h"
+#include "tools/cli/run_flags.h"
+#include "tools/train/train.h"
+
+namespace spillway {
+
+void train_command(Arguments arguments, const Notify& notify) {
+  Flags flags("train", "Trains a model and exports it. Defaults are in brackets.");
+  RunOptions options;
+  add_run_flags(flags, options);
+  if (flags.parse(arguments)) train(options, notify);
+}
+
+}  // namespace spillway

@@ -1,0 +1,181 @@
+#include "tools/job.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "chunks/random_weights.h"
+#include "models/decoder.h"
+#include "models/hf/config.h"
+#include "models/hf/export.h"
+#include "models/hf/weights.h"
+#include "placement/auto_policy.h"
+#include "runtime/units.h"
+#include "tools/data/hub.h"
+#include "tools/machine_profile.h"
+
+namespace spillway {
+namespace {
+
+constexpr int64_t kDeterministicTokens = 4096;  // A micro-batch, where budgets may not decide it.
+constexpr int kMostSequencesIn16Bits = 16;
+
+bool matches(const std::string& glob, const std::string& name) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; }
+
+PolicyKind policy_of(const RunOptions& options) {
+  const bool has_fraction = options.shard_param_frac || options.offload_optim_frac || options.offload_param_frac;
+  if (has_fraction && options.placement == PolicyKind::kAuto) {
+    refuse("--placement auto chooses the fractions itself; leave out either it or the --*-frac flags");
+  }
+  return options.placement.value_or(has_fraction ? PolicyKind::kStatic : PolicyKind::kAuto);
+}
+
+}  // namespace
+
+Job::Job(RunOptions options, Purpose purpose, Notify notify)
+    : options_(std::move(options)), notify_(std::move(notify)), threads_(Topology().cpus()) {
+  if (options_.model.empty()) refuse("--model is needed: a Hugging Face folder or hub name");
+  options_.placement = policy_of(options_);
+  options_.lr = options_.lr.value_or(options_.from_scratch ? 3e-4 : 2e-5);
+  model_folder_ = resolve_model(options_.model, purpose == Purpose::kRun && !options_.from_scratch, notify_);
+  config_ = read_decoder_config(model_folder_);
+  options_.seq_len = options_.seq_len.value_or(std::min(kDefaultSequenceLength, config_.max_positions));
+  if (*options_.seq_len > config_.max_positions) {
+    notify_(fmt::format("warning: --seq-len {} is longer than the {} positions in the model's config",
+                        *options_.seq_len, config_.max_positions));
+  }
+  choose_machine(purpose);
+  choose_budget();
+  build_step();
+}
+
+void Job::choose_machine(Purpose purpose) {
+  if (purpose == Purpose::kPlan && options_.machine.empty() && options_.device == DeviceKind::kCuda &&
+      !why_no_gpu().empty()) {
+    notify_("There is no GPU here, so this plans for the reference machine; --machine names another.");
+    options_.machine = kReferenceMachineName;
+  }
+  if (!options_.machine.empty()) {
+    if (purpose == Purpose::kRun) refuse("--machine plans for another machine, so nothing can run with it");
+    machine_ = read_machine_profile(options_.machine);
+    options_.device = machine_.has_gpu ? DeviceKind::kCuda : DeviceKind::kCpu;
+    return;
+  }
+  if (!options_.device) {
+    const std::string reason = why_no_gpu();
+    options_.device = reason.empty() ? DeviceKind::kCuda : DeviceKind::kCpu;
+    if (!reason.empty()) notify_(fmt::format("Using the CPU: {}.", reason));
+  }
+  const bool on_gpu = options_.device == DeviceKind::kCuda;
+  backend_ = on_gpu ? make_cuda_backend(options_.deterministic) : make_cpu_backend();
+  machine_ =
+      this_machine(*backend_, on_gpu && purpose == Purpose::kRun ? Probing::kIfNotCached : Probing::kNever, notify_);
+  host_limit_source_ = host_memory_limit().source;
+}
+
+// On another machine a budget simply says how large that machine is.
+void Job::choose_budget() {
+  const auto limit = [&](std::optional<int64_t> asked, int64_t there) {
+    return asked && !backend_ ? *asked : std::min(asked.value_or(there), there);
+  };
+  budget_ = {limit(options_.gpu_memory, machine_.device_bytes), limit(options_.host_memory, machine_.host_bytes)};
+  if (!machine_.has_gpu && backend_) budget_.together = machine_.host_bytes;
+  for (const auto& [flag, asked, got] : {std::tuple("--gpu-memory", options_.gpu_memory, budget_.device),
+                                         std::tuple("--host-memory", options_.host_memory, budget_.host)}) {
+    if (asked > got)
+      notify_(fmt::format("warning: {} allows {}, but only {} is free", flag, format_bytes(*asked), format_bytes(got)));
+  }
+}
+
+void Job::build_step() {
+  options_.precision = options_.precision.value_or(machine_.has_gpu ? DType::kBf16 : DType::kFp32);
+  options_.grad_dtype =
+      options_.grad_dtype.value_or(options_.batch <= kMostSequencesIn16Bits ? *options_.precision : DType::kFp32);
+  if (options_.grad_dtype != DType::kFp32 && options_.grad_dtype != options_.precision) {
+    refuse("--grad-dtype {} does not go with --precision {}; use fp32 or the working type",
+           name_of(*options_.grad_dtype), name_of(*options_.precision));
+  }
+  Graph graph = decoder_graph(config_, {.type = *options_.precision,
+                                        .gradient_type = *options_.grad_dtype,
+                                        .is_frozen = [globs = options_.freeze](const std::string& name) {
+                                          return std::ranges::any_of(
+                                              globs, [&](const auto& glob) { return matches(glob, name); });
+                                        }});
+  const std::vector<TensorInfo> tensors = graph.tensors();
+  for (const std::string& glob : options_.freeze) {
+    if (std::ranges::none_of(tensors, [&](const TensorInfo& tensor) { return matches(glob, tensor.name); })) {
+      refuse("--freeze '{}' matches no tensor; their names are like {}", glob, tensors[tensors.size() / 2].name);
+    }
+  }
+  step_ = std::make_unique<TrainingStep>(
+      std::move(graph),
+      StepOptions{options_.batch, *options_.seq_len, !options_.no_master_weights,
+                  options_.optimizer == OptimizerKind::kSgd ? Moments::kNone : options_.moments, options_.max_grad_norm,
+                  options_.norm_type, options_.chunk_size, options_.chunk_search});
+}
+
+FixedChoices Job::fixed_choices() const {
+  FixedChoices fixed{
+      .micro_batch = options_.micro_batch, .prefetch = options_.prefetch, .keep_gathered = options_.keep_gathered};
+  if (options_.deterministic && !fixed.micro_batch) {
+    fixed.micro_batch = static_cast<int>(std::max<int64_t>(1, kDeterministicTokens / *options_.seq_len));
+  }
+  if (options_.recompute != RecomputeChoice::kAuto) {
+    fixed.recompute = options_.recompute == RecomputeChoice::kAll ? Recompute::kAll : Recompute::kNone;
+  }
+  return fixed;
+}
+
+Fractions Job::fractions() const {
+  return {options_.shard_param_frac.value_or(0), options_.offload_optim_frac.value_or(0),
+          options_.offload_param_frac.value_or(0)};
+}
+
+Plan Job::plan() const {
+  try {
+    return make_plan(problem(), options_.placement == PolicyKind::kStatic
+                                    ? StaticPolicy(fractions(), fixed_choices()).choose(problem())
+                                    : AutoPolicy(fixed_choices()).choose(problem()));
+  } catch (const Refusal& refusal) {
+    if (!backend_) throw;
+    refuse("{}.\nThis machine has {} of host memory for it, set by {}", refusal.what(),
+           format_bytes(machine_.host_bytes), host_limit_source_);
+  }
+}
+
+DataOptions Job::data_options(const std::filesystem::path& file) const {
+  return {file,         model_folder_, config_.vocabulary, *options_.seq_len, !options_.no_pack, !options_.no_shuffle,
+          options_.seed};
+}
+
+Dataset Job::open_data() const {
+  if (options_.random_data == !options_.data.empty()) refuse("give either --data FILE or --random-data");
+  if (!options_.random_data) return Dataset::open(data_options(options_.data), notify_);
+  constexpr int64_t kMostRandomSteps = 16;
+  return Dataset::random(options_.batch * std::min(options_.steps.value_or(kMostRandomSteps), kMostRandomSteps),
+                         *options_.seq_len, config_.vocabulary, options_.seed);
+}
+
+Job::Weights Job::open_weights() const {
+  const Graph& graph = step_->graph();
+  if (options_.from_scratch) {
+    return {std::make_unique<RandomWeights>(graph.parameters(), options_.seed), configured_dtype(model_folder_)};
+  }
+  auto files = std::make_unique<WeightFiles>(model_folder_, graph.tensors(), config_.tied_embeddings, notify_);
+  const DType type = files->stored_type();
+  return {std::move(files), type};
+}
+
+std::unique_ptr<Trainer> Job::make_trainer(Plan plan, int64_t total_steps, ExecutorOptions executor) {
+  const LearningRate rate{*options_.lr, options_.lr_schedule, options_.warmup.value_or(total_steps * 3 / 100),
+                          total_steps};
+  return std::make_unique<Trainer>(
+      *backend_, *step_, machine_, std::move(plan),
+      TrainerOptions{{rate, options_.adam_beta1, options_.adam_beta2, options_.adam_eps, options_.weight_decay},
+                     options_.loss_scale,
+                     options_.seed,
+                     executor,
+                     notify_});
+}
+
+}  // namespace spillway

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+
+#include "models/decoder_config.h"
+#include "optim/trainer.h"
+#include "placement/static_policy.h"
+#include "runtime/parallel.h"
+#include "tools/data/dataset.h"
+#include "tools/run_options.h"
+
+namespace spillway {
+
+// A run's flags turned into a model, a step, a machine and budgets. Nothing large is allocated until make_trainer().
+class Job {
+ public:
+  enum class Purpose : uint8_t { kPlan, kRun };
+
+  // To plan, only the model's config is needed, nothing is written, and the machine may be another.
+  Job(RunOptions options, Purpose purpose, Notify notify);
+
+  // With the defaults for the device, the sequence length, the types, the learning rate and the policy filled in.
+  const RunOptions& options() const { return options_; }
+  const std::filesystem::path& model_folder() const { return model_folder_; }
+  const DecoderConfig& config() const { return config_; }
+  const Machine& machine() const { return machine_; }
+  const TrainingStep& step() const { return *step_; }
+  Backend& backend() const { return *backend_; }  // Only for Purpose::kRun.
+  const Notify& notify() const { return notify_; }
+
+  PlacementProblem problem() const { return {*step_, machine_, budget_}; }
+  FixedChoices fixed_choices() const;
+  Fractions fractions() const;
+
+  // By the policy that the flags ask for. Refuses if nothing fits.
+  Plan plan() const;
+
+  DataOptions data_options(const std::filesystem::path& file) const;
+  Dataset open_data() const;
+
+  // The model's weights, checked, or random ones from the seed.
+  struct Weights {
+    std::unique_ptr<TensorSource> source;
+    DType stored_type = DType::kFp32;
+  };
+  Weights open_weights() const;
+
+  // Allocates the plan's memory. The weights are still zero. The trainer must not outlive the job.
+  std::unique_ptr<Trainer> make_trainer(Plan plan, int64_t total_steps, ExecutorOptions executor = {});
+
+ private:
+  void choose_machine(Purpose purpose);
+  void choose_budget();
+  void build_step();
+
+  RunOptions options_;
+  Notify notify_;
+  ThreadLimit threads_;
+  std::filesystem::path model_folder_;
+  DecoderConfig config_;
+  std::unique_ptr<Backend> backend_;
+  Machine machine_;
+  Budget budget_;
+  std::string host_limit_source_;
+  std::unique_ptr<TrainingStep> step_;
+};
+
+}  // namespace spillway

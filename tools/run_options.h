@@ -1,0 +1,75 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "chunks/chunk_size.h"
+#include "optim/optimizer.h"
+#include "runtime/graph.h"
+
+namespace spillway {
+
+constexpr int64_t kDefaultSequenceLength = 2048;
+
+enum class DeviceKind : uint8_t { kCpu, kCuda };
+enum class OptimizerKind : uint8_t { kAdamW, kSgd };
+enum class PolicyKind : uint8_t { kAuto, kStatic };
+enum class RecomputeChoice : uint8_t { kAuto, kNone, kAll };
+
+// The flags of train, plan, tune and trace. What is left out has a default that depends on the rest.
+struct RunOptions {
+  std::string model;
+  bool from_scratch = false;
+  uint64_t seed = 0;
+  std::vector<std::string> freeze;
+
+  std::filesystem::path data;
+  bool random_data = false;
+  std::optional<int64_t> seq_len;
+  int batch = 16;
+  bool no_pack = false;
+  bool no_shuffle = false;
+
+  std::filesystem::path out;
+  bool no_save = false;
+  std::optional<DType> export_dtype;
+  std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
+
+  OptimizerKind optimizer = OptimizerKind::kAdamW;
+  std::optional<double> lr;
+  LearningRateShape lr_schedule = LearningRateShape::kCosine;
+  std::optional<int64_t> warmup;
+  double adam_beta1 = 0.9;
+  double adam_beta2 = 0.999;
+  double adam_eps = 1e-8;
+  double weight_decay = 0;
+  double max_grad_norm = 1;
+  double norm_type = 2;
+
+  std::optional<DType> precision;
+  std::optional<DType> grad_dtype;
+  double loss_scale = 65536;
+  bool no_master_weights = false;
+  Moments moments = Moments::kFp32;
+  bool deterministic = false;
+
+  std::optional<DeviceKind> device;
+  std::string machine;  // A saved profile to plan for.
+  std::optional<int64_t> gpu_memory;
+  std::optional<int64_t> host_memory;
+  std::optional<PolicyKind> placement;
+  std::optional<double> shard_param_frac;
+  std::optional<double> offload_optim_frac;
+  std::optional<double> offload_param_frac;
+  std::optional<int> micro_batch;
+  std::optional<int> prefetch;
+  RecomputeChoice recompute = RecomputeChoice::kAuto;
+  bool keep_gathered = false;
+  std::optional<int64_t> chunk_size;
+  ChunkSearch chunk_search;
+};
+
+}  // namespace spillway

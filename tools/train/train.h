@@ -1,0 +1,11 @@
+#pragma once
+
+#include "runtime/error.h"
+#include "tools/run_options.h"
+
+namespace spillway {
+
+// `spillway train`. Whatever can be refused is refused before the first step.
+void train(const RunOptions& options, const Notify& notify);
+
+}  // namespace spillway
