@@ -131,6 +131,17 @@ std::string time_table(const Plan& plan, const Figures& figures) {
   return text;
 }
 
+// Of a step's products and attention, without what is recomputed.
+double model_flops(const Job& job, const Plan& plan) {
+  Placement placement = plan.placement;
+  placement.micro_batch = job.step().batch();
+  std::ranges::fill(placement.blocks, ActivationPlan{});
+  double flops = 0;
+  for (const Task& task : job.step().program(placement).tasks)
+    flops += task.cost.product_flops + task.cost.attention_flops;
+  return flops;
+}
+
 int64_t least_device_bytes(const Job& job) {
   return AutoPolicy(job.fixed_choices()).least_footprint(job.problem()).device;
 }
@@ -174,6 +185,8 @@ std::string plan_json(const Job& job, const Plan& plan) {
                                  {"min_device_bytes", least_device_bytes(job)},
                                  {"step_seconds", plan.step_seconds},
                                  {"tokens_per_second", figures.tokens_a_second},
+                                 {"model_flops", model_flops(job, plan)},
+                                 {"matrix_rate", job.machine().rates.product_flops},
                                  {"bound_by", figures.bound_by},
                                  {"micro_batch", plan.placement.micro_batch},
                                  {"prefetch", plan.placement.prefetch},

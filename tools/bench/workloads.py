@@ -1,0 +1,109 @@
+#!/usr/bin/env python3
+"""Runs the benchmark workloads through `spillway train`, and prints a line of figures for each.
+
+tools/bench/workloads.py W1 W2 [--steps 6] [--program build/bin/spillway] [--flags="--recompute all"]
+"""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+GIB = 2**30
+WARM_UP_STEPS = 2  # The first has no update to finish, and both still try kernels.
+SMALL_STATE = "--no-master-weights --moments int8 --max-grad-norm 0"
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    seq_len: int
+    batch: int
+    flags: str = ""
+    steps: int = 6
+
+
+WORKLOADS = {
+    "W1": Workload("llama2-7b", 2048, 4, steps=12),
+    "W1-static": Workload("llama2-7b", 2048, 4, "--offload-optim-frac 0.25 --offload-param-frac 0.25", steps=12),
+    "W2": Workload("llama2-7b", 2048, 16),
+    "W3": Workload("llama2-7b", 2048, 16, "--gpu-memory 24GiB"),
+    "W4": Workload("llama3-8b", 1024, 512, steps=2),
+    "W5": Workload("llama2-13b", 2048, 16, steps=4),
+    "W6": Workload("qwen2.5-32b", 2048, 16, SMALL_STATE, steps=3),
+    "W7": Workload("qwen3-30b-a3b", 2048, 16, SMALL_STATE, steps=4),
+    "long": Workload("llama3-8b", 65536, 1, steps=2),
+}
+
+
+def flags_of(workload: Workload, extra: str) -> list[str]:
+    return [
+        *("--model", str(HERE / "models" / workload.model), "--from-scratch", "--no-save", "--device", "cuda"),
+        *("--seq-len", str(workload.seq_len), "--batch", str(workload.batch)),
+        *shlex.split(workload.flags),
+        *shlex.split(extra),
+    ]
+
+
+def train(command: list[str]) -> float:
+    """Runs the command with its progress shown, and returns the seconds from launch to the end of the first step."""
+    started = time.perf_counter()
+    first_step = float("nan")
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr or ():
+            if line.startswith("step 1/"):
+                first_step = time.perf_counter() - started
+            sys.stderr.write(line)
+    if process.returncode != 0:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return first_step
+
+
+def measure(program: str, workload: Workload, steps: int, extra: str) -> str:
+    flags = flags_of(workload, extra)
+    data = [] if "--data" in flags else ["--random-data"]
+    with tempfile.TemporaryDirectory() as out:
+        first_step = train([program, "train", *flags, *data, "--steps", str(steps), "--out", out])
+        lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
+    plan = json.loads(subprocess.run([program, "plan", *flags, "--json"], check=True, stdout=subprocess.PIPE).stdout)
+    steady = [line for line in lines if "loss" in line][min(WARM_UP_STEPS, steps - 1) :]
+    seconds = statistics.median(line["step_seconds"] for line in steady)
+    tokens = statistics.median(line["tokens"] / line["step_seconds"] for line in steady)
+    return (
+        f"{tokens:,.0f} tokens/s, {100 * plan['model_flops'] / seconds / plan['matrix_rate']:.0f}% of the matrix rate; "
+        f"step {seconds:.3f} s (planned {plan['step_seconds']:.3f}); "
+        f"GPU {steady[-1]['device_peak_bytes'] / GIB:.2f} GiB (planned {plan['device_bytes'] / GIB:.2f}); "
+        f"host {steady[-1]['host_peak_bytes'] / GIB:.2f} GiB (planned {plan['host_bytes'] / GIB:.2f}); "
+        f"first step done after {first_step:.1f} s"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (all)")
+    parser.add_argument("--program", default=str(HERE.parents[1] / "build/bin/spillway"))
+    parser.add_argument("--steps", type=int, help=f"the median is taken over those after the first {WARM_UP_STEPS}")
+    parser.add_argument("--flags", default="", help="more flags for spillway train, such as --data FILE")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]}")
+    failures = 0
+    for name in args.names or WORKLOADS:
+        try:
+            figures = measure(args.program, WORKLOADS[name], args.steps or WORKLOADS[name].steps, args.flags)
+        except subprocess.CalledProcessError as error:
+            figures = f"failed with exit status {error.returncode}"
+            failures += 1
+        print(f"{name}: {figures}", flush=True)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
