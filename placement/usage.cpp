@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "placement/timeline.h"
+
 namespace spillway {
 namespace {
 
@@ -14,15 +16,6 @@ void for_each_instruction(const Schedule& schedule, const Body& body) {
       body(i, schedule.instructions[i], schedule.program.repeats(section));
     }
   }
-}
-
-// What the instruction waited for longest, or -1.
-int latest_awaited(const Plan& plan, int index) {
-  int latest = -1;
-  for (const int awaited : plan.schedule.instructions[index].waits) {
-    if (awaited >= 0 && (latest < 0 || plan.predicted[awaited].end > plan.predicted[latest].end)) latest = awaited;
-  }
-  return latest;
 }
 
 }  // namespace
@@ -59,21 +52,10 @@ std::array<double, kStreams> stall_seconds(const Plan& plan) {
   const Schedule& schedule = plan.schedule;
   std::array<double, kStreams> stalls{};
   for (int section = 0; section < std::ssize(plan.section_seconds); ++section) {
-    const int repeats = schedule.program.repeats(section);
-    double free_since = 0;
-    int last = schedule.section_starts[section];
-    for (int i = last; i < schedule.section_starts[section + 1]; ++i) {
-      if (plan.predicted[i].end >= plan.predicted[last].end) last = i;
-      if (schedule.instructions[i].stream != kComputeStream) continue;
-      if (int cause = latest_awaited(plan, i); cause >= 0) {
-        // A copy that started the moment the CPU let it is the CPU's delay.
-        const int update = schedule.instructions[cause].waits[kHostStream];
-        if (update >= 0 && plan.predicted[update].end >= plan.predicted[cause].start) cause = update;
-        stalls[schedule.instructions[cause].stream] += repeats * (plan.predicted[i].start - free_since);
-      }
-      free_since = plan.predicted[i].end;
+    for (const Stall& stall : Timeline::predicted(plan, section).stalls()) {
+      const StreamId stream = stall.cause < 0 ? kComputeStream : schedule.instructions[stall.cause].stream;
+      stalls[stream] += schedule.program.repeats(section) * (stall.span.end - stall.span.start);
     }
-    stalls[schedule.instructions[last].stream] += repeats * (plan.section_seconds[section] - free_since);
   }
   return stalls;
 }

@@ -13,6 +13,7 @@ using Arguments = std::span<const std::string>;
 
 void train_command(Arguments arguments, const Notify& notify);
 void plan_command(Arguments arguments, const Notify& notify);
+void trace_command(Arguments arguments, const Notify& notify);
 void data_command(Arguments arguments, const Notify& notify);
 void bench_command(Arguments arguments, const Notify& notify);
 

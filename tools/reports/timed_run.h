@@ -1,0 +1,35 @@
+#pragma once
+
+#include "placement/tracer.h"
+#include "tools/job.h"
+#include "tools/train/memory_meter.h"
+
+namespace spillway {
+
+// Real steps that are run for their times alone. Nothing is saved.
+class TimedRun {
+ public:
+  // The flags as a timed run reads them: without --data it takes random tokens, and --steps has this default.
+  static RunOptions complete(RunOptions options, int64_t default_steps);
+
+  // The job and the data must outlive it.
+  TimedRun(Job& job, const Job::Weights& weights, const Dataset& data, Plan plan, ExecutorOptions executor = {});
+
+  // Runs on until a step does all the work of a step, and gives its wall time. The first has no update to finish,
+  // nor has one after a skipped step.
+  double step();
+
+  const Plan& plan() const { return trainer_->plan(); }
+  Trace trace() const;  // Of the last step, if the executor is timed.
+  Footprint peaks() { return {memory_.device_peak(), memory_.host_peak()}; }
+
+ private:
+  const Job& job_;
+  const Dataset& data_;
+  std::unique_ptr<Trainer> trainer_;
+  MemoryMeter memory_;
+  bool warm_ = false;
+  double seconds_ = 0;
+};
+
+}  // namespace spillway
