@@ -7,6 +7,7 @@ target_link_libraries(spillway_test_support PUBLIC spillway_tools GTest::gmock n
 target_compile_definitions(spillway_test_support PRIVATE
   SPILLWAY_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures" SPILLWAY_PROGRAM="$<TARGET_FILE:spillway>")
 target_compile_options(spillway_test_support PUBLIC -O0) # Assertions compile three times as fast unoptimised.
+set_source_files_properties(support/table.cpp PROPERTIES COMPILE_OPTIONS -O2) # The references spend their time here.
 
 # One program a folder, named <folder>_tests, and a ctest label of the folder's name.
 foreach(folder runtime chunks placement optim models tools end_to_end)

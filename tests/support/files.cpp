@@ -7,6 +7,15 @@
 #include "runtime/error.h"
 
 namespace spillway::test {
+namespace {
+
+// A variable of the same name overrides a compiled-in path, so that the test programs can run on another machine.
+std::filesystem::path path_from(const char* variable, const char* compiled) {
+  const char* value = std::getenv(variable);
+  return std::filesystem::absolute(value != nullptr && *value != '\0' ? value : compiled);
+}
+
+}  // namespace
 
 ScratchFolder::ScratchFolder() {
   std::string pattern = (std::filesystem::temp_directory_path() / "spillway-test-XXXXXX").string();
@@ -19,9 +28,11 @@ ScratchFolder::~ScratchFolder() {
   std::filesystem::remove_all(path_, ignored);
 }
 
-std::filesystem::path fixture(std::string_view name) { return std::filesystem::path(SPILLWAY_FIXTURES) / name; }
+std::filesystem::path fixture(std::string_view name) {
+  return path_from("SPILLWAY_FIXTURES", SPILLWAY_FIXTURES) / name;
+}
 
-std::filesystem::path program_path() { return SPILLWAY_PROGRAM; }
+std::filesystem::path program_path() { return path_from("SPILLWAY_PROGRAM", SPILLWAY_PROGRAM); }
 
 std::string read_file(const std::filesystem::path& path) {
   std::ifstream in(path, std::ios::binary);
