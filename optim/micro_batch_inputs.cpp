@@ -8,7 +8,8 @@
 
 namespace spillway {
 
-BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_length, int64_t vocabulary) {
+BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_length, int64_t vocabulary,
+                        bool masked_lm) {
   BatchCounts counts;
   for (const Sequence& sequence : sequences) {
     int64_t length = 0;
@@ -16,7 +17,7 @@ BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_le
       if (row.ids.size() != row.labels.size())
         refuse("a row has {} ids but {} labels", row.ids.size(), row.labels.size());
       for (size_t i = 0; i < row.ids.size(); ++i) {
-        const bool is_target = i > 0 && row.labels[i] != kIgnoredLabel;
+        const bool is_target = (masked_lm || i > 0) && row.labels[i] != kIgnoredLabel;
         for (const int32_t token : {row.ids[i], is_target ? row.labels[i] : 0}) {
           if (token < 0 || token >= vocabulary) refuse("token {} is outside the vocabulary of {}", token, vocabulary);
         }
@@ -30,8 +31,8 @@ BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_le
   return counts;
 }
 
-MicroBatchInputs::MicroBatchInputs(const Extent& extent)
-    : stride_(input_stride(extent) / 4), words_(kInputs * stride_) {}
+MicroBatchInputs::MicroBatchInputs(const Extent& extent, bool masked_lm)
+    : stride_(input_stride(extent) / 4), words_(kInputs * stride_), label_shift_(masked_lm ? 0 : 1) {}
 
 void MicroBatchInputs::fill(std::span<const Sequence> sequences) {
   int32_t* ids = array(Input::kIds);
@@ -42,15 +43,16 @@ void MicroBatchInputs::fill(std::span<const Sequence> sequences) {
     const int32_t end = starts[++rows_] = first + static_cast<int32_t>(row.ids.size());
     std::ranges::copy(row.ids, ids + first);
     std::iota(array(Input::kPositions) + first, array(Input::kPositions) + end, 0);
-    std::ranges::copy(row.labels.subspan(1), array(Input::kLabels) + first);
     array(Input::kLabels)[end - 1] = kIgnoredLabel;
+    std::ranges::copy(row.labels.subspan(label_shift_), array(Input::kLabels) + first);
   };
   for (const Sequence& sequence : sequences) {
     for (const Row& row : sequence) {
       if (!row.ids.empty()) append(row);
     }
   }
-  if (const int32_t filler = 0; rows_ == 0) append({{&filler, 1}, {&filler, 1}});
+  is_filler_ = rows_ == 0;
+  if (const int32_t filler = 0; is_filler_) append({{&filler, 1}, {&kIgnoredLabel, 1}});
   int32_t* order = array(Input::kOrder);
   std::iota(order, order + tokens(), 0);
   std::sort(order, order + tokens(), [&](int32_t a, int32_t b) { return std::pair(ids[a], a) < std::pair(ids[b], b); });

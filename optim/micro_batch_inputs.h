@@ -14,16 +14,19 @@ struct BatchCounts {
 };
 
 // Refuses a sequence that is too long, and ids or labels that the model does not have.
-BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_length, int64_t vocabulary);
+BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_length, int64_t vocabulary,
+                        bool masked_lm = false);
 
 // A micro-batch's rows laid end to end with no padding, as the bytes of a program's input buffer.
 class MicroBatchInputs {
  public:
-  explicit MicroBatchInputs(const Extent& extent);
+  // Labels move one token back, unless the model is a masked one.
+  explicit MicroBatchInputs(const Extent& extent, bool masked_lm = false);
 
   // With no tokens it makes one that is no target, so that the micro-batch adds exactly zero.
   void fill(std::span<const Sequence> sequences);
 
+  bool is_filler() const { return is_filler_; }
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(words_)); }
   int64_t tokens() const { return row_starts().back(); }
   std::span<const int32_t> row_starts() const;
@@ -33,7 +36,9 @@ class MicroBatchInputs {
 
   int64_t stride_;
   std::vector<int32_t> words_;
+  size_t label_shift_;
   size_t rows_ = 0;
+  bool is_filler_ = false;
 };
 
 }  // namespace spillway

@@ -9,7 +9,7 @@
 namespace spillway {
 namespace {
 
-enum Purpose : uint8_t { kForUpdate, kForMicroBatches };
+enum Purpose : uint8_t { kForUpdate, kForMicroBatches, kForDropout };
 
 // The fewest rows of any table that ids or labels index.
 int64_t vocabulary_of(const Graph& graph) {
@@ -38,7 +38,8 @@ Trainer::Trainer(Backend& backend, TrainingStep& step, const Machine& machine, P
                 {chunks_.base(Space::kDevice), chunks_.base(Space::kHost), chunks_.pool().make_copy_stream(),
                  chunks_.pool().make_copy_stream(), plan_.schedule.instructions.size()},
                 options_.executor),
-      inputs_{MicroBatchInputs(plan_.schedule.program.extent), MicroBatchInputs(plan_.schedule.program.extent)} {
+      inputs_{MicroBatchInputs(plan_.schedule.program.extent, step.graph().masked_lm()),
+              MicroBatchInputs(plan_.schedule.program.extent, step.graph().masked_lm())} {
   if (step.format().weights == DType::kFp16) progress_.loss_scale = {.scale = options_.loss_scale, .dynamic = true};
 }
 
@@ -53,7 +54,8 @@ void Trainer::prepare_update(double gradient_factor) {
 }
 
 // Returns the summed loss.
-double Trainer::run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, float gradient_scale) {
+double Trainer::run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, float gradient_scale,
+                                  float token_scale) {
   const Program& program = schedule.program;
   const auto size = static_cast<size_t>(plan_.placement.micro_batch);
   // The first section and the last both run, however short the step.
@@ -65,17 +67,30 @@ double Trainer::run_micro_batches(const Schedule& schedule, std::span<const Sequ
   fill(0);
   times_.clear();
   double loss = 0;
+  balance_sum_ = 0;
+  int64_t first_token = 0;
   for (int index = 0; index < count; ++index) {
     const MicroBatchInputs& inputs = inputs_[index % 2];
     std::memcpy(at_home(schedule, step_.inputs()), inputs.bytes().data(), inputs.bytes().size());
     const int section = program.sections.size() == 1 ? 0 : program.section_for(index, count);
     const Phases phases = std::exchange(update_pending_, false) ? kBothPhases : kPassPhase;
-    const MicroBatch batch{program.extent, inputs.tokens(), inputs.row_starts(), gradient_scale,
-                           step_key().with(kForMicroBatches).with(index)};
+    const MicroBatch batch{program.extent,
+                           inputs.tokens(),
+                           inputs.row_starts(),
+                           gradient_scale,
+                           step_key().with(kForMicroBatches).with(index),
+                           inputs.is_filler() ? 0 : token_scale,
+                           &schedule == &plan_.schedule,
+                           step_key().with(kForDropout),
+                           first_token};
     executor_.run(schedule, section, phases, batch, [&fill, index] { fill(index + 1); });
     if (options_.executor.timed) times_.push_back({section, phases, executor_.spans()});
     const auto* losses = reinterpret_cast<const float*>(at_home(schedule, step_.losses()));
     loss = std::accumulate(losses, losses + inputs.tokens(), loss);
+    if (inputs.is_filler()) continue;
+    const float* balance = losses + program.extent.tokens;
+    balance_sum_ = std::accumulate(balance, balance + step_.graph().balance_losses(), balance_sum_);
+    first_token += inputs.tokens();
   }
   return loss;
 }
@@ -87,12 +102,17 @@ StepResult Trainer::step(std::span<const Sequence> sequences) {
   LossScale& scale = progress_.loss_scale;
   StepResult result{.learning_rate = options_.optimizer.learning_rate.after(progress_.updates),
                     .loss_scale = scale.scale,
-                    .counts = count_batch(sequences, step_.sequence_length(), vocabulary_)};
+                    .counts = count_batch(sequences, step_.sequence_length(), vocabulary_, step_.graph().masked_lm())};
   if (result.counts.targets == 0) refuse("a step needs at least one target");
   const auto targets = static_cast<double>(result.counts.targets);
+  const auto tokens = static_cast<double>(result.counts.tokens);
 
   if (!step_.defers_update()) prepare_update(1);
-  result.loss = run_micro_batches(plan_.schedule, sequences, static_cast<float>(scale.scale / targets)) / targets;
+  result.loss = run_micro_batches(plan_.schedule, sequences, static_cast<float>(scale.scale / targets),
+                                  static_cast<float>(scale.scale / tokens)) /
+                targets;
+  if (const int layers = step_.graph().balance_losses(); layers > 0)
+    result.balance_loss = balance_sum_ / (layers * tokens);
   const std::span shares(reinterpret_cast<const double*>(at_home(plan_.schedule, step_.norm_shares())),
                          plan_.schedule.program.buffers[step_.norm_shares()].bytes / sizeof(double));
   result.gradient_norm = step_.norm_op().norm(shares) / scale.scale;
@@ -124,7 +144,7 @@ StepResult Trainer::step(std::span<const Sequence> sequences) {
 }
 
 Evaluation Trainer::evaluate(std::span<const Sequence> sequences) {
-  const BatchCounts counts = count_batch(sequences, step_.sequence_length(), vocabulary_);
+  const BatchCounts counts = count_batch(sequences, step_.sequence_length(), vocabulary_, step_.graph().masked_lm());
   state();
   // It borrows the memory that a step uses for activations.
   for (int prefetch = plan_.placement.prefetch; !evaluation_; prefetch /= 2) {

@@ -32,7 +32,8 @@ struct StepResult {
   double learning_rate = 0;
   double loss_scale = 1;
   BatchCounts counts;
-  bool skipped = false;  // A gradient was not finite, so the state and the learning rate stood still.
+  bool skipped = false;                // A gradient was not finite, so the state and the learning rate stood still.
+  std::optional<double> balance_loss;  // Of a model with experts, before its weight. It is no part of `loss`.
 };
 
 struct Evaluation {
@@ -75,7 +76,8 @@ class Trainer {
   const std::vector<SectionTimes>& last_times() const { return times_; }  // Of the last step, if the executor is timed.
 
  private:
-  double run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, float gradient_scale);
+  double run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, float gradient_scale,
+                           float token_scale = 0);
   void prepare_update(double gradient_factor);
   RandomKey step_key() const { return RandomKey{options_.seed}.with(progress_.steps); }
   std::byte* at_home(const Schedule& schedule, BufferId buffer) const;
@@ -92,6 +94,7 @@ class Trainer {
   TrainerProgress progress_;
   bool update_pending_ = false;
   double last_loss_scale_ = 1;
+  double balance_sum_ = 0;  // Over the layers and tokens of the last micro-batches.
   std::vector<SectionTimes> times_;
 };
 

@@ -209,8 +209,11 @@ Program TrainingStep::declare_buffers(const Placement& placement) const {
                .bytes = kInputs * input_stride(program.extent),
                .home = Space::kHost,
                .retained = true});
-  program.add(
-      {.name = "losses", .kind = BufferKind::kResult, .bytes = 4 * program.extent.tokens, .home = Space::kHost});
+  program.add({.name = "losses",
+               .kind = BufferKind::kResult,
+               .bytes = 4 * (program.extent.tokens + graph().balance_losses()),
+               .home = Space::kHost,
+               .retained = true});
   return program;
 }
 
@@ -220,7 +223,7 @@ Program TrainingStep::evaluation_program(const Placement& placement) const {
   Program program = declare_buffers(placement);
   for (Buffer& buffer : program.buffers) {
     buffer.outlasts_step = false;
-    buffer.retained &= buffer.kind == BufferKind::kInput;
+    buffer.retained &= buffer.kind == BufferKind::kInput || buffer.kind == BufferKind::kResult;
   }
   Pass pass = evaluation_pass(program, graph_, bindings_);
   program.micro_batches = 1;

@@ -46,7 +46,8 @@ struct Value {
   DType type = DType::kFp32;
   int64_t cols = 1;  // An activation has one row a token.
   Sharding sharding = Sharding::kReplicated;
-  int index = 0;  // Of its parameter, or its Input.
+  int index = 0;           // Of its parameter, or its Input. Of losses, 0 is the tokens' and i the ith balance loss.
+  int64_t fixed_rows = 0;  // If not 0, the activation has this many rows whatever the micro-batch.
 };
 
 // What a block computes again in the backward pass instead of keeping it. Each level includes those before it.
@@ -66,6 +67,7 @@ struct GraphOptions {
   DType gradient_type = type;
   Mesh mesh;
   std::function<bool(const std::string& tensor)> is_frozen;
+  bool masked_lm = false;  // A token predicts its own label, not the next. The model's family sets this.
 };
 
 // A model as a list of nodes in the order they run. It holds no data and no batch size.
@@ -80,6 +82,12 @@ class Graph {
 
   ValueId input(Input input) const { return static_cast<ValueId>(input); }
   ValueId losses() const { return kInputs; }
+  // One float for a router's balance loss, summed over the micro-batch's tokens. It follows the tokens' losses.
+  ValueId add_balance_loss() {
+    return add_value({.name = "balance loss", .kind = Value::Kind::kLosses, .index = ++balance_losses_});
+  }
+  int balance_losses() const { return balance_losses_; }
+  bool masked_lm() const { return options_.masked_lm; }
   ValueId add_value(Value value);
   ValueId activation(const std::string& name, int64_t cols, Sharding sharding);
   void add_node(Node node);
@@ -109,6 +117,7 @@ class Graph {
   std::vector<Node> nodes_;
   std::vector<Parameter> parameters_;
   std::vector<std::string> blocks_;
+  int balance_losses_ = 0;
 };
 
 }  // namespace spillway

@@ -32,6 +32,10 @@ struct MicroBatch {
   std::span<const int32_t> row_starts;  // With the end of the last row.
   float gradient_scale = 1;             // Of the summed loss.
   RandomKey key;                        // Of this seed, step and micro-batch.
+  float token_scale = 0;                // Like gradient_scale, for a loss that is a mean over tokens.
+  bool training = false;                // Evaluation has no dropout.
+  RandomKey dropout_key;                // Of this seed and step.
+  int64_t first_token = 0;              // Among the step's, so that no way of cutting the step changes its dropout.
 };
 
 // An operand with its address.

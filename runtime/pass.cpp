@@ -82,7 +82,9 @@ class PassBuilder {
     return operand(id, Access::kWrite);
   }
 
-  int64_t token_bytes(const Value& value) const { return program_.extent.tokens * value.cols * size_of(value.type); }
+  int64_t token_bytes(const Value& value) const {
+    return (value.fixed_rows > 0 ? value.fixed_rows : program_.extent.tokens) * value.cols * size_of(value.type);
+  }
 
   Operand operand(ValueId id, Access access) const {
     if (id == kNoValue) return {};
@@ -91,9 +93,13 @@ class PassBuilder {
       const int64_t stride = input_stride(program_.extent);
       return {bindings_.inputs, access, value.index * stride, stride};
     }
+    if (value.kind == Value::Kind::kLosses && value.index > 0) {
+      return {bindings_.losses, access, 4 * (program_.extent.tokens + value.index - 1), 4, value.type, 1, 1};
+    }
     if (value.kind == Value::Kind::kActivation || value.kind == Value::Kind::kLosses) {
       const BufferId buffer = value.kind == Value::Kind::kLosses ? bindings_.losses : buffers_[id];
-      return {buffer, access, 0, token_bytes(value), value.type, Operand::kRowAToken, value.cols};
+      const int64_t rows = value.fixed_rows > 0 ? value.fixed_rows : Operand::kRowAToken;
+      return {buffer, access, 0, token_bytes(value), value.type, rows, value.cols};
     }
     const ParameterBinding& binding = bindings_.parameters[value.index];
     const int64_t size = size_of(value.type);

@@ -17,11 +17,12 @@ void MetricsLog::add(const StepReport& report) {
   const StepResult& result = report.result;
   out_ << fmt::format(
               R"({{"step": {}, "epoch": {}, "loss": {}, "grad_norm": {}, "lr": {}, "loss_scale": {}, "tokens": {}, )"
-              R"("targets": {}, "step_seconds": {}, "device_peak_bytes": {}, "host_peak_bytes": {}{}}})"
+              R"("targets": {}, "step_seconds": {}, "device_peak_bytes": {}, "host_peak_bytes": {}{}{}}})"
               "\n",
               report.step, report.epoch, number(result.loss), number(result.gradient_norm), result.learning_rate,
               result.loss_scale, result.counts.tokens, result.counts.targets, report.seconds, report.device_peak_bytes,
-              report.host_peak_bytes, result.skipped ? R"(, "skipped": true)" : "")
+              report.host_peak_bytes, result.balance_loss ? R"(, "balance_loss": )" + number(*result.balance_loss) : "",
+              result.skipped ? R"(, "skipped": true)" : "")
        << std::flush;
   if (!out_) fail("cannot write {}; is the disk full?", path_.string());
 }
