@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
+#include "models/experts.h"
 #include "models/layers.h"
 #include "runtime/ops/ops.h"
 
@@ -48,7 +51,9 @@ Graph decoder_graph(const DecoderConfig& config, GraphOptions options) {
   for (int index = 0; index < config.layers; ++index) {
     graph.begin_block(fmt::format("layer {}", index));
     const Layers layer = model.within(fmt::format("layers.{}", index));
-    x = gated_mlp(layer, config, self_attention(layer, config, config.windows.empty() ? 0 : config.windows[index], x));
+    x = self_attention(layer, config, config.windows.empty() ? 0 : config.windows[index], x);
+    x = std::ranges::binary_search(config.experts.layers, index) ? expert_mlp(layer, config, x)
+                                                                 : gated_mlp(layer, config, x);
   }
 
   graph.begin_block("head");

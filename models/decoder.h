@@ -5,7 +5,7 @@
 
 namespace spillway {
 
-// Llama, Mistral, Qwen2 and Qwen3, under Hugging Face's tensor names.
+// Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE, under Hugging Face's tensor names.
 Graph decoder_graph(const DecoderConfig& config, GraphOptions options);
 
 }  // namespace spillway

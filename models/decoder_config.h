@@ -5,6 +5,17 @@
 
 namespace spillway {
 
+// The layers whose MLP is a mixture of experts.
+struct ExpertsConfig {
+  int count = 0;
+  int top_k = 0;
+  int64_t intermediate = 0;
+  bool normalise = true;       // The weights of a token's experts sum to 1.
+  float balance_weight = 0;    // Of the routers' balance loss.
+  bool mixtral_names = false;  // block_sparse_moe and w1 to w3, in place of a dense MLP's names.
+  std::vector<int> layers;     // Ascending. None in a dense model.
+};
+
 // The shape and arithmetic of a Llama-like decoder, whichever family's config it came from.
 struct DecoderConfig {
   int64_t vocabulary = 0;
@@ -26,6 +37,7 @@ struct DecoderConfig {
   std::vector<int> windows;             // For each layer, the keys that a query sees, itself included; 0 is all.
   std::vector<float> rope_frequencies;  // Radians a position, for each of the head_size / 2 pairs.
   float rope_scale = 1;                 // Multiplies the sine and the cosine.
+  ExpertsConfig experts;
 };
 
 }  // namespace spillway

@@ -87,6 +87,41 @@ struct AttentionPiece {
 
 constexpr int kMostRowsAPiece = 64;
 
+constexpr int kMostExperts = 1024;
+constexpr int kMostExpertsAToken = 32;
+
+// Each token's choice of experts. A slot is one choice of one token, and arrays of slots run token by token.
+struct Routing {
+  Matrix logits;  // Tokens x experts.
+  int top_k = 0;
+  bool normalise = false;      // A token's weights sum to 1.
+  float* weights = nullptr;    // For each slot.
+  int32_t* experts = nullptr;  // For each slot, a token's likeliest first.
+};
+
+// Orders a token's experts by logit, and equal ones by lower index. No two ranks are equal, not even those of NaNs, so
+// a step that overflows still routes within bounds.
+SPILLWAY_INLINE uint64_t expert_rank(float logit, int expert) {
+  const uint32_t bits = bits_of(logit);
+  return uint64_t{bits >> 31 != 0 ? ~bits : bits | 0x80000000U} << 32 | static_cast<uint32_t>(kMostExperts - expert);
+}
+
+SPILLWAY_INLINE int expert_of_rank(uint64_t rank) { return kMostExperts - static_cast<int>(rank & 0xffffffffU); }
+
+// The rows of a micro-batch.
+struct RowStarts {
+  const int32_t* starts = nullptr;  // In device memory, with the end of the last row.
+  int64_t rows = 0;
+  int64_t longest = 0;
+};
+
+// Where each slot lies in a matrix that has a row a slot, sorted by expert.
+struct Slots {
+  const int32_t* places = nullptr;
+  int top_k = 0;
+  const float* weights = nullptr;  // Null is all 1.
+};
+
 // What a backend computes, in the order of one stream. Kernels never allocate, and sum in an order that only the shapes
 // decide, except where noted.
 class Kernels {
@@ -115,6 +150,24 @@ class Kernels {
   virtual void rotate(Matrix heads, const Rotation& rotation) = 0;
   virtual void swiglu(Matrix gate_up, Matrix out) = 0;
   virtual void swiglu_backward(Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient) = 0;
+
+  virtual void route(const Routing& routing) = 0;
+  // A stable sort of the slots by expert: each slot's place, and each expert's count.
+  virtual void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, std::span<int32_t> counts) = 0;
+  // For each token, the number of experts times the sum over them of its probability times their slots a token in its
+  // row.
+  virtual void balance_losses(const Routing& routing, const RowStarts& rows, float* losses) = 0;
+  // From the gradient of the weights, and that of `balance_scale` times the sum of the balance losses.
+  virtual void route_backward(const Routing& routing, const RowStarts& rows, const float* weight_gradients,
+                              float balance_scale, Matrix logits_gradient) = 0;
+  // Waits for the stream. The result is in host memory, and valid until the next call.
+  virtual std::span<const int32_t> read_counts(std::span<const int32_t> counts) = 0;
+  // Copies each token's row to its slots. The weights are not used.
+  virtual void dispatch(Matrix x, const Slots& slots, Matrix sorted) = 0;
+  // The weighted sum of each token's slots, plus the optional addend.
+  virtual void combine(Matrix sorted, const Slots& slots, Matrix addend, Matrix out) = 0;
+  // Replaces `sorted` by its gradient. `weight_gradients` is optional.
+  virtual void combine_backward(Matrix sorted, const Slots& slots, Matrix out_gradient, float* weight_gradients) = 0;
 
   // Writes each row's loss, and replaces the logits by `scale` times their gradient. A negative label gives zeros.
   virtual void cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) = 0;

@@ -1,7 +1,7 @@
 #include "models/hf/config.h"
 
-#include <limits>
-
+#include "models/hf/config_values.h"
+#include "models/hf/experts_config.h"
 #include "models/hf/family.h"
 #include "models/hf/rope.h"
 #include "runtime/error.h"
@@ -11,36 +11,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Far above any real model, and low enough that no size worked out from them overflows.
-constexpr int64_t kMaxWidth = 1 << 24;
-constexpr int kMaxCount = 1 << 14;
-constexpr int kMaxPositions = std::numeric_limits<int>::max();
-
-template <class T>
-T count_or(const Json& value, T fallback, T most) {
-  return value.exists() ? static_cast<T>(value.integer(1, most)) : fallback;
-}
-
 // A key that is left out takes the family's default, but an explicit null takes `derived`.
 int count_or_derived(const Json& value, int family_default, int derived) {
   if (value.is_set()) return static_cast<int>(value.integer(1, kMaxCount));
   return value.exists() || family_default == 0 ? derived : family_default;
 }
 
-bool is_on(const Json& value) { return value.is_set() && value.boolean(); }
-
 bool has_bias(Bias bias, const Json& value) { return bias == Bias::kConfigured ? is_on(value) : bias == Bias::kAlways; }
 
-float magnitude_or(const Json& value, float fallback) {
-  if (!value.exists()) return fallback;
-  if (value.number() < 0 || value.number() > 1) value.reject("it must be from 0 to 1");
-  return static_cast<float>(value.number());
-}
-
 void refuse_other_arithmetic(const Json& config) {
-  if (const Json value = config["quantization_config"]; value.is_set()) {
-    value.reject("quantized weights cannot be trained, so use the model's bf16, fp16 or fp32 release");
-  }
   if (const Json value = config["hidden_act"]; value.exists() && value.text() != "silu" && value.text() != "swish") {
     value.reject("only silu is implemented for this family");
   }
@@ -49,9 +28,6 @@ void refuse_other_arithmetic(const Json& config) {
   }
   if (const Json value = config["is_causal"]; value.exists() && !is_on(value)) {
     value.reject("only causal attention is implemented for this family");
-  }
-  if (const Json value = config["per_layer_config"]; !value.keys().empty()) {
-    value.reject("all layers must have the same settings");
   }
 }
 
@@ -75,11 +51,12 @@ std::vector<int> read_windows(const Json& config, const DecoderFamily& family, i
 
   const bool upper = family.windows == Windows::kUpperLayers;
   const Json size = config["sliding_window"];
-  const bool null = size.exists() && !size.is_set();
-  const int window = null || (upper && !is_on(config["use_sliding_window"])) ? 0 : count_or(size, 4096, kMaxPositions);
+  const bool unsized = !size.is_set() && (size.exists() || family.windows == Windows::kIfSized);
+  const bool unused = (upper || family.windows == Windows::kIfUsed) && !is_on(config["use_sliding_window"]);
+  const int window = unsized || unused ? 0 : count_or(size, 4096, kMaxPositions);
 
   const Json types = config["layer_types"];
-  if (!types.is_set()) {
+  if (!types.is_set() || family.experts != Experts::kNone) {  // The families with experts do not read it.
     const Json full_layers = config["max_window_layers"];
     const int64_t first = !upper || window == 0 ? 0 : full_layers.exists() ? full_layers.integer(0, kMaxCount) : 28;
     for (int64_t layer = first; layer < layers; ++layer) windows[layer] = window;
@@ -96,13 +73,6 @@ std::vector<int> read_windows(const Json& config, const DecoderFamily& family, i
     windows[layer] = window;
   }
   return windows;
-}
-
-int32_t read_padding_id(const Json& value, int64_t vocabulary) {
-  if (!value.is_set()) return -1;
-  // Early Llama conversions say -1, which PyTorch counts from the end.
-  const int64_t id = value.integer(-vocabulary, vocabulary - 1);
-  return static_cast<int32_t>(id < 0 ? id + vocabulary : id);
 }
 
 }  // namespace
@@ -124,17 +94,18 @@ Json read_config_file(const fs::path& folder) {
 DecoderConfig read_decoder_config(const fs::path& folder) {
   const Json config = read_config_file(folder);
   const DecoderFamily& family = decoder_family_of(config);
+  refuse_unsupported_storage(config);
   refuse_other_arithmetic(config);
 
   DecoderConfig decoder;
   decoder.vocabulary = count_or(config["vocab_size"], family.vocabulary, kMaxWidth);
-  decoder.hidden = count_or<int64_t>(config["hidden_size"], 4096, kMaxWidth);
+  decoder.hidden = count_or(config["hidden_size"], family.hidden, kMaxWidth);
   decoder.intermediate = count_or(config["intermediate_size"], family.intermediate, kMaxWidth);
-  decoder.layers = count_or(config["num_hidden_layers"], 32, kMaxCount);
+  decoder.layers = count_or(config["num_hidden_layers"], family.layers, kMaxCount);
   decoder.max_positions = count_or<int64_t>(config["max_position_embeddings"], family.max_positions, kMaxPositions);
   read_heads(config, family, decoder);
 
-  decoder.norm_epsilon = magnitude_or(config["rms_norm_eps"], 1e-6F);
+  decoder.norm_epsilon = magnitude_or(config["rms_norm_eps"], family.norm_epsilon);
   decoder.init_deviation = magnitude_or(config["initializer_range"], 0.02F);
   decoder.tied_embeddings = is_on(config["tie_word_embeddings"]);
   decoder.qkv_bias = has_bias(family.qkv_bias, config["attention_bias"]);
@@ -143,6 +114,7 @@ DecoderConfig read_decoder_config(const fs::path& folder) {
   decoder.qk_norm = family.qk_norm;
   decoder.padding_id = read_padding_id(config["pad_token_id"], decoder.vocabulary);
   decoder.windows = read_windows(config, family, decoder.layers);
+  decoder.experts = read_experts(config, family.experts, decoder);
 
   const Rope rope = read_rope(config, decoder.max_positions);
   decoder.rope_frequencies = rope_frequencies(rope, decoder.head_size);

@@ -56,6 +56,11 @@ std::string exported_config(const std::filesystem::path& source_folder, DType ty
   // Some families and versions take a null here for a size.
   if (config.contains("head_dim")) config["head_dim"] = decoder.head_size;
   respell_rope(source, decoder.max_positions, config);
+  // Version 4 knows one name in each family for the number of experts, and version 5 both.
+  if (const Experts experts = decoder_family_of(source).experts; experts != Experts::kNone) {
+    config.erase(experts == Experts::kQwen ? "num_local_experts" : "num_experts");
+    config[experts == Experts::kQwen ? "num_experts" : "num_local_experts"] = decoder.experts.count;
+  }
   // These point to the source: its place, and code that is neither run nor copied.
   config.erase("_name_or_path");
   config.erase("auto_map");

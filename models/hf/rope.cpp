@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "models/hf/family.h"
+
 namespace spillway {
 namespace {
 
@@ -87,7 +89,7 @@ Rope read_rope(const Json& config, int64_t max_positions) {
   const Json part = first_set(settings["partial_rotary_factor"], config["partial_rotary_factor"]);
   if (part.is_set() && part.number() != 1) part.reject("only models that rotate the whole of each head can be trained");
 
-  Rope rope{.type = read_type(settings)};
+  Rope rope{.type = read_type(settings), .theta = decoder_family_of(config).rope_theta};
   if (const Json theta = first_set(settings["rope_theta"], config["rope_theta"]); theta.is_set()) {
     rope.theta = theta.number();
     if (rope.theta <= 1) theta.reject("it must be above 1");

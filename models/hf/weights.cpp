@@ -8,14 +8,11 @@
 #include <map>
 #include <set>
 
+#include "models/hf/spellings.h"
 #include "runtime/parallel.h"
 
 namespace spillway {
 namespace {
-
-constexpr std::string_view kBodyPrefix = "model.";
-constexpr const char* kEmbedding = "model.embed_tokens.weight";
-constexpr const char* kHead = "lm_head.weight";
 
 std::string some_of(const std::vector<std::string>& names) {
   constexpr size_t kShown = 8;
@@ -24,11 +21,17 @@ std::string some_of(const std::vector<std::string>& names) {
 }
 
 std::optional<ShardTensor> locate(const Shards& shards, const std::string& name, bool tied_embeddings) {
-  std::optional<ShardTensor> found = shards.find(name);
-  // A model saved without its head has no prefix, and one saved with tied tensors may keep either name.
-  if (!found && name.starts_with(kBodyPrefix)) found = shards.find(name.substr(kBodyPrefix.size()));
-  if (!found && tied_embeddings && name == kEmbedding) found = shards.find(kHead);
-  return found;
+  for (const std::string& spelling : spellings_of(name)) {
+    if (const std::optional<ShardTensor> found = shards.find(spelling)) return found;
+  }
+  // A model that was saved with tied tensors may keep either name.
+  const std::optional<std::string> twin = tied_twin_of(name);
+  return tied_embeddings && twin ? shards.find(*twin) : std::nullopt;
+}
+
+// The router's shape says whether the number of experts is right.
+Shape fused_shape(const FusedExpert& fused, const Shape& stored) {
+  return {std::max(fused.expert + 1, stored.size() == 3 ? stored[0] : 0), fused.shape[0], fused.shape[1]};
 }
 
 DType check_tensor(const ShardTensor& tensor, const Shape& shape) {
@@ -90,24 +93,30 @@ WeightFiles::WeightFiles(const std::filesystem::path& folder, const std::vector<
   std::set<const StoredTensor*> used;
   std::map<DType, int64_t> elements = {{DType::kFp32, 0}};
   for (const TensorInfo& tensor : wanted) {
-    const std::optional<ShardTensor> found = locate(shards_, tensor.name, tied_embeddings);
+    std::optional<ShardTensor> found = locate(shards_, tensor.name, tied_embeddings);
+    const std::optional<FusedExpert> fused = found ? std::nullopt : fused_expert_of(tensor);
+    if (fused) found = locate(shards_, fused->name, false);
     if (!found) {
       missing.push_back(tensor.name);
       continue;
     }
-    elements[check_tensor(*found, tensor.shape)] += element_count(tensor.shape);
-    tensors_.emplace(tensor.name, *found);
+    const DType type = check_tensor(*found, fused ? fused_shape(*fused, found->stored->shape) : tensor.shape);
+    elements[type] += element_count(tensor.shape);
+    tensors_.emplace(tensor.name, Place{*found, fused ? fused->first : 0});
     used.insert(found->stored);
   }
   if (!missing.empty()) {
-    const bool only_head = missing.size() == 1 && missing[0] == kHead;
+    const bool only_head = std::ranges::all_of(missing, [](const std::string& name) {
+      return name == "lm_head.weight" || name.starts_with("cls.predictions.decoder.");
+    });
     refuse("{} lacks {}; {}", shards_.listing().string(), some_of(missing),
            only_head ? "if the model shares its head with the embedding, set tie_word_embeddings to true in config.json"
                      : "use the config.json that was saved with these weights");
   }
-  if (const auto embedding = tensors_.find(kEmbedding); tied_embeddings && embedding != tensors_.end()) {
-    if (const std::optional<ShardTensor> head = shards_.find(kHead)) {
-      check_tied(embedding->second, *head);
+  for (const TensorInfo& tensor : wanted) {
+    const std::optional<std::string> twin = tied_twin_of(tensor.name);
+    if (const std::optional<ShardTensor> head = tied_embeddings && twin ? shards_.find(*twin) : std::nullopt) {
+      check_tied(tensors_.at(tensor.name).tensor, *head);
       used.insert(head->stored);
     }
   }
@@ -118,7 +127,8 @@ WeightFiles::WeightFiles(const std::filesystem::path& folder, const std::vector<
 void WeightFiles::read(const std::string& name, int64_t first, std::span<float> out) const {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) fail("tensor {} was not asked of {}", name, shards_.listing().string());
-  found->second.file->read(*found->second.stored, first, out);
+  const Place& place = found->second;
+  place.tensor.file->read(*place.tensor.stored, place.first + first, out);
 }
 
 }  // namespace spillway

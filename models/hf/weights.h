@@ -27,8 +27,13 @@ class WeightFiles : public TensorSource {
   void read(const std::string& name, int64_t first, std::span<float> out) const override;
 
  private:
+  struct Place {
+    ShardTensor tensor;
+    int64_t first = 0;  // An expert's matrix may be part of a larger tensor.
+  };
+
   Shards shards_;
-  std::unordered_map<std::string, ShardTensor> tensors_;
+  std::unordered_map<std::string, Place> tensors_;
   DType stored_type_ = DType::kFp32;
 };
 

@@ -24,6 +24,15 @@ class CpuKernels final : public Kernels {
   void rotate(Matrix heads, const Rotation& rotation) override;
   void swiglu(Matrix gate_up, Matrix out) override;
   void swiglu_backward(Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient) override;
+  void route(const Routing& routing) override;
+  void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, std::span<int32_t> counts) override;
+  void balance_losses(const Routing& routing, const RowStarts& rows, float* losses) override;
+  void route_backward(const Routing& routing, const RowStarts& rows, const float* weight_gradients, float balance_scale,
+                      Matrix logits_gradient) override;
+  std::span<const int32_t> read_counts(std::span<const int32_t> counts) override;
+  void dispatch(Matrix x, const Slots& slots, Matrix sorted) override;
+  void combine(Matrix sorted, const Slots& slots, Matrix addend, Matrix out) override;
+  void combine_backward(Matrix sorted, const Slots& slots, Matrix out_gradient, float* weight_gradients) override;
   void cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) override;
   void softmax(Matrix scores, const CausalBand& band, Matrix probabilities) override;
   void softmax_backward(Matrix probability_gradient, Matrix probabilities) override;

@@ -1,28 +1,10 @@
 #include <cmath>
 
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/normaliser.h"
 #include "runtime/cpu/rows.h"
 
 namespace spillway {
-namespace {
-
-struct Normaliser {
-  float largest;
-  float sum;  // Of exp(x - largest).
-
-  float probability(float x) const { return std::exp(x - largest) / sum; }
-};
-
-template <class T>
-Normaliser normaliser(const T* x, int64_t count) {
-  float largest = -INFINITY;
-  for (int64_t i = 0; i < count; ++i) largest = std::max(largest, widen(x[i]));
-  double sum = 0;
-  for (int64_t i = 0; i < count; ++i) sum += std::exp(widen(x[i]) - largest);
-  return {largest, static_cast<float>(sum)};
-}
-
-}  // namespace
 
 void CpuKernels::cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) {
   for_each_row(logits, [&]<class T>(T, int64_t row) {

@@ -9,7 +9,11 @@ CudaKernels::CudaKernels(cudaStream_t stream, bool deterministic)
     : stream_(stream),
       deterministic_(deterministic),
       products_(std::make_unique<CublasProducts>(stream, !deterministic)),
-      attention_(std::make_unique<CudnnAttention>(stream, *this)) {}
+      attention_(std::make_unique<CudnnAttention>(stream, *this)) {
+  void* counts = nullptr;
+  check(cudaHostAlloc(&counts, kMostExperts * sizeof(int32_t), cudaHostAllocMapped), "pinning the experts' counts");
+  counts_.reset(static_cast<int32_t*>(counts));
+}
 
 CudaKernels::~CudaKernels() = default;
 

@@ -1,0 +1,51 @@
+#pragma once
+
+// Reading single values of config.json, for every family.
+
+#include <cstdint>
+#include <limits>
+
+#include "runtime/io/json.h"
+
+namespace spillway {
+
+// Far above any real model, and low enough that no size worked out from them overflows.
+constexpr int64_t kMaxWidth = 1 << 24;
+constexpr int kMaxCount = 1 << 14;
+constexpr int kMaxPositions = std::numeric_limits<int>::max();
+
+template <class T>
+T count_or(const Json& value, T fallback, T most) {
+  return value.exists() ? static_cast<T>(value.integer(1, most)) : fallback;
+}
+
+inline bool is_on(const Json& value) { return value.is_set() && value.boolean(); }
+
+inline float magnitude_or(const Json& value, float fallback) {
+  if (!value.exists()) return fallback;
+  if (value.number() < 0 || value.number() > 1) value.reject("it must be from 0 to 1");
+  return static_cast<float>(value.number());
+}
+
+inline int32_t read_padding_id(const Json& value, int64_t vocabulary) {
+  if (!value.is_set()) return -1;
+  // Early Llama conversions say -1, which PyTorch counts from the end.
+  const int64_t id = value.integer(-vocabulary, vocabulary - 1);
+  return static_cast<int32_t>(id < 0 ? id + vocabulary : id);
+}
+
+// For a setting that transformers knows by two names. Where both are there, it goes by the alias.
+inline Json aliased(const Json& config, const char* name, const char* alias) {
+  return config[config[alias].exists() ? alias : name];
+}
+
+inline void refuse_unsupported_storage(const Json& config) {
+  if (const Json value = config["quantization_config"]; value.is_set()) {
+    value.reject("quantized weights cannot be trained, so use the model's bf16, fp16 or fp32 release");
+  }
+  if (const Json value = config["per_layer_config"]; !value.keys().empty()) {
+    value.reject("all layers must have the same settings");
+  }
+}
+
+}  // namespace spillway

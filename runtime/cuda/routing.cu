@@ -1,0 +1,190 @@
+#include <algorithm>
+#include <cfloat>
+
+#include "runtime/cuda/kernels.h"
+#include "runtime/cuda/vectors.cuh"
+
+// A warp serves a token: threadIdx.x is the lane and threadIdx.y the warp.
+
+namespace spillway {
+namespace {
+
+constexpr int kLanes = 32;
+constexpr int kWarps = 8;
+static_assert(kMostExpertsAToken <= kLanes, "a lane holds one of a token's slots");
+
+template <class T>
+struct Softmax {
+  __device__ Softmax(const Matrix& all, int64_t token) : logits(all.row<T>(token)) {
+    for (int i = threadIdx.x; i < all.cols; i += kLanes) largest = fmaxf(largest, widen(logits[i]));
+    largest = largest_in_row(largest);
+    for (int i = threadIdx.x; i < all.cols; i += kLanes) sum += expf(widen(logits[i]) - largest);
+    sum = sum_row(sum);
+  }
+
+  __device__ float operator[](int expert) const { return expf(widen(logits[expert]) - largest) / sum; }
+
+  const T* logits;
+  float largest = -FLT_MAX;
+  float sum = 0;
+};
+
+template <class T>
+__global__ void route_kernel(Routing routing) {
+  const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.y;
+  if (token >= routing.logits.rows) return;
+  const Softmax<T> softmax(routing.logits, token);
+  const int lane = threadIdx.x;
+  uint64_t last = UINT64_MAX;
+  int mine = 0;
+  for (int choice = 0; choice < routing.top_k; ++choice) {
+    uint64_t best = 0;
+    for (int expert = lane; expert < routing.logits.cols; expert += kLanes) {
+      const uint64_t rank = expert_rank(widen(softmax.logits[expert]), expert);
+      if (rank < last && rank > best) best = rank;
+    }
+    last = join_row(best, [](uint64_t a, uint64_t b) { return a > b ? a : b; });
+    if (choice == lane) mine = expert_of_rank(last);
+  }
+  const float weight = lane < routing.top_k ? softmax[mine] : 0;
+  const float sum = sum_row(weight);
+  if (lane >= routing.top_k) return;
+  routing.experts[token * routing.top_k + lane] = mine;
+  routing.weights[token * routing.top_k + lane] = routing.normalise ? weight / sum : weight;
+}
+
+// A block an expert, and each of its kLanes warps a stretch of the slots: first it counts, then it hands out places.
+__global__ void __launch_bounds__(kLanes* kLanes)
+    sort_slots_kernel(const int32_t* __restrict__ experts, int slots, int32_t* __restrict__ places, int32_t* counts) {
+  __shared__ int lower_of_warp[kLanes];
+  __shared__ int equal_of_warp[kLanes];
+  const auto add = [](int a, int b) { return a + b; };
+  const int expert = blockIdx.x;
+  const int lane = threadIdx.x;
+  const int warp = threadIdx.y;
+  const int stretch = ceil_div(slots, kLanes * kLanes) * kLanes;
+  const int begin = warp * stretch;
+  const int end = min(begin + stretch, slots);
+  int lower = 0;
+  int equal = 0;
+#pragma unroll 8
+  for (int slot = begin + lane; slot < end; slot += kLanes) {
+    lower += experts[slot] < expert;
+    equal += experts[slot] == expert;
+  }
+  lower = join_row(lower, add);
+  equal = join_row(equal, add);
+  if (lane == 0) {
+    lower_of_warp[warp] = lower;
+    equal_of_warp[warp] = equal;
+  }
+  __syncthreads();
+  int next = join_row(lower_of_warp[lane] + (lane < warp ? equal_of_warp[lane] : 0), add);
+  const int count = join_row(equal_of_warp[lane], add);
+  if (warp == 0 && lane == 0) counts[expert] = count;
+#pragma unroll 4
+  for (int first = begin; first < end; first += kLanes) {
+    const bool is_mine = first + lane < end && experts[first + lane] == expert;
+    const unsigned all_mine = __ballot_sync(~0U, is_mine);
+    if (is_mine) places[first + lane] = next + __popc(all_mine & ((1U << lane) - 1));
+    next += __popc(all_mine);
+  }
+}
+
+__global__ void copy_counts_kernel(const int32_t* from, int32_t* to) { to[threadIdx.x] = from[threadIdx.x]; }
+
+struct RouteGradients {
+  const float* of_weights = nullptr;
+  float balance_scale = 0;
+  Matrix of_logits;
+};
+
+// Writes the losses, or without them the gradients. gridDim.y blocks share a row, and each counts all its slots; sums
+// of integers are the same in any order.
+template <class T>
+__global__ void balance_kernel(Routing routing, const int32_t* starts, float* losses, RouteGradients gradients) {
+  __shared__ int counts[kMostExperts];
+  const int experts = static_cast<int>(routing.logits.cols);
+  const int64_t first = starts[blockIdx.x];
+  const int64_t end = starts[blockIdx.x + 1];
+  if (first + blockIdx.y * kWarps >= end) return;
+  const int lane = threadIdx.x;
+  const int thread = threadIdx.y * kLanes + lane;
+  for (int i = thread; i < experts; i += kWarps * kLanes) counts[i] = 0;
+  __syncthreads();
+  for (int64_t slot = first * routing.top_k + thread; slot < end * routing.top_k; slot += kWarps * kLanes) {
+    atomicAdd(&counts[routing.experts[slot]], 1);
+  }
+  __syncthreads();
+  const float load_a_slot = static_cast<float>(experts) / static_cast<float>(end - first);
+
+  for (int64_t token = first + blockIdx.y * kWarps + threadIdx.y; token < end; token += gridDim.y * kWarps) {
+    const Softmax<T> softmax(routing.logits, token);
+    float loss = 0;
+    for (int i = lane; i < experts; i += kLanes) loss += softmax[i] * (static_cast<float>(counts[i]) * load_a_slot);
+    loss = sum_row(loss);
+    if (losses != nullptr) {
+      if (lane == 0) losses[token] = loss;
+      continue;
+    }
+    const int64_t slots = token * routing.top_k;
+    const float* weights = routing.weights + slots;
+    const float* of_weights = gradients.of_weights + slots;
+    const float mean = sum_row(lane < routing.top_k ? weights[lane] * of_weights[lane] : 0);
+    const float of_all = routing.normalise ? 0 : mean;
+    const float of_chosen = routing.normalise ? mean : 0;
+    for (int i = lane; i < experts; i += kLanes) {
+      const float load = static_cast<float>(counts[i]) * load_a_slot;
+      float gradient = softmax[i] * (gradients.balance_scale * (load - loss) - of_all);
+      for (int choice = 0; choice < routing.top_k; ++choice) {
+        if (routing.experts[slots + choice] == i) gradient += weights[choice] * (of_weights[choice] - of_chosen);
+      }
+      gradients.of_logits.row<T>(token)[i] = narrow<T>(gradient);
+    }
+  }
+}
+
+void launch_balance(const Routing& routing, const RowStarts& rows, float* losses, const RouteGradients& gradients,
+                    cudaStream_t stream) {
+  constexpr int64_t kTokensABlock = 64;
+  constexpr int64_t kMostBlocksARow = 32;
+  const dim3 blocks(rows.rows, std::min(ceil_div(rows.longest, kTokensABlock), kMostBlocksARow));
+  with_type(routing.logits.type, [&]<class T>(T) {
+    balance_kernel<T><<<blocks, dim3(kLanes, kWarps), 0, stream>>>(routing, rows.starts, losses, gradients);
+  });
+  check_launch("router balance");
+}
+
+}  // namespace
+
+void CudaKernels::route(const Routing& routing) {
+  with_type(routing.logits.type, [&]<class T>(T) {
+    route_kernel<T><<<ceil_div<int64_t>(routing.logits.rows, kWarps), dim3(kLanes, kWarps), 0, stream_>>>(routing);
+  });
+  check_launch("route");
+}
+
+void CudaKernels::sort_slots(const int32_t* experts, int64_t slots, int32_t* places, std::span<int32_t> counts) {
+  sort_slots_kernel<<<counts.size(), dim3(kLanes, kLanes), 0, stream_>>>(experts, static_cast<int>(slots), places,
+                                                                         counts.data());
+  check_launch("sort of slots");
+}
+
+// A kernel writes to the host, since a copy would queue behind the large ones of other streams.
+std::span<const int32_t> CudaKernels::read_counts(std::span<const int32_t> counts) {
+  copy_counts_kernel<<<1, counts.size(), 0, stream_>>>(counts.data(), counts_.get());
+  check_launch("copy of counts");
+  check(cudaStreamSynchronize(stream_), "reading the experts' counts");
+  return {counts_.get(), counts.size()};
+}
+
+void CudaKernels::balance_losses(const Routing& routing, const RowStarts& rows, float* losses) {
+  launch_balance(routing, rows, losses, {}, stream_);
+}
+
+void CudaKernels::route_backward(const Routing& routing, const RowStarts& rows, const float* weight_gradients,
+                                 float balance_scale, Matrix logits_gradient) {
+  launch_balance(routing, rows, nullptr, {weight_gradients, balance_scale, logits_gradient}, stream_);
+}
+
+}  // namespace spillway

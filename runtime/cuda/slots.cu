@@ -1,0 +1,85 @@
+#include "runtime/cuda/kernels.h"
+#include "runtime/cuda/vectors.cuh"
+
+namespace spillway {
+namespace {
+
+template <class T, int N>
+__global__ void dispatch_kernel(RowGrid grid, Matrix x, Slots slots, Matrix sorted) {
+  if (grid.outside()) return;
+  const int64_t column = grid.vector() * N;
+  const auto values = Vector<T, N>::load(x.row<T>(grid.row()) + column);
+  const int32_t* places = slots.places + grid.row() * slots.top_k;
+  for (int choice = 0; choice < slots.top_k; ++choice) values.store(sorted.row<T>(places[choice]) + column);
+}
+
+template <class T, int N>
+__global__ void combine_kernel(RowGrid grid, Matrix sorted, Slots slots, Matrix addend, Matrix out) {
+  if (grid.outside()) return;
+  const int64_t column = grid.vector() * N;
+  const int64_t first = grid.row() * slots.top_k;
+  float sums[N] = {};
+#pragma unroll 4
+  for (int choice = 0; choice < slots.top_k; ++choice) {
+    const auto term = Vector<T, N>::load(sorted.row<T>(slots.places[first + choice]) + column);
+    const float weight = slots.weights ? slots.weights[first + choice] : 1;
+    for (int i = 0; i < N; ++i) sums[i] += weight * term[i];
+  }
+  Vector<T, N> result{};
+  if (addend.data) result = Vector<T, N>::load(addend.row<T>(grid.row()) + column);
+  for (int i = 0; i < N; ++i) result.set(i, sums[i] + result[i]);
+  result.store(out.row<T>(grid.row()) + column);
+}
+
+constexpr int kSlotsABlock = 8;
+
+// A warp a slot.
+template <class T, int N>
+__global__ void combine_backward_kernel(Matrix sorted, Slots slots, Matrix out_gradient, float* weight_gradients) {
+  const int64_t slot = int64_t{blockIdx.x} * kSlotsABlock + threadIdx.y;
+  if (slot >= out_gradient.rows * slots.top_k) return;
+  const T* gradients = out_gradient.row<T>(slot / slots.top_k);
+  T* row = sorted.row<T>(slots.places[slot]);
+  const float weight = slots.weights ? slots.weights[slot] : 1;
+  float along = 0;
+  for (int column = threadIdx.x * N; column < sorted.cols; column += blockDim.x * N) {
+    const auto gradient = Vector<T, N>::load(gradients + column);
+    auto values = Vector<T, N>::load(row + column);
+    for (int i = 0; i < N; ++i) {
+      along += values[i] * gradient[i];
+      values.set(i, weight * gradient[i]);
+    }
+    values.store(row + column);
+  }
+  along = sum_row(along);
+  if (threadIdx.x == 0 && weight_gradients != nullptr) weight_gradients[slot] = along;
+}
+
+}  // namespace
+
+void CudaKernels::dispatch(Matrix x, const Slots& slots, Matrix sorted) {
+  with_vectors(x.type, x.cols % kWide == 0 && rows_aligned({x, sorted}), [&]<class T, int N>() {
+    const RowGrid grid(x.rows, x.cols, N);
+    dispatch_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, x, slots, sorted);
+  });
+  check_launch("dispatch");
+}
+
+void CudaKernels::combine(Matrix sorted, const Slots& slots, Matrix addend, Matrix out) {
+  with_vectors(out.type, out.cols % kWide == 0 && rows_aligned({sorted, addend, out}), [&]<class T, int N>() {
+    const RowGrid grid(out.rows, out.cols, N);
+    combine_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, sorted, slots, addend, out);
+  });
+  check_launch("combine");
+}
+
+void CudaKernels::combine_backward(Matrix sorted, const Slots& slots, Matrix out_gradient, float* weight_gradients) {
+  const auto blocks = ceil_div<int64_t>(out_gradient.rows * slots.top_k, kSlotsABlock);
+  with_vectors(sorted.type, sorted.cols % kWide == 0 && rows_aligned({sorted, out_gradient}), [&]<class T, int N>() {
+    combine_backward_kernel<T, N>
+        <<<blocks, dim3(32, kSlotsABlock), 0, stream_>>>(sorted, slots, out_gradient, weight_gradients);
+  });
+  check_launch("combine backward");
+}
+
+}  // namespace spillway

@@ -1,0 +1,53 @@
+#pragma once
+
+// The operations of a mixture of experts. A slot is one choice of one token. A value with a row a slot is declared
+// top_k times as wide as those rows, and has them sorted by expert. No token is dropped.
+
+#include <string>
+#include <vector>
+
+#include "runtime/graph.h"
+
+namespace spillway::ops {
+
+struct Router {
+  int top_k = 0;
+  bool normalise = true;
+  float balance_weight = 0;  // Of this router's balance loss, as a mean over the step's tokens.
+};
+
+struct Routes {
+  int top_k = 0;
+  ValueId weights = kNoValue;  // fp32, for each slot in the tokens' order.
+  ValueId places = kNoValue;   // int32: where each of these slots lies when sorted.
+  ValueId counts = kNoValue;   // One row of int32: each expert's slots.
+};
+
+// Chooses each token's experts, and adds a balance loss to the graph: for each row, the number of experts times the sum
+// over them of slots a token times mean probability. Rows are weighted by their length.
+Routes route(Graph& graph, ValueId logits, const Router& router);
+
+// Each token's row, once for each of its slots.
+ValueId dispatch(Graph& graph, ValueId x, const Routes& routes);
+
+struct GroupedLinear {
+  std::string name;
+  std::vector<ValueId> weights;  // One below the other, they are each expert's matrix in turn.
+  ValueId counts = kNoValue;     // These alone say how many rows each expert has, and so how many there are.
+  int slots_a_token = 0;         // The room that the values have.
+};
+
+ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear);
+
+// silu(gate) * up, where the two stand side by side in each slot.
+ValueId slot_swiglu(Graph& graph, ValueId gate_up, int slots_a_token);
+
+// The residual plus the weighted sum of each token's slots.
+ValueId combine(Graph& graph, ValueId slots, const Routes& routes, ValueId residual);
+
+// Such a value with its true rows.
+inline Matrix by_slot(const Matrix& matrix, int slots_a_token) {
+  return {matrix.data, matrix.type, matrix.rows * slots_a_token, matrix.cols / slots_a_token};
+}
+
+}  // namespace spillway::ops

@@ -1,0 +1,187 @@
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "runtime/autodiff.h"
+#include "runtime/error.h"
+#include "runtime/ops/experts.h"
+#include "runtime/ops/weight_gradient.h"
+
+namespace spillway::ops {
+namespace {
+
+struct Groups {
+  int64_t experts = 0;
+  int64_t rows = 0;  // Of one expert's matrix.
+  int64_t cols = 0;
+  int slots_a_token = 0;
+};
+
+// What lies within one expert and one weight. Only frozen tensors make that less than the expert's whole matrix.
+struct Piece {
+  int64_t first_slot = 0;
+  int64_t slots = 0;
+  int64_t column = 0;  // Of the expert's output.
+  int64_t row = 0;     // Of the weight.
+  int64_t rows = 0;
+};
+
+// Calls body(piece) in ascending order, for a weight that starts at `first_row` of all experts' matrices.
+template <class Body>
+void for_each_piece(const Groups& groups, std::span<const int32_t> counts, int64_t first_row, int64_t rows,
+                    const Body& body) {
+  int64_t expert = first_row / groups.rows;
+  int64_t first_slot = std::accumulate(counts.begin(), counts.begin() + expert, int64_t{0});
+  for (int64_t row = 0; row < rows; first_slot += counts[expert++]) {
+    const int64_t column = (first_row + row) % groups.rows;
+    const Piece piece{first_slot, counts[expert], column, row, std::min(groups.rows - column, rows - row)};
+    body(piece);
+    row += piece.rows;
+  }
+}
+
+// A library takes longer to choose a kernel for a new shape than the GPU takes to run it. So a product runs up to a
+// sixteenth further, into rows that later experts then overwrite, and few shapes occur.
+int64_t padded_slots(const Piece& piece, int64_t all_slots) {
+  const auto grain = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(piece.slots)) / 16);
+  return std::min(round_up(piece.slots, std::clamp<int64_t>(grain, 1, 128)), all_slots - piece.first_slot);
+}
+
+std::span<const int32_t> counts_of(const Launch& launch) {
+  return launch.kernels.read_counts({launch.data<int32_t>(1), static_cast<size_t>(launch[1].cols)});
+}
+
+// Routing does not change the work in all. One expert's product fills a GPU less well than a dense layer's.
+Cost product_cost(const TaskShape& task, const Groups& groups, int64_t weight_rows) {
+  constexpr double kSlowdown = 1.4;
+  const double rows_a_slot = static_cast<double>(weight_rows) / static_cast<double>(groups.experts);
+  const auto slots = static_cast<double>(task.extent.tokens * groups.slots_a_token);
+  return {.product_flops = kSlowdown * 2 * slots * rows_a_slot * static_cast<double>(groups.cols),
+          .bytes = 0.25 * static_cast<double>(task.operand_bytes)};
+}
+
+// out_gradient, counts, x -> one weight's gradient
+class GroupedWeightGradient final : public Op {
+ public:
+  GroupedWeightGradient(const Groups& groups, int64_t first_row, int64_t rows, DType type)
+      : groups_(groups), first_row_(first_row), rows_(rows), type_(type) {}
+  std::string_view name() const override { return "experts' weight gradient"; }
+
+  Cost cost(const TaskShape& task) const override {
+    Cost cost = product_cost(task, groups_, rows_);
+    if (task.accumulates) cost.bytes += product_into_bytes(type_, rows_, groups_.cols);
+    return cost;
+  }
+
+  // Enough for any part of an expert's matrix to pass at once.
+  int64_t workspace_bytes(const TaskShape& task) const override {
+    return task.accumulates && type_ != DType::kFp32 ? Workspace::bytes_for(type_, groups_.rows, groups_.cols) : 0;
+  }
+
+  void run(const Launch& launch) const override {
+    const Matrix out_gradient = by_slot(launch[0], groups_.slots_a_token);
+    const Matrix x = by_slot(launch[2], groups_.slots_a_token);
+    const GradientSink sink = launch.sink(3);
+    for_each_piece(groups_, counts_of(launch), first_row_, rows_, [&](const Piece& piece) {
+      const Matrix sum = sink.values.row_range(piece.row, piece.rows);
+      if (piece.slots > 0) {
+        product_into(launch.kernels,
+                     out_gradient.row_range(piece.first_slot, piece.slots).columns(piece.column, piece.rows),
+                     x.row_range(piece.first_slot, piece.slots), {sum, sink.accumulate, sink.key.with(piece.row)},
+                     Workspace(launch.workspace));
+      } else if (!sink.accumulate) {
+        launch.kernels.fill(sum.data, sum.bytes(), 0);
+      }
+    });
+  }
+
+ private:
+  Groups groups_;
+  int64_t first_row_, rows_;
+  DType type_;
+};
+
+// x, counts, weights... -> out. Or, backward: out_gradient, counts, weights... -> x_gradient.
+class GroupedProduct final : public Op {
+ public:
+  GroupedProduct(const Groups& groups, bool backward) : groups_(groups), backward_(backward) {}
+  std::string_view name() const override { return backward_ ? "experts' input gradient" : "experts' linear"; }
+  Cost cost(const TaskShape& task) const override {
+    return product_cost(task, groups_, groups_.experts * groups_.rows);
+  }
+
+  void run(const Launch& launch) const override {
+    const size_t last = launch.arguments.size() - 1;
+    const std::span<const int32_t> counts = counts_of(launch);
+    const int64_t all_slots = std::accumulate(counts.begin(), counts.end(), int64_t{0});
+    int64_t first_row = 0;
+    for (size_t i = kFirstWeight; i < last; first_row += launch[i++].rows) {
+      for_each_piece(groups_, counts, first_row, launch[i].rows, [&](const Piece& piece) {
+        if (piece.slots == 0) return;
+        const int64_t slots = padded_slots(piece, all_slots);
+        const Matrix in = by_slot(launch[0], groups_.slots_a_token).row_range(piece.first_slot, slots);
+        const Matrix out = by_slot(launch[last], groups_.slots_a_token).row_range(piece.first_slot, slots);
+        const Matrix weight = launch[i].row_range(piece.row, piece.rows);
+        if (backward_) {
+          launch.kernels.multiply({.a = in.columns(piece.column, piece.rows),
+                                   .b = weight,
+                                   .out = out,
+                                   .addend = piece.column == 0 ? Matrix{} : out});
+        } else {
+          launch.kernels.multiply(
+              {.a = in, .b = weight, .out = out.columns(piece.column, piece.rows), .transpose_b = true});
+        }
+      });
+    }
+  }
+
+  void backward(Backward& backward, const Node& node) const override {
+    const ValueId x = node.inputs[0];
+    const ValueId out_gradient = backward.take(node.outputs[0]);
+    int64_t first_row = 0;
+    for (size_t i = kFirstWeight; i < node.inputs.size(); ++i) {
+      const int64_t rows = backward.graph().parameter_of(node.inputs[i]).rows;
+      if (backward.wants(node.inputs[i])) {
+        backward.add_node(
+            {std::make_shared<GroupedWeightGradient>(groups_, first_row, rows, backward.graph().gradient_type()),
+             {out_gradient, node.inputs[1], x},
+             {backward.gradient_like(node.inputs[i])}});
+      }
+      first_row += rows;
+    }
+    if (!backward.wants(x)) return;
+    Node gradient{std::make_shared<GroupedProduct>(groups_, true), node.inputs, {backward.gradient_like(x)}};
+    gradient.inputs[0] = out_gradient;
+    backward.add_node(gradient);
+    backward.give(x, gradient.outputs[0]);
+  }
+
+ private:
+  static constexpr size_t kFirstWeight = 2;
+  Groups groups_;
+  bool backward_;
+};
+
+}  // namespace
+
+ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear) {
+  Groups groups{graph.value(linear.counts).cols, 0, graph.value(slots).cols / linear.slots_a_token,
+                linear.slots_a_token};
+  std::vector<ValueId> inputs = {slots, linear.counts};
+  int64_t rows = 0;
+  for (const ValueId weight : linear.weights) {
+    if (graph.value(weight).cols != groups.cols) {
+      fail("{} is {} wide, but its input is {}", graph.value(weight).name, graph.value(weight).cols, groups.cols);
+    }
+    rows += graph.parameter_of(weight).rows;
+    inputs.push_back(weight);
+  }
+  if (rows % groups.experts != 0) fail("the {} rows of {} do not make {} experts", rows, linear.name, groups.experts);
+  groups.rows = rows / groups.experts;
+  const Sharding sharding = product_sharding(graph.value(slots).sharding, graph.value(linear.weights.at(0)).sharding);
+  const ValueId out = graph.activation(linear.name, groups.rows * groups.slots_a_token, sharding);
+  graph.add_node({std::make_shared<GroupedProduct>(groups, false), inputs, {out}, Recompute::kMlp});
+  return out;
+}
+
+}  // namespace spillway::ops
