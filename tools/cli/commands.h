@@ -13,7 +13,9 @@ using Arguments = std::span<const std::string>;
 
 void train_command(Arguments arguments, const Notify& notify);
 void plan_command(Arguments arguments, const Notify& notify);
+void tune_command(Arguments arguments, const Notify& notify);
 void trace_command(Arguments arguments, const Notify& notify);
+void doctor_command(Arguments arguments, const Notify& notify);
 void data_command(Arguments arguments, const Notify& notify);
 void bench_command(Arguments arguments, const Notify& notify);
 

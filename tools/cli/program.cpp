@@ -18,7 +18,9 @@ struct Command {
 constexpr std::array kCommands = {
     Command{"train", train_command, "Train a model and export it"},
     Command{"plan", plan_command, "Show where a run's memory and time would go, without running it"},
+    Command{"tune", tune_command, "Sweep static placements, and rank them beside the automatic one"},
     Command{"trace", trace_command, "Show where the memory and the time of real steps go"},
+    Command{"doctor", doctor_command, "Show what this machine has, and measure its rates"},
     Command{"data", data_command, "Preview and tokenize data"},
     Command{"bench", bench_command, "Measure the CPU's optimizer and the GPU's kernels"},
 };

@@ -6,14 +6,14 @@
 
 namespace spillway {
 
-std::string format_table(const std::vector<std::vector<std::string>>& rows, size_t left_columns) {
+std::string format_table(const std::vector<Cells>& rows, size_t left_columns) {
   std::vector<size_t> widths;
-  for (const std::vector<std::string>& row : rows) {
+  for (const Cells& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
   }
   std::string text;
-  for (const std::vector<std::string>& row : rows) {
+  for (const Cells& row : rows) {
     std::string line;
     for (size_t i = 0; i < row.size(); ++i) {
       line +=

@@ -7,8 +7,6 @@
 namespace spillway {
 namespace {
 
-using Row = std::vector<std::string>;
-
 class TraceText {
  public:
   explicit TraceText(const TraceReport& report) : report_(report), trace_(report.trace) {}
@@ -22,15 +20,15 @@ class TraceText {
   double actual(const Seconds& seconds) const { return trace_.is_measured() ? seconds.measured : seconds.predicted; }
 
   // The name, and the cells that compare the two times.
-  Row times(const std::string& name, const Seconds& seconds) const {
+  Cells times(const std::string& name, const Seconds& seconds) const {
     const auto ms = [](double value) { return fmt::format("{:.2f}", 1e3 * value); };
     const std::string share = fmt::format("{:.1f}%", 100 * actual(seconds) / actual(trace_.step));
     if (!trace_.is_measured()) return {name, share, ms(seconds.predicted)};
     return {name, share, ms(seconds.measured), ms(seconds.predicted)};
   }
 
-  Row heading() const {
-    return trace_.is_measured() ? Row{"", "of step", "measured", "predicted"} : Row{"", "of step", "predicted"};
+  Cells heading() const {
+    return trace_.is_measured() ? Cells{"", "of step", "measured", "predicted"} : Cells{"", "of step", "predicted"};
   }
 
   std::string step() const {
@@ -54,7 +52,7 @@ class TraceText {
   }
 
   std::string memory() const {
-    std::vector<Row> rows = {{"", "device", "host"}};
+    std::vector<Cells> rows = {{"", "device", "host"}};
     const auto add = [&](std::string_view name, int64_t device, int64_t host) {
       const auto cell = [](int64_t bytes) { return bytes == 0 ? "-" : format_bytes(bytes); };
       if (device > 0 || host > 0) rows.push_back({std::string(name), cell(device), cell(host)});
@@ -77,8 +75,8 @@ class TraceText {
     return format_table(rows);
   }
 
-  Row work_row(const std::string& name, const WorkTotal& total) const {
-    Row row = times(name, total.seconds);
+  Cells work_row(const std::string& name, const WorkTotal& total) const {
+    Cells row = times(name, total.seconds);
     row.push_back(with_commas(total.count));
     const double seconds = actual(total.seconds);
     if (seconds <= 0 || (total.flops == 0 && total.bytes == 0)) return row;
@@ -89,11 +87,11 @@ class TraceText {
   }
 
   std::string work() const {
-    std::vector<Row> rows = {heading()};
+    std::vector<Cells> rows = {heading()};
     rows[0].insert(rows[0].end(), {"count", "rate", "moved"});
     for (int stream = 0; stream < kStreams; ++stream) {
       WorkTotal sum;
-      std::vector<Row> parts;
+      std::vector<Cells> parts;
       for (const WorkTotal& total : trace_.work) {
         if (total.stream != stream) continue;
         parts.push_back(work_row("  " + total.name, total));
@@ -112,7 +110,7 @@ class TraceText {
   }
 
   std::string stalls() const {
-    std::vector<Row> rows = {heading()};
+    std::vector<Cells> rows = {heading()};
     Seconds sum;
     for (const StallTotal& total : trace_.stalls) {
       rows.push_back(times(total.cause, total.seconds));

@@ -1,0 +1,43 @@
+#include "runtime/io/replace.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/run_flags.h"
+#include "tools/reports/report_folder.h"
+#include "tools/reports/timed_run.h"
+#include "tools/tune/tuning.h"
+
+namespace spillway {
+
+void tune_command(Arguments arguments, const Notify& notify) {
+  Flags flags(
+      "tune",
+      "Sweeps the three fractions of static placement in the simulator, for `spillway train` with these flags, "
+      "and ranks them beside auto. A fraction that is given is held. --out gets a plot of speed against memory.");
+  constexpr int64_t kDefaultSteps = 5;
+  RunOptions options;
+  bool json = false;
+  int measured = 0;
+  int rows = 10;
+  flags.toggle("--json", json, "Print one JSON object, with every setting that fits");
+  flags.integer("--top", rows, 1, 10000, "Settings to show in the table (10)");
+  flags.integer("--measure", measured, 0, 100, "Time auto and the best N for real, over --steps steps (5) each");
+  flags.text("--machine", "FILE|h100", options.machine,
+             "Tune for a profile from `spillway doctor`, or the reference machine");
+  add_run_flags(flags, options);
+  if (!flags.parse(arguments)) return;
+  if (options.placement) refuse("tune compares both placements; leave out --placement");
+  if (measured > 0 && !options.machine.empty()) {
+    refuse("--measure runs on this machine, and --machine names another; leave out one of them");
+  }
+
+  Job job(measured > 0 ? TimedRun::complete(options, kDefaultSteps) : options,
+          measured > 0 ? Job::Purpose::kRun : Job::Purpose::kPlan, notify);
+  Tuning tuning = tune(job);
+  if (!options.out.empty()) prepare_report_folder(options.out);
+  if (measured > 0) measure_best(job, tuning, measured);
+  fmt::print("{}", json ? tuning_json(tuning) : tuning_text(tuning, rows));
+  if (options.out.empty()) return notify("--out FOLDER also writes a plot of speed against memory.");
+  replace_file(options.out / "tune.svg", tuning_plot(tuning));
+  notify(fmt::format("Wrote {}.", (options.out / "tune.svg").string()));
+}
+
+}  // namespace spillway

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "tools/job.h"
+#include "tools/tune/sweep.h"
+
+namespace spillway {
+
+// Static settings beside the automatic policy, for one job.
+struct Tuning {
+  Sweep sweep;
+  Candidate automatic;
+  std::string model;
+  std::string machine;
+  Budget budget;
+  int64_t tokens = 0;  // A step.
+
+  // By the measured time where there is one.
+  double tokens_a_second(const Candidate& candidate) const {
+    return static_cast<double>(tokens) / candidate.measured_seconds.value_or(candidate.predicted_seconds);
+  }
+};
+
+// In the simulator alone. Refuses if not even the automatic policy finds a placement that fits.
+Tuning tune(const Job& job);
+
+// Times the automatic placement and the best `count` settings, one trainer at a time, and ranks those again.
+void measure_best(Job& job, Tuning& tuning, int count);
+
+// The best `rows` settings as a table, with the flags to use.
+std::string tuning_text(const Tuning& tuning, int rows);
+std::string tuning_json(const Tuning& tuning);
+
+// Speed against device memory and against host memory, as an SVG picture that needs no other file.
+std::string tuning_plot(const Tuning& tuning);
+
+}  // namespace spillway
