@@ -48,9 +48,9 @@ std::byte* Trainer::at_home(const Schedule& schedule, BufferId buffer) const {
 }
 
 void Trainer::prepare_update(double gradient_factor) {
-  step_.pending_update() = {
-      update_coefficients(options_.optimizer, step_.format().moments, progress_.updates, gradient_factor),
-      step_key().with(kForUpdate)};
+  step_.pending_update() = {update_coefficients(options_.optimizer, step_.format().moments, progress_.updates,
+                                                gradient_factor, progress_.updates_before_moments),
+                            step_key().with(kForUpdate)};
 }
 
 // Returns the summed loss.

@@ -22,7 +22,8 @@ struct TrainerOptions {
 // With the tensors, all that a run needs to go on. Random numbers follow from the seed and the step.
 struct TrainerProgress {
   int64_t steps = 0;
-  int64_t updates = 0;  // The steps that were not skipped.
+  int64_t updates = 0;                 // The steps that were not skipped.
+  int64_t updates_before_moments = 0;  // Above 0 after a resume without moments.
   LossScale loss_scale;
 };
 
