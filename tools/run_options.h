@@ -38,6 +38,21 @@ struct RunOptions {
   std::optional<int64_t> steps;
   std::optional<int64_t> epochs;
 
+  std::optional<int64_t> save_every;  // 0 is never.
+  double save_minutes = 30;           // Without `save_every`.
+  int64_t keep_last = 2;
+  std::optional<int64_t> stop_after;
+  bool no_background_save = false;
+  bool no_save_optimizer = false;
+  bool no_load_optimizer = false;
+  bool require_checkpoint = false;
+  std::filesystem::path init_from;
+  std::vector<std::string> allow_change;
+
+  std::filesystem::path eval_data;
+  std::optional<double> eval_split;
+  std::optional<int64_t> eval_every;
+
   OptimizerKind optimizer = OptimizerKind::kAdamW;
   std::optional<double> lr;
   LearningRateShape lr_schedule = LearningRateShape::kCosine;

@@ -22,6 +22,7 @@ constexpr std::array kCommands = {
     Command{"trace", trace_command, "Show where the memory and the time of real steps go"},
     Command{"doctor", doctor_command, "Show what this machine has, and measure its rates"},
     Command{"data", data_command, "Preview and tokenize data"},
+    Command{"export", export_command, "Turn a checkpoint into a Hugging Face folder"},
     Command{"bench", bench_command, "Measure the CPU's optimizer and the GPU's kernels"},
 };
 

@@ -32,6 +32,28 @@ void add_run(Flags& flags, RunOptions& o) {
   add_dtype_flag(flags, "--export-dtype", o.export_dtype, "Of the trained model (as the source); fp32 is exact");
 }
 
+void add_checkpoints(Flags& flags, RunOptions& o) {
+  flags.group("Checkpoints (the same command resumes)");
+  flags.integer("--save-every", o.save_every, 0, kMostCount, "Steps between checkpoints; 0 is none (by time)");
+  flags.number("--save-minutes", o.save_minutes, 1e-6, kLargest, "Between checkpoints, without --save-every (30)");
+  flags.integer("--keep-last", o.keep_last, 1, kMostSequences, "Checkpoints to keep (2)");
+  flags.integer("--stop-after", o.stop_after, 1, kMostCount, "Save after this step and exit");
+  flags.toggle("--no-background-save", o.no_background_save, "Wait for each save, and take no memory for a copy");
+  flags.toggle("--no-save-optimizer", o.no_save_optimizer, "Leave the moments out of checkpoints");
+  flags.toggle("--no-load-optimizer", o.no_load_optimizer, "Resume with moments of zero");
+  flags.toggle("--require-checkpoint", o.require_checkpoint, "Refuse to start unless there is one to resume from");
+  flags.text("--init-from", "FOLDER", o.init_from, "Start a new run from this checkpoint's weights");
+  flags.repeated("--allow-change", "NAME", "Resume although this setting differs, such as lr; repeatable",
+                 o.allow_change);
+}
+
+void add_evaluation(Flags& flags, RunOptions& o) {
+  flags.group("Evaluation");
+  flags.text("--eval-data", "FILE", o.eval_data, "Rows to measure the loss on, in any form that --data takes");
+  flags.number("--eval-split", o.eval_split, 0, 1, "Or the share of --data to hold out for that, such as 0.02");
+  flags.integer("--eval-every", o.eval_every, 1, kMostCount, "Steps between evaluations (a tenth of the run)");
+}
+
 void add_optimizer(Flags& flags, RunOptions& o) {
   flags.group("Optimizer");
   flags.choice<OptimizerKind>("--optimizer", o.optimizer,
@@ -104,6 +126,8 @@ void add_device_flag(Flags& flags, std::optional<DeviceKind>& target) {
 void add_run_flags(Flags& flags, RunOptions& options) {
   add_model_and_data(flags, options);
   add_run(flags, options);
+  add_checkpoints(flags, options);
+  add_evaluation(flags, options);
   add_optimizer(flags, options);
   add_precision(flags, options);
   add_placement(flags, options);

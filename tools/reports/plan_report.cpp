@@ -7,6 +7,7 @@
 #include "placement/auto_policy.h"
 #include "placement/usage.h"
 #include "runtime/units.h"
+#include "tools/train/checkpointing.h"
 #include "tools/train/progress_line.h"
 
 namespace spillway {
@@ -42,13 +43,9 @@ struct Figures {
     pinned = plan.footprint.host - host_reserve(job.machine());
 
     const RunOptions& options = job.options();
-    const StateFormat& format = job.step().format();
-    const int64_t master_size = size_of(format.weights) + format.extra_size() > 2 ? 4 : 2;
     export_bytes =
         options.no_save ? 0 : parameters * size_of(options.export_dtype.value_or(configured_dtype(job.model_folder())));
-    checkpoint_bytes = options.no_save ? 0
-                                       : trainable * (master_size + 2 * format.moment_size()) +
-                                             (parameters - trainable) * size_of(format.weights);
+    checkpoint_bytes = run_checkpoint_bytes(job);
   }
 
   int64_t parameters = 0;

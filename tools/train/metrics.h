@@ -19,10 +19,18 @@ struct StepReport {
 // metrics.jsonl: a line a step, flushed at once, with floats that read back exactly.
 class MetricsLog {
  public:
-  explicit MetricsLog(std::filesystem::path path);
+  // Keeps the lines of the first `steps` steps that the file has already.
+  MetricsLog(std::filesystem::path path, int64_t steps);
+
   void add(const StepReport& report);
+  void add_evaluation(int64_t step, double loss, int64_t targets, double seconds);
+  bool has_evaluation(int64_t step) const { return evaluated_ == step; }  // Of the latest step.
 
  private:
+  void keep_steps(int64_t steps);
+  void write(const std::string& line);
+
+  int64_t evaluated_ = -1;
   std::filesystem::path path_;
   std::ofstream out_;
 };

@@ -1,62 +1,112 @@
 #include "tools/train/train.h"
 
 #include "models/hf/export.h"
-#include "runtime/stopwatch.h"
 #include "runtime/units.h"
-#include "tools/job.h"
 #include "tools/reports/plan_report.h"
-#include "tools/train/memory_meter.h"
-#include "tools/train/progress_line.h"
+#include "tools/train/checkpointing.h"
+#include "tools/train/evaluation.h"
+#include "tools/train/run_log.h"
+#include "tools/train/run_start.h"
+#include "tools/train/stop_signal.h"
 
 namespace spillway {
 namespace {
 
-int64_t total_steps(const RunOptions& options, int64_t steps_an_epoch) {
-  if (options.steps && !options.epochs) return *options.steps;
-  return std::min(options.steps.value_or(INT64_MAX), options.epochs.value_or(1) * steps_an_epoch);
-}
+// A run that is ready for its next step.
+struct Run {
+  const Job& job;
+  const Dataset& data;
+  const Evaluator& evaluator;
+  Trainer& trainer;
+  RunLog& log;
+  Checkpointing& checkpoints;
+  int64_t total_steps;
+  DataPosition position;
+
+  int64_t step() const { return trainer.progress().steps; }
+
+  void evaluate_if_due() const {
+    if (!evaluator.due_after(step(), total_steps) || log.has_evaluation(step())) return;
+    if (const std::optional<Evaluation> result = evaluator.run(trainer)) log.add_evaluation(step(), *result);
+  }
+
+  void take_steps_up_to(int64_t last) {
+    const int batch = job.options().batch;
+    for (evaluate_if_due(); step() < last && !StopSignal::received(); evaluate_if_due()) {
+      const StepResult result = trainer.step(data.batch(position.epoch, position.sequence, batch));
+      const double seconds = log.add_step(step(), position.epoch + 1, result);
+      position.advance(batch, data.sequences());
+      if (step() < last && !StopSignal::received()) checkpoints.after_step(position, seconds);
+    }
+  }
+
+  // Returns whether the run has reached its end.
+  bool advance() {
+    const RunOptions& options = job.options();
+    std::optional<StopSignal> signal;
+    if (saves_regularly(options)) signal.emplace();
+    take_steps_up_to(std::min(total_steps, options.stop_after.value_or(total_steps)));
+    if (step() == total_steps && !StopSignal::received()) return true;
+    if (!options.no_save) checkpoints.save_now(position);
+    if (StopSignal::received()) fail("a signal stopped the run after step {}; the same command resumes it", step());
+    job.notify()(fmt::format("Stopped after step {} of {}; without --stop-after {} the run goes on.", step(),
+                             total_steps, options.stop_after.value_or(0)));
+    return false;
+  }
+
+  // The last checkpoint lets the run be extended. The model matters more, so a failure here does not end the run.
+  void save_at_end() const {
+    try {
+      if (saves_regularly(job.options())) checkpoints.save_now(position);
+    } catch (const Error& error) {
+      job.notify()(fmt::format("warning: {}", error.what()));
+    }
+  }
+};
 
 }  // namespace
 
 void train(const RunOptions& given, const Notify& notify) {
   const Stopwatch since_launch;
-  if (given.out.empty()) refuse("--out is needed: the folder for the run's metrics and results");
+  RunFolder folder(given.out);
   Job job(given, Job::Purpose::kRun, notify);
   const RunOptions& options = job.options();
   const Job::Weights weights = job.open_weights();
-  const Dataset data = job.open_data();
-  const int64_t steps_an_epoch = ceil_div<int64_t>(data.sequences(), options.batch);
-  const int64_t steps = total_steps(options, steps_an_epoch);
+  Dataset data = job.open_data();
+  const Evaluator evaluator(job, data);
+  const RunSettings settings = run_settings(job, data, *weights.source);
+  if (folder.holds_finished(settings, options)) {
+    return notify(fmt::format("This run has finished already; its model is {}.", folder.final_model().string()));
+  }
   notify(fmt::format("Data: {}", data.describe()));
+  RunStart start(job, folder.checkpoints(), settings, data.sequences());
+  const int64_t steps = start.total_steps();
   Plan plan = job.plan();
   notify(plan_summary(job, plan));
 
   const std::vector<TensorInfo> tensors = job.step().graph().tensors();
   const DType export_type = options.export_dtype.value_or(weights.stored_type);
-  if (!options.no_save) check_export(job.model_folder(), options.out / "final", tensors, export_type);
-  std::error_code ignored;  // Opening the log reports it.
-  std::filesystem::create_directories(options.out, ignored);
-  MetricsLog metrics(options.out / "metrics.jsonl");
+  folder.clear_leftovers();
+  if (!options.no_save) check_export(job.model_folder(), folder.final_model(), tensors, export_type);
+  check_disk_for_run(job, plan, folder.checkpoints(), steps - start.step(), export_type);
+  folder.create();
 
   const std::unique_ptr<Trainer> trainer = job.make_trainer(std::move(plan), steps);
-  trainer->state().load(Field::kWeight, *weights.source);
+  const DataPosition position = start.load(*trainer, *weights.source);
+  start.set_damaged_aside();
+  folder.mark_unfinished();
   notify(fmt::format("Ready after {}.", format_seconds(since_launch.seconds())));
 
-  MemoryMeter memory(job.backend());
-  ProgressLine progress(steps, job.machine().has_gpu);
-  Stopwatch since_line;
-  for (int64_t step = 0; step < steps; ++step) {
-    const int64_t epoch = step / steps_an_epoch;
-    const StepResult result = trainer->step(data.batch(epoch, step % steps_an_epoch * options.batch, options.batch));
-    const StepReport report{step + 1, epoch + 1, result, since_line.lap(), memory.device_peak(), memory.host_peak()};
-    metrics.add(report);
-    notify(progress.after(report));
-  }
-
-  if (options.no_save) return;
-  export_model(job.model_folder(), options.out / "final", tensors, FieldSource(trainer->state(), Field::kWeight),
+  Checkpointing checkpoints(job, *trainer, folder,
+                            {.export_type = export_type, .settings = with_length(settings, options, steps)}, steps);
+  RunLog log(job, folder, start.step(), steps);
+  Run run{job, data, evaluator, *trainer, log, checkpoints, steps, position};
+  if (!run.advance() || options.no_save) return;
+  run.save_at_end();
+  export_model(job.model_folder(), folder.final_model(), tensors, FieldSource(trainer->state(), Field::kWeight),
                export_type);
-  notify(fmt::format("Wrote {}.", (options.out / "final").string()));
+  folder.mark_finished(settings, options);
+  notify(fmt::format("Wrote {}.", folder.final_model().string()));
 }
 
 }  // namespace spillway

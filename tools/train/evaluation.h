@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+
+#include "tools/job.h"
+
+namespace spillway {
+
+// The loss on rows that are not trained on: before the first step, at intervals, and after the last.
+class Evaluator {
+ public:
+  // Opens --eval-data, or takes --eval-split out of `training`. With neither, nothing is ever due.
+  Evaluator(const Job& job, Dataset& training);
+
+  bool due_after(int64_t step, int64_t total_steps) const;
+
+  // Over the whole of the data. Empty if a signal to stop came first.
+  std::optional<Evaluation> run(Trainer& trainer) const;
+
+ private:
+  std::optional<Dataset> data_;
+  std::optional<int64_t> every_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,39 @@
+#include "tools/train/run_log.h"
+
+#include <cmath>
+
+namespace spillway {
+
+RunLog::RunLog(const Job& job, const RunFolder& folder, int64_t step, int64_t total_steps)
+    : notify_(job.notify()),
+      metrics_(folder.metrics(), step),
+      memory_(job.backend()),
+      progress_(total_steps, job.machine().has_gpu) {
+  if (!job.options().no_save) events_.emplace(folder.tensorboard(), step == 0 ? 0 : step + 1);
+}
+
+double RunLog::add_step(int64_t step, int64_t epoch, const StepResult& result) {
+  const StepReport report{step, epoch, result, since_line_.lap(), memory_.device_peak(), memory_.host_peak()};
+  metrics_.add(report);
+  if (events_) {
+    events_->add(step, {{"train/loss", result.loss},
+                        {"train/grad_norm", result.gradient_norm},
+                        {"train/lr", result.learning_rate},
+                        {"train/loss_scale", result.loss_scale},
+                        {"speed/step_seconds", report.seconds},
+                        {"speed/tokens_per_second", static_cast<double>(result.counts.tokens) / report.seconds},
+                        {"memory/device_peak_bytes", static_cast<double>(report.device_peak_bytes)},
+                        {"memory/host_peak_bytes", static_cast<double>(report.host_peak_bytes)}});
+  }
+  notify_(progress_.after(report));
+  return report.seconds;
+}
+
+void RunLog::add_evaluation(int64_t step, const Evaluation& evaluation) {
+  const double loss = evaluation.summed_loss / static_cast<double>(evaluation.targets);
+  metrics_.add_evaluation(step, loss, evaluation.targets, since_line_.lap());
+  if (events_) events_->add(step, {{"eval/loss", loss}});
+  notify_(fmt::format("step {}  eval loss {:.4f}  perplexity {:.4g}", step, loss, std::exp(loss)));
+}
+
+}  // namespace spillway

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "runtime/stopwatch.h"
+#include "tools/train/memory_meter.h"
+#include "tools/train/metrics.h"
+#include "tools/train/progress_line.h"
+#include "tools/train/run_folder.h"
+#include "tools/train/tensorboard.h"
+
+namespace spillway {
+
+// Reports each step and evaluation to metrics.jsonl, TensorBoard and the user.
+class RunLog {
+ public:
+  // What an earlier process logged after `step` is dropped, since those steps are taken again.
+  RunLog(const Job& job, const RunFolder& folder, int64_t step, int64_t total_steps);
+
+  // Returns the seconds since the previous line.
+  double add_step(int64_t step, int64_t epoch, const StepResult& result);
+  void add_evaluation(int64_t step, const Evaluation& evaluation);
+  bool has_evaluation(int64_t step) const { return metrics_.has_evaluation(step); }
+
+ private:
+  Notify notify_;
+  MetricsLog metrics_;
+  std::optional<EventFile> events_;
+  MemoryMeter memory_;
+  ProgressLine progress_;
+  Stopwatch since_line_;
+};
+
+}  // namespace spillway

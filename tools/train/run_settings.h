@@ -1,0 +1,27 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "tools/job.h"
+
+namespace spillway {
+
+// What decides a run's result, by the name of its flag without the dashes. Placement, mesh and backend are not among
+// it.
+using RunSettings = std::map<std::string, std::string>;
+
+// All but the run's length, which on a resume depends on the checkpoint. `weights` are the model's own.
+RunSettings run_settings(const Job& job, const Dataset& data, const TensorSource& weights);
+
+// With the length, where the learning rate depends on it.
+RunSettings with_length(RunSettings settings, const RunOptions& options, int64_t total_steps);
+
+// Of the settings that both have, since a later release may have more.
+std::vector<std::string> changed_settings(const RunSettings& before, const RunSettings& now);
+
+// "--batch was 4 and is now 8".
+std::string describe_change(const std::string& name, const RunSettings& before, const RunSettings& now);
+
+}  // namespace spillway

@@ -1,0 +1,143 @@
+#include "tools/train/run_start.h"
+
+#include <algorithm>
+
+#include "chunks/state_dict.h"
+#include "tools/train/run_record.h"
+
+namespace spillway {
+namespace {
+
+// After a change to one of these, a position within an epoch means other rows.
+constexpr std::array kOrderSettings = {"data", "eval-split", "seq-len", "no-pack", "no-shuffle", "seed"};
+
+void check_allowed_names(const RunOptions& options, const RunSettings& settings) {
+  for (const std::string& name : options.allow_change) {
+    if (settings.contains(name) || name == "steps") continue;
+    std::string names;
+    for (const auto& setting : settings) names += setting.first + ", ";
+    refuse("--allow-change {} names no setting that a resume checks; those are {}and steps", name, names);
+  }
+}
+
+}  // namespace
+
+RunStart::RunStart(const Job& job, CheckpointSeries series, RunSettings settings, int64_t sequences)
+    : job_(job),
+      series_(std::move(series)),
+      settings_(std::move(settings)),
+      sequences_(sequences),
+      candidates_(series_.steps()) {
+  const RunOptions& options = job.options();
+  check_allowed_names(options, settings_);
+  if (!candidates_.empty()) {
+    open_newest();
+    return;
+  }
+  if (options.require_checkpoint) {
+    refuse("--require-checkpoint was given, but {} has none; check --out", series_.folder().string());
+  }
+  total_steps_ = spillway::total_steps(options, sequences, 0, {});
+  if (options.init_from.empty()) return;
+  checkpoint_ = std::make_unique<CheckpointReader>(find_checkpoint(options.init_from), kWeightsOnly);
+  checkpoint_->require_tensors(job.step().graph().tensors());
+}
+
+void RunStart::open_newest() {
+  const std::span<const Field> fields =
+      job_.options().no_load_optimizer ? std::span<const Field>(kWeightsOnly) : kSavedFields;
+  while (tried_ < candidates_.size()) {
+    try {
+      checkpoint_ = std::make_unique<CheckpointReader>(series_.path_of(candidates_[tried_]), fields);
+      return accept_checkpoint();
+    } catch (const DamagedCheckpoint& damage) {
+      pass_over(damage);
+    }
+  }
+  refuse("no checkpoint in {} verifies; restore one from a copy, or choose another --out to start again",
+         series_.folder().string());
+}
+
+void RunStart::pass_over(const DamagedCheckpoint& damage) {
+  job_.notify()(
+      fmt::format("warning: passing over {}: {}", series_.path_of(candidates_[tried_++]).string(), damage.what()));
+}
+
+void RunStart::accept_checkpoint() {
+  const RunRecord& record = checkpoint_->record();
+  if (record.step != candidates_[tried_]) throw DamagedCheckpoint(fmt::format("it holds step {}", record.step));
+  step_ = record.step;
+  position_ = recorded_position(record);
+  for (const std::string& name : changed_settings(record.settings, settings_)) {
+    if (std::ranges::count(kOrderSettings, name) > 0) position_.sequence = 0;
+  }
+  if (total_steps_ == 0) total_steps_ = spillway::total_steps(job_.options(), sequences_, step_, position_);
+  check_settings();
+  checkpoint_->require_tensors(job_.step().graph().tensors());
+  if (step_ > total_steps_) {
+    refuse("{} is past the end of this run; raise --steps or --epochs", checkpoint_->folder().string());
+  }
+}
+
+void RunStart::check_settings() {
+  const RunSettings& before = checkpoint_->record().settings;
+  const RunSettings now = with_length(settings_, job_.options(), total_steps_);
+  std::string changes;
+  std::string flags;
+  for (const std::string& name : changed_settings(before, now)) {
+    if (std::ranges::count(job_.options().allow_change, name) > 0) {
+      job_.notify()(fmt::format("As allowed, {}.", describe_change(name, before, now)));
+    } else {
+      changes += fmt::format("  {}\n", describe_change(name, before, now));
+      flags += " --allow-change " + name;
+    }
+  }
+  if (changes.empty()) return;
+  refuse("{} was saved with other settings:\n{}Give the earlier ones, choose another --out, or go on with{}",
+         checkpoint_->folder().string(), changes, flags);
+}
+
+void RunStart::restore_progress(Trainer& trainer) const {
+  TrainerProgress progress = recorded_progress(checkpoint_->record());
+  if (progress.loss_scale.dynamic != trainer.progress().loss_scale.dynamic) {
+    progress.loss_scale = trainer.progress().loss_scale;
+  }
+  const std::vector<TensorInfo> wanted =
+      tensors_with(Field::kFirstMoment, job_.step().graph().parameters(), job_.step().format());
+  const auto lacking = std::ranges::count_if(
+      wanted, [&](const TensorInfo& tensor) { return !checkpoint_->has(Field::kFirstMoment, tensor.name); });
+  if (lacking > 0) job_.notify()(fmt::format("warning: the moments of {} tensors start again from zero", lacking));
+  if (lacking == std::ssize(wanted)) progress.updates_before_moments = progress.updates;
+  trainer.restore(progress);
+}
+
+DataPosition RunStart::load(Trainer& trainer, const TensorSource& model_weights) {
+  if (!checkpoint_) {
+    trainer.state().load(Field::kWeight, model_weights);
+    return {};
+  }
+  for (;;) {
+    try {
+      load_checkpoint(*checkpoint_, trainer.state());
+      if (!candidates_.empty()) restore_progress(trainer);
+      break;
+    } catch (const DamagedCheckpoint& damage) {
+      if (candidates_.empty()) throw;
+      pass_over(damage);
+      open_newest();
+    }
+  }
+  job_.notify()(fmt::format("{} {}.", candidates_.empty() ? "Starting from the weights of" : "Resuming from",
+                            checkpoint_->folder().string()));
+  checkpoint_.reset();  // Open files would hold their disk space after they are deleted.
+  return position_;
+}
+
+void RunStart::set_damaged_aside() const {
+  for (size_t index = 0; index < tried_; ++index) {
+    job_.notify()(
+        fmt::format("Kept what is damaged as {}; it can be deleted.", series_.set_aside(candidates_[index]).string()));
+  }
+}
+
+}  // namespace spillway
