@@ -30,6 +30,13 @@ find_library(CUDNN_LIBRARY NAMES libcudnn.so.9 cudnn NAMES_PER_DIR HINTS ${CUDNN
 if(NOT CUDNN_INCLUDE_DIR OR NOT CUDNN_LIBRARY)
   message(FATAL_ERROR "Found nvcc but no cuDNN 9. Run scripts/setup, or pass -DCUDNN_PATH=FOLDER or -DSPILLWAY_CUDA=OFF")
 endif()
+set(NCCL_PATH "$ENV{NCCL_PATH}" CACHE PATH "The folder that holds NCCL's include/ and lib/, if not the system's")
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_PATH} ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include NO_CACHE)
+find_library(NCCL_LIBRARY NAMES libnccl.so.2 nccl NAMES_PER_DIR HINTS ${NCCL_PATH} ${CUDAToolkit_LIBRARY_DIR}
+             PATH_SUFFIXES lib lib64 NO_CACHE)
+if(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
+  message(FATAL_ERROR "Found nvcc but no NCCL 2. Run scripts/setup, or pass -DNCCL_PATH=FOLDER or -DSPILLWAY_CUDA=OFF")
+endif()
 
 # NVIDIA ships the cuDNN frontend headers inside a Python wheel.
 set(CUDNN_FRONTEND_VERSION 1.18.0)
@@ -46,9 +53,10 @@ if(NOT EXISTS ${CUDNN_FRONTEND_DIR}/cudnn_frontend.h)
 endif()
 
 add_library(spillway_cuda_libraries INTERFACE)
-target_include_directories(spillway_cuda_libraries SYSTEM INTERFACE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_DIR})
+target_include_directories(spillway_cuda_libraries SYSTEM INTERFACE
+  ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_DIR} ${NCCL_INCLUDE_DIR})
 # The static runtime finds the driver only when it is first used, so the program also starts where there is none.
-target_link_libraries(spillway_cuda_libraries INTERFACE CUDA::cudart_static CUDA::cublasLt ${CUDNN_LIBRARY})
+target_link_libraries(spillway_cuda_libraries INTERFACE CUDA::cudart_static CUDA::cublasLt ${CUDNN_LIBRARY} ${NCCL_LIBRARY})
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 add_compile_definitions(SPILLWAY_HAS_CUDA)
 set(SPILLWAY_HAS_CUDA ON)

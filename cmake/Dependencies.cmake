@@ -7,6 +7,8 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(mpi REQUIRED IMPORTED_TARGET ompi-c)
+target_compile_definitions(PkgConfig::mpi INTERFACE OMPI_SKIP_MPICXX) # Only the C interface.
 if(NOT SPILLWAY_SANITIZE)
   pkg_check_modules(jemalloc REQUIRED IMPORTED_TARGET jemalloc)
 endif()

@@ -65,7 +65,11 @@ std::unique_ptr<Backend> make_cpu_backend(const CpuBackendOptions& options = {})
 // Empty if a GPU can be used; otherwise the reason.
 std::string why_no_gpu();
 
+// Makes GPU `local_rank` modulo their count the first for the whole process, and so the one that every thread uses. It
+// must come before CUDA starts, and the first choice stands. Returns the GPU's PCI bus id, or nothing if there is none.
+std::string choose_gpu(int local_rank);
+
 // `deterministic` keeps to kernels that give the same bits on every run.
-std::unique_ptr<Backend> make_cuda_backend(bool deterministic);
+std::unique_ptr<Backend> make_cuda_backend(bool deterministic, int local_rank = 0);
 
 }  // namespace spillway

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 
 #include "runtime/dtype.h"
 
@@ -35,6 +36,10 @@ class Communicator {
 
   // What this rank has sent to others so far. For NCCL's collectives, what a ring sends.
   virtual int64_t bytes_sent() const = 0;
+
+  // For a thread that fails while others of its rank may be inside a call, which would then never return. Unless the
+  // world is destroyed within a few seconds, the job ends with this reason. Any thread may call it at any time.
+  virtual void report_failure(const std::string& /*reason*/) {}
 };
 
 }  // namespace spillway

@@ -29,7 +29,7 @@ class Topology {
   Topology(const Topology&) = delete;
   Topology& operator=(const Topology&) = delete;
 
-  int cpus() const;  // Hardware threads that the affinity mask and the cgroup's CPU quota allow.
+  int cpus() const;  // Hardware threads that the affinity mask and the cgroup's CPU quota allow this rank.
   int numa_nodes() const;
   std::string describe() const;
 
@@ -40,6 +40,15 @@ class Topology {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// The CPUs near that GPU which this thread may use, as a list like "0-7,16-23". All that it may use if none is near.
+std::string cpus_near(const std::string& pci_bus_id);
+
+// Share `index` of `shares` of such a list: whole cores if there are enough, and never less than one CPU.
+std::string share_of_cpus(const std::string& cpus, int index, int shares);
+
+// Binds every thread. Memory follows, since a page comes from the node that first touches it.
+void bind_process(const std::string& cpus);
 
 // Zeroed host memory of exactly the size asked for (to a page), on huge pages where the kernel has them, already
 // touched by all threads so that pinning it is quick.

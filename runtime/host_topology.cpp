@@ -1,14 +1,15 @@
 #include <hwloc.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <optional>
 #include <system_error>
+#include <vector>
 
 #include "runtime/error.h"
 #include "runtime/host.h"
 #include "runtime/host_cgroup.h"
+#include "runtime/mpi/launcher.h"
 
 namespace spillway {
 namespace {
@@ -40,11 +41,27 @@ Tree discover(bool with_pci_devices) {
 int count_numa_nodes(const Tree& tree) { return hwloc_get_nbobjs_by_type(tree.get(), HWLOC_OBJ_NUMANODE); }
 
 // The calling thread's mask, which the threads that it starts inherit.
-int count_allowed_cpus(const Tree& tree) {
-  const Bitmap mask(hwloc_bitmap_alloc());
+Bitmap allowed_cpus(const Tree& tree) {
+  Bitmap mask(hwloc_bitmap_alloc());
   if (hwloc_get_cpubind(tree.get(), mask.get(), HWLOC_CPUBIND_THREAD) != 0) hwloc_bitmap_fill(mask.get());
   hwloc_bitmap_and(mask.get(), mask.get(), hwloc_topology_get_allowed_cpuset(tree.get()));
-  return std::max(hwloc_bitmap_weight(mask.get()), 1);
+  return mask;
+}
+
+// The CPUs of `mask` by cores, or one by one, with neighbours next to each other.
+std::vector<Bitmap> units_of(const Tree& tree, const Bitmap& mask, hwloc_obj_type_t type) {
+  std::vector<Bitmap> units;
+  for (hwloc_obj_t unit = nullptr; (unit = hwloc_get_next_obj_by_type(tree.get(), type, unit)) != nullptr;) {
+    if (hwloc_bitmap_intersects(unit->cpuset, mask.get()) == 0) continue;
+    hwloc_bitmap_and(units.emplace_back(hwloc_bitmap_alloc()).get(), unit->cpuset, mask.get());
+  }
+  return units;
+}
+
+std::string list_of(const Bitmap& bitmap) {
+  std::string list(hwloc_bitmap_list_snprintf(nullptr, 0, bitmap.get()), '\0');
+  hwloc_bitmap_list_snprintf(list.data(), list.size() + 1, bitmap.get());
+  return list;
 }
 
 // A policy from numactl or a job scheduler is what the user asked for, and ours would override it.
@@ -86,8 +103,11 @@ Topology::Topology(const std::string& pci_bus_id) : state_(std::make_unique<Stat
     state_->tree = discover(true);
     state_->preferred_nodes = nodes_near(state_->tree, pci_bus_id);
   }
-  state_->allowed_cpus = count_allowed_cpus(state_->tree);
+  state_->allowed_cpus = std::max(hwloc_bitmap_weight(allowed_cpus(state_->tree).get()), 1);
   state_->cpu_quota = cgroup_cpu_quota();
+  if (const std::optional<Launcher> launcher = find_launcher(); state_->cpu_quota && launcher) {
+    state_->cpu_quota = std::max(*state_->cpu_quota / std::max(launcher->local_size, 1), 1);
+  }
 }
 
 Topology::~Topology() = default;
@@ -101,9 +121,7 @@ std::string Topology::describe() const {
   if (cpus() < state_->allowed_cpus) text += fmt::format(" (the cgroup's quota, of {})", state_->allowed_cpus);
   text += ", " + counted(numa_nodes(), "NUMA node");
   if (state_->preferred_nodes) {
-    std::array<char, 256> list{};
-    hwloc_bitmap_list_snprintf(list.data(), list.size(), state_->preferred_nodes.get());
-    text += fmt::format(", memory from node {} near the GPU", list.data());
+    text += fmt::format(", memory from node {} near the GPU", list_of(state_->preferred_nodes));
   }
   return text;
 }
@@ -113,6 +131,38 @@ void Topology::bind_memory(std::byte* data, int64_t bytes) const {
   // Without HWLOC_MEMBIND_STRICT this is a preference. Containers often forbid the call, which costs only speed.
   hwloc_set_area_membind(state_->tree.get(), data, bytes, state_->preferred_nodes.get(), HWLOC_MEMBIND_BIND,
                          HWLOC_MEMBIND_BYNODESET);
+}
+
+std::string cpus_near(const std::string& pci_bus_id) {
+  Tree tree = discover(false);
+  const Bitmap mask = allowed_cpus(tree);
+  if (pci_bus_id.empty() || count_numa_nodes(tree) == 1) return list_of(mask);
+  tree = discover(true);
+  if (hwloc_obj_t device = hwloc_get_pcidev_by_busidstring(tree.get(), pci_bus_id.c_str())) {
+    hwloc_const_cpuset_t near = hwloc_get_non_io_ancestor_obj(tree.get(), device)->cpuset;
+    if (hwloc_bitmap_intersects(mask.get(), near) != 0) hwloc_bitmap_and(mask.get(), mask.get(), near);
+  }
+  return list_of(mask);
+}
+
+std::string share_of_cpus(const std::string& cpus, int index, int shares) {
+  const Tree tree = discover(false);
+  const Bitmap mask(hwloc_bitmap_alloc());
+  hwloc_bitmap_list_sscanf(mask.get(), cpus.c_str());
+  std::vector<Bitmap> units = units_of(tree, mask, HWLOC_OBJ_CORE);
+  if (std::ssize(units) < shares) units = units_of(tree, mask, HWLOC_OBJ_PU);
+  if (units.empty()) return cpus;
+  const size_t begin = units.size() * index / shares;
+  const size_t end = std::max(units.size() * (index + 1) / shares, begin + 1);
+  hwloc_bitmap_zero(mask.get());
+  for (size_t i = begin; i < end; ++i) hwloc_bitmap_or(mask.get(), mask.get(), units[i].get());
+  return list_of(mask);
+}
+
+void bind_process(const std::string& cpus) {
+  const Bitmap mask(hwloc_bitmap_alloc());
+  hwloc_bitmap_list_sscanf(mask.get(), cpus.c_str());
+  hwloc_set_cpubind(discover(false).get(), mask.get(), HWLOC_CPUBIND_PROCESS);  // A refusal costs only speed.
 }
 
 }  // namespace spillway

@@ -2,12 +2,21 @@
 
 #include "runtime/backend.h"
 #include "runtime/error.h"
+#include "runtime/mpi/group.h"
 
 namespace spillway {
 
 std::string why_no_gpu() { return "this build has no CUDA backend"; }
 
-std::unique_ptr<Backend> make_cuda_backend(bool /*deterministic*/) { refuse("{}", why_no_gpu()); }
+std::string choose_gpu(int /*local_rank*/) { return ""; }
+
+std::unique_ptr<Backend> make_cuda_backend(bool /*deterministic*/, int /*local_rank*/) { refuse("{}", why_no_gpu()); }
+
+std::unique_ptr<Communicator> make_nccl_communicator(Transport& /*transport*/, Group /*group*/) {
+  refuse("{}", why_no_gpu());
+}
+
+void let_nccl_share_gpus(int /*rank*/, bool /*on_one_machine*/) {}
 
 }  // namespace spillway
 

@@ -19,6 +19,7 @@ class World {
   virtual int rank() const = 0;
   virtual int local_size() const = 0;  // The ranks on this machine.
   virtual int local_rank() const = 0;
+  virtual int ranks_on_gpu() const { return 1; }  // Those that use this rank's GPU, itself included.
 
   // Everyone's bytes, in rank order. The lengths may differ.
   virtual std::vector<std::string> all_gather(std::string_view mine) = 0;
@@ -35,10 +36,13 @@ std::unique_ptr<World> make_lone_world();
 
 struct WorldOptions {
   double timeout_seconds = 1800;  // A rank that keeps the others waiting longer ends the job.
-  Notify notify;
+  Notify notify;                  // Also says why the job ends, on any rank and from another thread.
+  bool use_gpu = true;            // False leaves CUDA alone.
 };
 
 // Joins the job if a launcher (mpirun, srun) started this process, and is a lone world if none did.
+// A rank also takes its GPU and its share of the cores here, so call it before CUDA or oneTBB starts, and only once.
+// When another rank dies, fails or stalls, no call throws: the reason goes to `notify`, and the process exits with 1.
 std::unique_ptr<World> join_world(const WorldOptions& options);
 
 }  // namespace spillway

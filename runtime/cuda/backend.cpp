@@ -133,7 +133,8 @@ std::string why_no_gpu() {
   return major < 8 ? "the GPU's compute capability is below 8.0" : "";
 }
 
-std::unique_ptr<Backend> make_cuda_backend(bool deterministic) {
+std::unique_ptr<Backend> make_cuda_backend(bool deterministic, int local_rank) {
+  choose_gpu(local_rank);
   if (const std::string reason = why_no_gpu(); !reason.empty()) refuse("no GPU can be used: {}", reason);
   return std::make_unique<CudaBackend>(deterministic);
 }

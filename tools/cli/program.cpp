@@ -5,6 +5,7 @@
 
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
+#include "tools/launch.h"
 
 namespace spillway {
 namespace {
@@ -60,8 +61,9 @@ int run_program(Arguments arguments) {
     dispatch(arguments);
     return 0;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "spillway: %s\n", error.what());
-    return dynamic_cast<const Refusal*>(&error) != nullptr ? 2 : 1;
+    const int status = dynamic_cast<const Refusal*>(&error) != nullptr ? 2 : 1;
+    report_exit(status, error.what());
+    return status;
   }
 }
 

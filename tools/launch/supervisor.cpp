@@ -1,0 +1,164 @@
+#include "tools/launch/supervisor.h"
+
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <map>
+#include <set>
+
+#include "runtime/error.h"
+#include "runtime/stopwatch.h"
+#include "tools/launch/link.h"
+#include "tools/launch/mpirun.h"
+
+namespace spillway {
+namespace {
+
+constexpr double kMpirunSeconds = 10;  // What mpirun gets to end a job that is over.
+constexpr double kDyingSeconds = 15;   // A killed rank takes a while to give back much pinned memory.
+
+// Libraries start threads as they load, and those have no signal blocked. They hand theirs to the main thread.
+int take_signals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  struct sigaction action {};
+  action.sa_handler = [](int number) { tgkill(getpid(), getpid(), number); };
+  action.sa_flags = SA_RESTART;
+  for (const int number : {SIGTERM, SIGINT, SIGTSTP, SIGCHLD}) sigaddset(&signals, number);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  for (const int number : {SIGTERM, SIGINT, SIGTSTP, SIGCHLD}) sigaction(number, &action, nullptr);
+  return signalfd(-1, &signals, SFD_CLOEXEC);
+}
+
+class Supervisor {
+ public:
+  explicit Supervisor(int ranks) : ranks_(ranks) {
+    watch(signals_);
+    watch(listener_);
+  }
+
+  int run(const std::vector<std::string>& command) {
+    mpirun_.start(ranks_, command);
+    while (!mpirun_.status()) {
+      serve(1000);
+      if (over_ && over_->seconds() > kMpirunSeconds) mpirun_.send_signal(SIGKILL);
+    }
+    signal_ranks(SIGKILL);
+    while (serve(0)) {
+    }
+    for (const Stopwatch dying; !peers_.empty() && dying.seconds() < kDyingSeconds;) serve(1000);
+    return conclude(mpirun_.status().value_or(1));
+  }
+
+ private:
+  struct Peer {
+    Link link;
+    int rank = 0;
+    int process = 0;
+  };
+
+  void watch(const Link& link) const {
+    epoll_event event{.events = EPOLLIN, .data = {.fd = link.descriptor()}};
+    if (epoll_ctl(events_.descriptor(), EPOLL_CTL_ADD, link.descriptor(), &event) != 0) {
+      fail("cannot watch the ranks: {}", std::strerror(errno));
+    }
+  }
+
+  // epoll gives events in the order in which they came, so the rank that died is seen before those killed for it.
+  bool serve(int milliseconds) {
+    epoll_event event{};
+    if (epoll_wait(events_.descriptor(), &event, 1, milliseconds) != 1) return false;
+    if (event.data.fd == signals_.descriptor()) {
+      signalfd_siginfo signal{};
+      if (read(event.data.fd, &signal, sizeof(signal)) > 0) pass_on(static_cast<int>(signal.ssi_signo));
+    } else if (event.data.fd == listener_.descriptor()) {
+      Link link = listener_.accept();
+      watch(link);
+      const int key = link.descriptor();
+      peers_.emplace(key, Peer{std::move(link)});
+    } else {
+      hear(peers_.at(event.data.fd));
+    }
+    return true;
+  }
+
+  void hear(Peer& peer) {
+    const std::optional<RankReport> report = peer.link.receive();
+    if (!report) {
+      if (peer.process > 0 && !first_gone_) first_gone_ = peer.rank;
+      if (peer.process > 0 && ++gone_ == ranks_ && !over_) over_.emplace();
+      peers_.erase(peer.link.descriptor());
+    } else if (report->process > 0) {
+      peer.rank = report->rank;
+      peer.process = report->process;
+      ++started_;
+      peer.link.send_output();
+    } else {
+      if (!reported_status_) reported_status_ = report->status;
+      if (!over_) over_.emplace();
+      if (!reasons_.insert(report->reason).second) return;
+      const std::string prefix = report->status == 2 ? "" : fmt::format("rank {}: ", report->rank);
+      std::fprintf(stderr, "spillway: %s%s\n", prefix.c_str(), report->reason.c_str());
+    }
+  }
+
+  void signal_ranks(int signal) const {
+    for (const auto& [key, peer] : peers_) {
+      if (peer.process > 0) kill(peer.process, signal);
+    }
+  }
+
+  void pass_on(int signal) {
+    if (signal == SIGCHLD) return;
+    if (signal == SIGTSTP) {
+      signal_ranks(SIGSTOP);
+      raise(SIGSTOP);
+      signal_ranks(SIGCONT);
+    } else if (started_ >= ranks_) {
+      signal_ranks(signal);
+    } else {  // There is nothing to save yet.
+      mpirun_.send_signal(SIGTERM);
+      if (!over_) over_.emplace();
+    }
+  }
+
+  int conclude(int status) const {
+    if (reported_status_) return *reported_status_;
+    if (status == 0 || (status == 2 && started_ > 0)) return status;
+    if (!first_gone_ || started_ < ranks_) {
+      std::fprintf(stderr, "%sspillway: the job ended before all %d ranks had started\n", mpirun_.output().c_str(),
+                   ranks_);
+    } else if (status > 128) {
+      std::fprintf(stderr, "spillway: rank %d was killed by signal %d (%s)%s\n", *first_gone_, status - 128,
+                   strsignal(status - 128), status - 128 == SIGKILL ? ", as happens when memory runs out" : "");
+    } else {
+      std::fprintf(stderr, "spillway: the job failed with status %d; rank %d was the first to stop\n", status,
+                   *first_gone_);
+    }
+    return 1;
+  }
+
+  int ranks_;
+  Link signals_{take_signals()};
+  Link events_{epoll_create1(EPOLL_CLOEXEC)};
+  Mpirun mpirun_;
+  Link listener_ = Link::listen(mpirun_.supervisor_address());
+  std::map<int, Peer> peers_;
+  int started_ = 0;
+  int gone_ = 0;
+  std::optional<int> first_gone_;
+  std::optional<int> reported_status_;
+  std::set<std::string> reasons_;
+  std::optional<Stopwatch> over_;
+};
+
+}  // namespace
+
+int supervise(int ranks, const std::vector<std::string>& command) { return Supervisor(ranks).run(command); }
+
+}  // namespace spillway
