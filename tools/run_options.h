@@ -71,6 +71,7 @@ struct RunOptions {
   Moments moments = Moments::kFp32;
   bool deterministic = false;
 
+  std::optional<int> nproc;
   std::optional<DeviceKind> device;
   std::string machine;  // A saved profile to plan for.
   std::optional<int64_t> gpu_memory;

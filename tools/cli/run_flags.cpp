@@ -88,6 +88,7 @@ void add_precision(Flags& flags, RunOptions& o) {
 
 void add_placement(Flags& flags, RunOptions& o) {
   flags.group("Placement");
+  flags.integer("--nproc", o.nproc, 1, 1 << 16, "Ranks to start on this machine (1; not needed under mpirun or srun)");
   add_device_flag(flags, o.device);
   flags.size("--gpu-memory", o.gpu_memory, "A hard budget for the device, such as 24GiB (what is free)");
   flags.size("--host-memory", o.host_memory, "A hard budget for the host (what is free)");

@@ -1,5 +1,6 @@
 #include "tools/cli/commands.h"
 #include "tools/cli/run_flags.h"
+#include "tools/launch.h"
 #include "tools/train/train.h"
 
 namespace spillway {
@@ -8,7 +9,9 @@ void train_command(Arguments arguments, const Notify& notify) {
   Flags flags("train", "Trains a model and exports it. Defaults are in brackets.");
   RunOptions options;
   add_run_flags(flags, options);
-  if (flags.parse(arguments)) train(options, notify);
+  if (!flags.parse(arguments)) return;
+  if (options.nproc) launch_ranks(*options.nproc);
+  train(options, notify);
 }
 
 }  // namespace spillway
