@@ -5,6 +5,8 @@ target_link_libraries(spillway_tools
 target_compile_definitions(spillway_tools PRIVATE SPILLWAY_VERSION="${PROJECT_VERSION}")
 include(python/embed.cmake)
 spillway_embed_python(spillway_tools)
+include(reports/page/embed.cmake)
+spillway_embed_trace_page(spillway_tools)
 
 add_executable(spillway main.cpp)
 target_link_libraries(spillway PRIVATE spillway_tools)

@@ -24,9 +24,11 @@ void report(const Job& job, const Plan& plan, Trace trace, int sequences, std::o
                            .measured_peaks = peaks};
   fmt::print("{}", trace_text(report));
   if (options.out.empty()) return job.notify()("--out FOLDER also writes a page and a Perfetto file.");
+  const std::filesystem::path page = options.out / "trace.html";
   const std::filesystem::path perfetto = options.out / "trace.json";
+  replace_file(page, trace_page(report));
   replace_file(perfetto, trace_perfetto(report));
-  job.notify()(fmt::format("Wrote {} for ui.perfetto.dev.", perfetto.string()));
+  job.notify()(fmt::format("Wrote {}, and {} for ui.perfetto.dev.", page.string(), perfetto.string()));
 }
 
 Plan announced_plan(const Job& job) {

@@ -22,6 +22,9 @@ struct TraceReport {
 
 std::string trace_text(const TraceReport& report);
 
+// One HTML page that needs no other file.
+std::string trace_page(const TraceReport& report);
+
 // In the Trace Event format, which ui.perfetto.dev and chrome://tracing open.
 std::string trace_perfetto(const TraceReport& report);
 

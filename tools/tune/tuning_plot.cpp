@@ -9,7 +9,7 @@
 namespace spillway {
 namespace {
 
-constexpr double kTop = 110;
+constexpr double kTop = 120;
 constexpr double kBottom = 410;
 constexpr double kPanelWidth = 390;
 
@@ -64,7 +64,7 @@ class Plot {
       add(R"(<circle class="{}" cx="{}" cy="74" r="5"/><text x="{}" y="78">{}</text>)", style, x, x + 10, name);
       x += 100;
     }
-    add(R"(<text x="24" y="{}">tokens/s</text>)", kTop - 12);
+    add(R"(<text x="24" y="{}">tokens/s</text>)", kTop - 16);
     panel(76, "Device", &Footprint::device, tuning_.budget.device);
     panel(546, "Host", &Footprint::host, tuning_.budget.host);
     return fmt::format("{}{}</svg>\n", kHead, body_);

@@ -1,0 +1,17 @@
+# Joins the files of the trace page into one, and writes that into a C++ source, so that the program needs no files
+# beside it.
+function(spillway_embed_trace_page target)
+  set(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  set(scripts ${folder}/words.js ${folder}/summary.js ${folder}/lanes.js ${folder}/timeline.js)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${scripts} ${folder}/trace.css ${folder}/trace.html)
+  set(script "")
+  foreach(file ${scripts})
+    file(READ ${file} source)
+    string(APPEND script "${source}")
+  endforeach()
+  file(READ ${folder}/trace.css style)
+  file(READ ${folder}/trace.html page)
+  string(CONFIGURE "${page}" page @ONLY)
+  configure_file(${folder}/template.cpp.in ${CMAKE_CURRENT_BINARY_DIR}/trace_page_template.cpp @ONLY)
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/trace_page_template.cpp)
+endfunction()
