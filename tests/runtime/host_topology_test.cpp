@@ -80,5 +80,22 @@ TEST_F(HostTopologyOfTwoSockets, PrefersNoNodeWithoutAVisibleGpu) {
   EXPECT_THAT(Topology("0000:01:00.0").describe(), EndsWith("2 NUMA nodes"));
 }
 
+TEST_F(HostTopologyOfTwoSockets, FindsTheCpusNearAGpu) {
+  EXPECT_EQ(cpus_near("0000:3b:00.0"), "0");
+  EXPECT_EQ(cpus_near("0000:AF:00.0"), "1");
+  EXPECT_EQ(cpus_near(""), "0-1");
+}
+
+TEST(HostTopology, SharesAreWholeCoresWhileThereAreEnough) {
+  setenv("HWLOC_SYNTHETIC", "core:4 pu:2(indexes=0,4,1,5,2,6,3,7)", 1);
+  EXPECT_EQ(share_of_cpus("0-7", 1, 2), "2-3,6-7");
+  EXPECT_EQ(share_of_cpus("0-7", 0, 3), "0,4");
+  EXPECT_EQ(share_of_cpus("0-7", 2, 3), "2-3,6-7");
+  EXPECT_EQ(share_of_cpus("1-3", 0, 3), "1");
+  EXPECT_EQ(share_of_cpus("0-7", 1, 8), "4");
+  EXPECT_EQ(share_of_cpus("2-3", 4, 5), "3");
+  unsetenv("HWLOC_SYNTHETIC");
+}
+
 }  // namespace
 }  // namespace spillway

@@ -1,0 +1,106 @@
+#include "tools/launch.h"
+
+#include <gmock/gmock.h>
+#include <signal.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <thread>
+
+#include "tests/support/ranks.h"
+
+namespace spillway {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+void announce_ready(World& world) {
+  world.all_gather("");
+  if (world.rank() == 0) std::puts("ready");
+}
+
+class LaunchSignal : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(Of, LaunchSignal, testing::Values(SIGTERM, SIGINT), testing::PrintToStringParamName());
+
+TEST_P(LaunchSignal, ReachesEveryRankAndLeavesItTimeToSave) {
+  const auto job = test::start_ranks(3, [](World& world) {
+    static std::atomic<int> received = 0;
+    signal(GetParam(), [](int) { ++received; });
+    announce_ready(world);
+    while (received == 0) std::this_thread::sleep_for(10ms);
+    std::this_thread::sleep_for(2500ms);  // mpirun would have killed it by now.
+    EXPECT_EQ(received, 1);
+    world.all_gather("");
+    std::puts("saved");
+  });
+  ASSERT_TRUE(job->await_output("ready"));
+  kill(-job->process(), GetParam());  // The whole group, as a terminal does.
+  const test::Outcome outcome = job->wait();
+  EXPECT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_THAT(outcome.output, HasSubstr("saved"));
+}
+
+TEST(Launch, KillingItKillsTheRanks) {
+  const auto job = test::start_ranks(3, [](World& world) {
+    signal(SIGTERM, SIG_IGN);
+    announce_ready(world);
+    for (;;) pause();
+  });
+  ASSERT_TRUE(job->await_output("ready"));
+  ASSERT_EQ(job->survivors().size(), 5);  // With mpirun and the supervisor.
+  kill(job->process(), SIGKILL);
+  for (int tries = 0; tries < 600 && !job->survivors().empty(); ++tries) std::this_thread::sleep_for(100ms);
+  EXPECT_THAT(job->survivors(), testing::IsEmpty());
+}
+
+TEST(Launch, JoinsTheJobOfALauncher) {
+  test::on_ranks(3, [](World& world) { EXPECT_EQ(world.all_gather("").size(), 3); }, {.launcher = test::mpirun(3)});
+}
+
+TEST(Launch, RefusesALauncherOfAnotherSize) {
+  const test::Outcome outcome = test::start_ranks(3, [](World&) {}, {.launcher = test::mpirun(2)})->wait();
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.output, HasSubstr("--nproc is 3, but the launcher started 2"));
+}
+
+TEST(Launch, OneRankNeedsNoLauncher) {
+  const pid_t before = getpid();
+  launch_ranks(1);
+  EXPECT_EQ(getpid(), before);
+  EXPECT_THROW(launch_ranks(0), Refusal);
+}
+
+TEST(Launch, RefusesWithoutMpirun) {
+  const test::Outcome outcome =
+      test::Command({test::program_path(), "train", "--nproc", "2"}, {"PATH=/nonexistent"}).wait();
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.output, HasSubstr("install the package openmpi-bin"));
+}
+
+TEST(Launch, PassesArgumentsOnAsTheyAre) {
+  const std::string model = "./no such; $(folder) 'here'";
+  const test::Outcome outcome =
+      test::Command({test::program_path(), "train", "--nproc", "2", "--device", "cpu", "--model", model,
+                     "--random-data", "--steps", "1", "--no-save", "--out", (test::ScratchFolder() / "run")})
+          .wait();
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.output, HasSubstr(model));
+  EXPECT_EQ(outcome.output.find("spillway: "), outcome.output.rfind("spillway: ")) << outcome.output;
+}
+
+// Without PMIx each task of a Slurm step would be a world of its own, and train alone.
+TEST(Launch, RefusesTasksThatMpiCannotJoin) {
+  const test::Outcome outcome =
+      test::start_ranks(2, [](World&) {},
+                        {.launcher = {"env", "SLURM_STEP_NUM_TASKS=2", "SLURM_PROCID=1", "OMPI_MCA_btl=self",
+                                      "OMPI_MCA_ess_singleton_isolated=1"}})
+          ->wait();
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.output, HasSubstr("rank 1: the launcher started 2 ranks, but MPI finds 1"));
+}
+
+}  // namespace
+}  // namespace spillway
