@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <numeric>
+#include <set>
 
 #include "runtime/io/file.h"
 #include "runtime/io/json.h"
@@ -31,6 +32,24 @@ std::optional<T> whole_number(std::string text) {
   return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
 }
 
+// Drops comments and puts each array on one line. CLI11 takes a # within quotes for a comment, and cannot read an array
+// whose first line is bare.
+std::string plain_lines(std::string_view text) {
+  std::string kept;
+  char within = 0;  // A quote or a comment, by the character that opened it.
+  int brackets = 0;
+  for (const char letter : text) {
+    if (letter == '\n' || (letter == within && within != '#')) {
+      within = 0;
+    } else if (within == 0 && (letter == '"' || letter == '\'' || letter == '#')) {
+      within = letter;
+    }
+    if (within == 0) brackets += (letter == '[' ? 1 : 0) - (letter == ']' ? 1 : 0);
+    if (within != '#' && (letter != '\n' || brackets <= 0)) kept += letter;
+  }
+  return kept;
+}
+
 }  // namespace
 
 std::string suggestion(const std::string& mistyped, std::span<const std::string> known) {
@@ -46,13 +65,19 @@ std::string suggestion(const std::string& mistyped, std::span<const std::string>
 struct Flags::State {
   // Gives each flag that the command line left out its value from the file.
   void apply_config() {
-    std::istringstream text{std::string(without_byte_order_mark(read_text(config, kMiB)))};
-    for (const CLI::ConfigItem& item : CLI::ConfigTOML().from_config(text)) {
+    std::istringstream text{plain_lines(without_byte_order_mark(read_text(config, kMiB)))};
+    CLI::ConfigTOML toml;
+    toml.comment('\0');
+    std::set<std::string> seen;
+    for (const CLI::ConfigItem& item : toml.from_config(text)) {
       if (item.name == "++" || item.name == "--") continue;  // A table begins or ends. Tables only group the keys.
       std::string name = "--" + item.name;
       std::ranges::replace(name, '_', '-');
       CLI::Option* option = name == "--config" || name == "--help" ? nullptr : app.get_option_no_throw(name);
       if (option == nullptr) refuse("{}: there is no key '{}'.{}", config, item.name, suggestion(name, names));
+      if (!seen.insert(name).second || (item.inputs.size() > 1 && option->get_expected_max() <= 1)) {
+        refuse("{}: '{}' is given more than one value; keep one", config, item.name);
+      }
       if (option->count() > 0) continue;
       try {
         option->add_result(item.inputs)->run_callback();
