@@ -24,7 +24,9 @@ class SameBits : public BackendTest {
   }
 
   static void expect_resident_bits(const Recipe& recipe, int micro_batch, const std::vector<Placer>& placers) {
-    const Tensors expected = outcome(recipe.with(statically({}, micro_batch)));
+    Recipe resident = recipe.with(statically({}, micro_batch));
+    resident.delayed = false;
+    const Tensors expected = outcome(resident);
     for (size_t i = 0; i < placers.size(); ++i) {
       EXPECT_EQ(first_difference(outcome(recipe.with(placers[i])), expected), "")
           << "placement " << i << ", micro-batches of " << micro_batch << ", clipped at " << recipe.step.max_grad_norm;

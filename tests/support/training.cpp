@@ -117,10 +117,10 @@ Placer at_random(uint64_t seed, int micro_batch) {
   };
 }
 
-Recipe Recipe::of_fixture(const std::string& backend, const std::string& model) {
+Recipe Recipe::of_fixture(const std::string& backend, const std::string& name) {
   Recipe recipe{.backend = backend,
-                .config = read_decoder_config(fixture("models/" + model)),
-                .weights = fixture("models/" + (model.starts_with("rope") ? "llama" : model)),
+                .config = read_decoder_config(fixture("models/" + name)),
+                .weights = fixture("models/" + (name.starts_with("rope") ? "llama" : name)),
                 .step = {.batch = 8, .sequence_length = 208, .max_grad_norm = 0.1, .chunk_size = 4000},
                 .place = statically({}, 8)};
   recipe.trainer.optimizer = {.learning_rate = {3e-3}, .beta2 = 0.95, .epsilon = 1e-4, .weight_decay = 0.1};
@@ -143,7 +143,7 @@ Recipe Recipe::with(Placer placer) const {
 }
 
 std::unique_ptr<TrainingStep> Recipe::make_step() const {
-  return std::make_unique<TrainingStep>(decoder_graph(config, graph), step);
+  return std::make_unique<TrainingStep>(model ? model(graph) : decoder_graph(config, graph), step);
 }
 
 void TensorsSource::read(const std::string& name, int64_t first, std::span<float> out) const {
@@ -155,8 +155,9 @@ void TensorsSource::read(const std::string& name, int64_t first, std::span<float
 Training::Training(const Recipe& recipe, std::unique_ptr<Backend> backend) : step_(recipe.make_step()) {
   const Machine machine = reference_machine();
   Plan plan = make_plan({*step_, machine}, recipe.place(*step_));
+  if (recipe.tamper) recipe.tamper(plan.schedule);
   // Each schedule gets its own delays, and the same on every run.
-  const uint64_t delay_seed = plan.schedule.instructions.size() + plan.footprint.device;
+  const uint64_t delay_seed = recipe.delayed ? plan.schedule.instructions.size() + plan.footprint.device : 0;
   backend_ = backend ? std::move(backend) : make_backend(recipe.backend, recipe.deterministic, delay_seed);
   trainer_.emplace(*backend_, *step_, machine, std::move(plan), recipe.trainer);
   const Graph& graph = step_->graph();

@@ -47,7 +47,7 @@ Placer at_random(uint64_t seed, int micro_batch = 1);
 
 struct Recipe {
   // A model of tests/fixtures/models, trained as make_fixtures.py does.
-  static Recipe of_fixture(const std::string& backend, const std::string& model);
+  static Recipe of_fixture(const std::string& backend, const std::string& name);
 
   Recipe with(const StateFormat& format) const;
   Recipe with(Placer placer) const;
@@ -62,6 +62,9 @@ struct Recipe {
   TrainerOptions trainer{
       .optimizer = {.learning_rate = {1e-2}, .weight_decay = 0.1}, .loss_scale = 256, .executor = {.poison = true}};
   Placer place = statically({});
+  std::function<Graph(const GraphOptions&)> model;  // Instead of the decoder of `config`.
+  std::function<void(Schedule&)> tamper;            // Changes the schedule after it is verified.
+  bool delayed = true;
 };
 
 using Tensors = std::map<std::string, std::vector<float>>;

@@ -1,0 +1,233 @@
+// Policies at the size of real models. Planning allocates nothing.
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <regex>
+
+#include "placement/auto_policy.h"
+#include "placement/usage.h"
+#include "runtime/units.h"
+#include "tests/support/training.h"
+
+namespace spillway::test {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+// 0.67 billion parameters, which with their gradients and state take 8.7 GiB.
+Recipe large() {
+  Recipe recipe = Recipe{}.with(StateFormat{DType::kBf16, DType::kBf16});
+  recipe.config = {.vocabulary = 64000,
+                   .hidden = 2048,
+                   .intermediate = 5632,
+                   .layers = 8,
+                   .heads = 16,
+                   .kv_heads = 16,
+                   .head_size = 128};
+  recipe.config.rope_frequencies.resize(64);
+  recipe.step = {.batch = 4, .sequence_length = 2048};
+  return recipe;
+}
+
+std::string refusal_of(const PlacementPolicy& policy, const PlacementProblem& problem) {
+  try {
+    policy.choose(problem);
+    return "";
+  } catch (const Refusal& refusal) {
+    return refusal.what();
+  }
+}
+
+class Policies : public ::testing::Test {
+ protected:
+  PlacementProblem within(Budget budget) const { return {*step_, reference_machine(), budget}; }
+  Plan plan(const PlacementPolicy& policy, Budget budget = {}) const {
+    Plan result = make_plan(within(budget), policy.choose(within(budget)));
+    EXPECT_TRUE(result.footprint.fits(budget));
+    return result;
+  }
+
+  std::unique_ptr<TrainingStep> step_ = large().make_step();
+};
+
+// Bytes of one kind of buffer in a program.
+struct Tally {
+  Tally(const Program& program, BufferKind kind) {
+    for (const Buffer& buffer : program.buffers) {
+      if (buffer.kind != kind) continue;
+      const auto bytes = static_cast<double>(buffer.bytes);
+      all += bytes;
+      on_host += buffer.home == Space::kHost ? bytes : 0;
+      released += buffer.home == Space::kHost && !buffer.retained ? bytes : 0;
+      largest = std::max(largest, bytes);
+    }
+  }
+
+  double all = 0, on_host = 0, released = 0, largest = 0;
+};
+
+TEST_F(Policies, EachStaticFractionHoldsToWithinOneChunkInAnyCombination) {
+  Recipe frozen = large();
+  frozen.graph.is_frozen = [](const std::string& name) { return name.find("up_proj") != name.npos; };
+  frozen.step.chunk_size = 5000000;
+  for (const auto& step : {large().make_step(), frozen.make_step()}) {
+    for (const double shard : {0.0, 0.4, 1.0}) {
+      for (const double optim : {0.0, 0.05, 0.5, 0.95, 1.0}) {
+        for (const double param : {0.0, 0.3, 0.75, 1.0}) {
+          const Fractions fractions{shard, optim, param};
+          SCOPED_TRACE(fractions.flags());
+          const Program program = step->program(statically(fractions, 4)(*step));
+          const Tally state(program, BufferKind::kState);
+          const Tally weights(program, BufferKind::kWeight);
+          const auto slack = [](double share, const Tally& tally) {
+            return share == 0 || share == 1 ? 0 : tally.largest;
+          };
+          EXPECT_NEAR(state.on_host, optim * state.all, slack(optim, state));
+          EXPECT_NEAR(weights.on_host, param * weights.all, slack(param, weights));
+          EXPECT_NEAR(weights.released, shard * weights.on_host, slack(shard, weights));
+        }
+      }
+    }
+  }
+}
+
+TEST_F(Policies, EveryByteHasOneHome) {
+  const FixedChoices fixed{.micro_batch = 1, .recompute = Recompute::kAll};
+  double parameters = 0;
+  for (const Parameter& parameter : step_->graph().parameters())
+    parameters += static_cast<double>(parameter.elements());
+  EXPECT_LT(plan(StaticPolicy({}, fixed)).schedule.bytes_in(Space::kHost), kMiB);
+  const Plan offloaded = plan(StaticPolicy({1, 1, 1}, fixed));
+  EXPECT_NEAR(static_cast<double>(offloaded.schedule.bytes_in(Space::kHost)) / parameters, 14, 0.01);
+  EXPECT_LT(static_cast<double>(offloaded.schedule.bytes_in(Space::kDevice)) / parameters, 2);
+}
+
+TEST_F(Policies, RetainedWeightsCrossTheLinkOnceAStepAndReleasedOnesUpToTwice) {
+  const auto uploads = [&](double shard, bool keep_gathered) {
+    const Plan result = plan(StaticPolicy({shard, 1, 1}, {.micro_batch = 4, .keep_gathered = keep_gathered}));
+    const Tally weights(result.schedule.program, BufferKind::kWeight);
+    EXPECT_EQ(weights.on_host, keep_gathered ? 0 : weights.all);
+    return static_cast<double>(moved_bytes(result, kUploadStream)) / weights.all;
+  };
+  EXPECT_NEAR(uploads(0, false), 1, 0.001);
+  EXPECT_NEAR(uploads(1, true), 1, 0.001);
+  EXPECT_THAT(uploads(1, false), ::testing::AllOf(::testing::Gt(1.4), ::testing::Lt(2)));
+}
+
+TEST_F(Policies, EachLevelOfRecomputationTradesTimeForMemory) {
+  std::optional<Plan> before;
+  for (int level = 0; level <= static_cast<int>(Recompute::kAll); ++level) {
+    Plan now = plan(StaticPolicy({1, 1, 1}, {.micro_batch = 4, .recompute = static_cast<Recompute>(level)}));
+    if (before) {
+      EXPECT_LT(now.footprint.device, before->footprint.device) << level;
+      EXPECT_GT(busy_seconds(now)[kComputeStream], busy_seconds(*before)[kComputeStream]) << level;
+    }
+    before = std::move(now);
+  }
+}
+
+TEST_F(Policies, AStaticRefusalSuggestsFlagsThatFit) {
+  const std::regex flags(R"(--offload-optim-frac (\S+) --offload-param-frac (\S+) --shard-param-frac ([\d.]+))");
+  const FixedChoices fixed{.micro_batch = 4, .recompute = Recompute::kNone};
+  int with_other_choices = 0;
+  for (const int64_t gib : {12, 9, 7, 3}) {
+    const Budget budget{gib * kGiB};
+    const std::string message = refusal_of(StaticPolicy({}, fixed), within(budget));
+    EXPECT_THAT(message, HasSubstr("(--gpu-memory) is " + format_bytes(budget.device)));
+    std::smatch found;
+    ASSERT_TRUE(std::regex_search(message, found, flags)) << message;
+    const bool others = message.find("--micro-batch 1 --recompute all --prefetch 0") != message.npos;
+    with_other_choices += others ? 1 : 0;
+    plan(StaticPolicy({std::stod(found[3]), std::stod(found[1]), std::stod(found[2])},
+                      others ? FixedChoices{1, Recompute::kAll, 0} : fixed),
+         budget);
+  }
+  EXPECT_THAT(with_other_choices, ::testing::AllOf(::testing::Gt(0), ::testing::Lt(4)));
+  EXPECT_THAT(refusal_of(StaticPolicy({}, fixed), within({kGiB})), HasSubstr("No fractions fit"));
+  EXPECT_THROW(StaticPolicy({0, 1.5, 0}, {}), Refusal);
+  EXPECT_THROW(StaticPolicy({NAN, 0, 0}, {}), Refusal);
+}
+
+TEST_F(Policies, AnAutomaticRefusalNamesBudgetsThatFit) {
+  for (const Budget& budget : {Budget{kGiB}, Budget{3 * kGiB, 4 * kGiB}, Budget{.together = 8 * kGiB}}) {
+    const std::string message = refusal_of(AutoPolicy(), within(budget));
+    std::smatch found;
+    ASSERT_TRUE(std::regex_search(message, found, std::regex(R"(--gpu-memory (\w+) --host-memory (\w+))"))) << message;
+    plan(AutoPolicy(), {parse_bytes(found.str(1)), parse_bytes(found.str(2))});
+  }
+}
+
+TEST_F(Policies, TheLeastDeviceBudgetIsEnoughToTheByte) {
+  for (const int64_t host : {64 * kGiB, 7 * kGiB}) {
+    plan(AutoPolicy(), {AutoPolicy().least_footprint(within({.host = host})).device, host});
+  }
+}
+
+TEST_F(Policies, WithRoomToSpareNothingIsOffloadedOrRecomputed) {
+  const Plan result = plan(AutoPolicy(), {70 * kGiB});
+  EXPECT_LT(moved_bytes(result, kUploadStream) + moved_bytes(result, kDownloadStream), kMiB);
+  for (const ActivationPlan& block : result.placement.blocks) EXPECT_EQ(block.recompute, Recompute::kNone);
+}
+
+TEST_F(Policies, AutoIsRepeatableAndNoSlowerThanAnyStaticPlacement) {
+  for (const int64_t gib : {4, 7, 10}) {
+    const Budget budget{gib * kGiB};
+    const Plan chosen = plan(AutoPolicy(), budget);
+    EXPECT_TRUE(to_text(plan(AutoPolicy(), budget).schedule) == to_text(chosen.schedule));
+    int compared = 0;
+    for (const Fractions& fractions : {Fractions{0, 0.25, 0}, {0, 0.5, 0}, {0, 0.75, 0}, {0, 1, 0}, {1, 1, 1}}) {
+      const std::optional<Placement> other = StaticPolicy(fractions, {}).fastest_that_fits(within(budget));
+      if (!other) continue;
+      ++compared;
+      EXPECT_LE(chosen.step_seconds, Draft(within(budget), *other).step_seconds())
+          << gib << " GiB, " << fractions.flags();
+    }
+    EXPECT_GT(compared, 0);
+  }
+}
+
+TEST_F(Policies, AutoKeepsToTheChoicesThatAreFixed) {
+  const Placement placement = plan(AutoPolicy({2, Recompute::kMlp, 1, true}), {6 * kGiB}).placement;
+  EXPECT_EQ(placement.micro_batch, 2);
+  EXPECT_EQ(placement.prefetch, 1);
+  for (const ActivationPlan& block : placement.blocks) EXPECT_EQ(block.recompute, Recompute::kMlp);
+  for (const ChunkPlacement& chunk : placement.chunks) EXPECT_EQ(chunk.weights, Space::kDevice);
+}
+
+// Streams the state of one more slice at a time until the step fits.
+class StreamUntilItFits final : public PlacementPolicy {
+ public:
+  Placement choose(const PlacementProblem& problem) const override {
+    const ChunkLayout& layout = problem.workload.layout();
+    Placement placement{.chunks = std::vector<ChunkPlacement>(layout.chunks.size()),
+                        .slices = std::vector(layout.slices.size(), UpdatePath::kResident),
+                        .blocks = std::vector<ActivationPlan>(problem.workload.graph().blocks().size())};
+    for (UpdatePath& path : placement.slices) {
+      if (Draft(problem, placement).footprint().fits(problem.budget)) return placement;
+      path = UpdatePath::kStreamed;
+    }
+    refuse("streaming is not enough");
+  }
+};
+
+TEST_F(Policies, AUsersOwnPolicyPlansAndTrains) {
+  const Recipe recipe;
+  step_ = recipe.make_step();
+  const Budget budget{plan(StreamUntilItFits()).footprint.device - 20000};
+  EXPECT_GT(moved_bytes(plan(StreamUntilItFits(), budget), kDownloadStream), 20000);
+  const Placer placer = [&](const Workload& workload) {
+    return StreamUntilItFits().choose({workload, reference_machine(), budget});
+  };
+  EXPECT_EQ(first_difference(outcome(recipe.with(placer)), outcome(recipe)), "");
+}
+
+TEST_F(Policies, AnIncompletePlacementIsRefused) {
+  Placement placement = statically({})(*step_);
+  placement.slices.pop_back();
+  EXPECT_THAT([&] { make_plan(within({}), placement); }, ThrowsMessage<Refusal>(HasSubstr("an entry for each")));
+}
+
+}  // namespace
+}  // namespace spillway::test
