@@ -143,8 +143,8 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_nccl_communicator(Transport& transport, Group group) {
-  return std::make_unique<NcclCommunicator>(transport, std::move(group));
+std::unique_ptr<Communicator> make_nccl_communicator(Transport& transport, const Group& group) {
+  return std::make_unique<NcclCommunicator>(transport, group);
 }
 
 void let_nccl_share_gpus(int rank, bool on_one_machine) {

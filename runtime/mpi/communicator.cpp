@@ -158,8 +158,8 @@ void check_messages(const Group& group, std::span<const Message> sends, std::spa
   }
 }
 
-std::unique_ptr<Communicator> make_mpi_communicator(Transport& transport, Group group) {
-  return std::make_unique<MpiCommunicator>(transport, std::move(group));
+std::unique_ptr<Communicator> make_mpi_communicator(Transport& transport, const Group& group) {
+  return std::make_unique<MpiCommunicator>(transport, group);
 }
 
 }  // namespace spillway

@@ -21,10 +21,10 @@ struct Group {
 // Throws unless every peer is in the group and the messages of this rank to itself match.
 void check_messages(const Group& group, std::span<const Message> sends, std::span<const Message> receives);
 
-std::unique_ptr<Communicator> make_mpi_communicator(Transport& transport, Group group);
+std::unique_ptr<Communicator> make_mpi_communicator(Transport& transport, const Group& group);
 
 // On this process's GPU. Every member calls it at once.
-std::unique_ptr<Communicator> make_nccl_communicator(Transport& transport, Group group);
+std::unique_ptr<Communicator> make_nccl_communicator(Transport& transport, const Group& group);
 
 // NCCL refuses two ranks on one GPU unless they seem to be on different machines. Call it before NCCL starts.
 void let_nccl_share_gpus(int rank, bool on_one_machine);

@@ -8,7 +8,7 @@
 namespace spillway {
 
 // Until MPI is up no rank can ask another anything. So each signs in with a file in the folder that the launcher keeps
-// for the job on this machine, and removes afterwards.
+// for the job on this machine, and removes when the job ends.
 class SignIn {
  public:
   explicit SignIn(const Launcher& launcher);

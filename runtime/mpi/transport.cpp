@@ -258,13 +258,11 @@ void Transport::hear_notes() {
 // A note that is lost is not an error: the watchdog is there to find out why.
 void Transport::send_note(int peer, Note note) {
   MPI_Request request = MPI_REQUEST_NULL;
-  // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it does not know that a request may be freed unfinished.
   if (MPI_Isend(std::ranges::find(kNotes, note), 1, MPI_BYTE, peer, kNoteTag, MPI_COMM_WORLD, &request) ==
       MPI_SUCCESS) {
     MPI_Request_free(&request);
   }
 }
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
 void Transport::tell(const std::string& line) const {
   if (options_.notify) options_.notify("error: " + line);

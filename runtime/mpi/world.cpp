@@ -1,9 +1,11 @@
 #include "runtime/world.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <set>
 #include <tuple>
 
@@ -36,6 +38,21 @@ int place_of(int rank, const std::vector<int>& ranks) {
   return static_cast<int>(std::ranges::find(ranks, rank) - ranks.begin());
 }
 
+int count_cpus_of(pid_t process) {
+  cpu_set_t mask;
+  return sched_getaffinity(process, sizeof(mask), &mask) == 0 ? CPU_COUNT(&mask) : 0;
+}
+
+// Unasked, mpirun gives each of two ranks a single core, on which the CPU's update would crawl.
+void warn_of_idle_cpus(const Launcher& launcher, const Notify& notify) {
+  const bool bound_unasked = std::getenv("OMPI_MCA_orte_bound_at_launch") != nullptr &&
+                             std::getenv("OMPI_MCA_hwloc_base_binding_policy") == nullptr;
+  const int mine = count_cpus_of(0);
+  const int all = count_cpus_of(getppid());
+  if (!bound_unasked || launcher.rank != 0 || !notify || 2 * mine * launcher.local_size > all) return;
+  notify(fmt::format("warning: mpirun has bound each rank to {} of {} CPUs; give it --bind-to none", mine, all));
+}
+
 class MpiWorld final : public World {
  public:
   MpiWorld(const Launcher& launcher, const WorldOptions& options, const std::string& gpu)
@@ -63,7 +80,7 @@ class MpiWorld final : public World {
     Group group{ranks_like(rank(), colors, colors), 0, ++last_channel_};
     std::ranges::stable_sort(group.members, {}, [&](int member) { return std::stoi(keys[member]); });
     group.rank = place_of(rank(), group.members);
-    return (on_gpu ? make_nccl_communicator : make_mpi_communicator)(transport_, std::move(group));
+    return (on_gpu ? make_nccl_communicator : make_mpi_communicator)(transport_, group);
   }
 
  private:
@@ -118,6 +135,7 @@ std::unique_ptr<World> join_world(const WorldOptions& options) {
   const std::optional<Launcher> launcher = find_launcher();
   if (!launcher || launcher->size == 1) return make_lone_world();
   if (!(options.timeout_seconds > 0)) refuse("the ranks' timeout is {} s; give one above 0", options.timeout_seconds);
+  warn_of_idle_cpus(*launcher, options.notify);
   return std::make_unique<MpiWorld>(*launcher, options, options.use_gpu ? choose_gpu(launcher->local_rank) : "");
 }
 
