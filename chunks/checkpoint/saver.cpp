@@ -54,6 +54,10 @@ void CheckpointSaver::prepare(int64_t snapshot_bytes) {
   });
 }
 
+bool CheckpointSaver::is_preparing() const {
+  return memory_.valid() && memory_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+}
+
 void CheckpointSaver::save_in_background(const RankState& state, const RunRecord& record) {
   wait();
   prepare(snapshot_bytes(state));

@@ -37,6 +37,9 @@ class CheckpointSaver {
   void poll();
   void wait();
 
+  bool is_preparing() const;
+  bool is_writing() const { return writing_.valid(); }  // Until `poll` or `wait` has seen the end.
+
  private:
   std::string write(const RankState& state, const RunRecord& record) const;
   void report(const std::string& line) const;

@@ -114,6 +114,8 @@ void File::sync() {
   if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno("write", path_);
 }
 
+void File::drop_cached_pages() const { posix_fadvise(descriptor_, 0, 0, POSIX_FADV_DONTNEED); }
+
 bool File::try_lock() {
   // A file system with no locks gives other errors, and must not stop the work.
   return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;

@@ -37,6 +37,9 @@ class File {
   // Returns once all that was written is durable. Some file systems report a full disk only here.
   void sync();
 
+  // Only a hint: the next read comes from the disk, if the file was synced.
+  void drop_cached_pages() const;
+
   // False if someone else holds the lock. It ends with this object or the process, so it is never stale.
   bool try_lock();
 

@@ -1,9 +1,10 @@
 #include "optim/probe.h"
 #include "runtime/host.h"
 #include "runtime/parallel.h"
+#include "tools/bench/checkpoint_rates.h"
 #include "tools/bench/kernel_rates.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/flags.h"
+#include "tools/cli/run_flags.h"
 
 namespace spillway {
 namespace {
@@ -24,19 +25,27 @@ void bench_cpu_update(int64_t parameters, int threads) {
   row("bf16, no master, int8 moments", {DType::kBf16, DType::kBf16, false, Moments::kInt8}, widest_vector_unit());
 }
 
+void bench_checkpoint(Arguments arguments, const Notify& notify) {
+  Flags flags("bench checkpoint", "Measures saving and loading on the disk of --out, with random weights and data.");
+  RunOptions options;
+  add_run_flags(flags, options);
+  if (flags.parse(arguments)) fmt::print("{}", measure_checkpoints(options, notify));
+}
+
 }  // namespace
 
-void bench_command(Arguments arguments, const Notify& /*notify*/) {
+void bench_command(Arguments arguments, const Notify& notify) {
+  if (!arguments.empty() && arguments[0] == "checkpoint") return bench_checkpoint(arguments.subspan(1), notify);
   Flags flags("bench", "Measures one part alone. tools/bench/workloads.py measures whole steps.");
   std::optional<bool> kernels;
   int64_t parameters = int64_t{1} << 28;
   int threads = Topology().cpus();
   flags.choice<bool>("part", kernels, {{"cpu-update", false}, {"kernels", true}},
-                     "The CPU's AdamW, or the GPU's kernels at 7B shapes");
+                     "The CPU's AdamW, or the GPU's kernels at 7B shapes; see also `bench checkpoint --help`");
   flags.integer("--parameters", parameters, 1, int64_t{1} << 36, "For cpu-update; each takes 16 bytes (2^28)");
   flags.integer("--threads", threads, 1, 4096, "For cpu-update (all that are allowed)");
   if (!flags.parse(arguments)) return;
-  if (!kernels) refuse("say what to measure: `spillway bench cpu-update` or `spillway bench kernels`");
+  if (!kernels) refuse("say what to measure: `spillway bench cpu-update`, `kernels` or `checkpoint`");
   if (*kernels) return fmt::print("{}", measure_kernels(*make_cuda_backend(false)));
   bench_cpu_update(parameters, threads);
 }

@@ -18,6 +18,7 @@ void trace_command(Arguments arguments, const Notify& notify);
 void doctor_command(Arguments arguments, const Notify& notify);
 void data_command(Arguments arguments, const Notify& notify);
 void export_command(Arguments arguments, const Notify& notify);
+void inspect_command(Arguments arguments, const Notify& notify);
 void bench_command(Arguments arguments, const Notify& notify);
 
 // Returns the exit status: 0 done, 2 refused before anything ran, 1 failed while running.

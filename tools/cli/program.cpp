@@ -24,7 +24,8 @@ constexpr std::array kCommands = {
     Command{"doctor", doctor_command, "Show what this machine has, and measure its rates"},
     Command{"data", data_command, "Preview and tokenize data"},
     Command{"export", export_command, "Turn a checkpoint into a Hugging Face folder"},
-    Command{"bench", bench_command, "Measure the CPU's optimizer and the GPU's kernels"},
+    Command{"inspect", inspect_command, "List and verify a model or checkpoints"},
+    Command{"bench", bench_command, "Measure the CPU's optimizer, the GPU's kernels, or checkpoints"},
 };
 
 void print_usage(std::FILE* to) {

@@ -34,10 +34,7 @@ void sync_metrics(const fs::path& path) {
 }
 
 SaverOptions saver_options(const Job& job, const Plan& plan, const RunFolder& run) {
-  const Budget budget = job.problem().budget;
-  const Footprint& used = plan.footprint;
-  const int64_t spare = std::min(budget.host - used.host, budget.together - used.host - used.device);
-  return {job.options().keep_last, job.options().no_background_save ? 0 : spare,
+  return {job.options().keep_last, job.options().no_background_save ? 0 : spare_host_bytes(job, plan),
           [model = job.model_folder(), metrics = run.metrics()](const fs::path& folder) {
             add_model_files(model, folder);
             sync_metrics(metrics);
@@ -63,6 +60,12 @@ int64_t expected_saves(const RunOptions& options, const Plan& plan, int64_t step
 }
 
 }  // namespace
+
+int64_t spare_host_bytes(const Job& job, const Plan& plan) {
+  const Budget budget = job.problem().budget;
+  const Footprint& used = plan.footprint;
+  return std::min(budget.host - used.host, budget.together - used.host - used.device);
+}
 
 int64_t run_checkpoint_bytes(const Job& job) {
   if (job.options().no_save) return 0;

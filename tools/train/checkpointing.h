@@ -13,6 +13,9 @@ constexpr const char* kModelFilesFolder = "model";
 // Whether the run saves without being stopped.
 inline bool saves_regularly(const RunOptions& options) { return !options.no_save && options.save_every != 0; }
 
+// What the plan leaves of the host's budget, and so all that a background save may take.
+int64_t spare_host_bytes(const Job& job, const Plan& plan);
+
 // Of one checkpoint of this run; 0 if it writes none.
 int64_t run_checkpoint_bytes(const Job& job);
 

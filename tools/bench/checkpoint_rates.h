@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "runtime/error.h"
+#include "tools/run_options.h"
+
+namespace spillway {
+
+// Saves and loads a run with random weights and data, in a folder within --out that is removed afterwards. Returns a
+// table of the disk's own rates, those of a checkpoint, and what a save costs training in time and memory.
+std::string measure_checkpoints(RunOptions options, const Notify& notify);
+
+}  // namespace spillway
