@@ -19,7 +19,8 @@ int64_t vocabulary_of(const Graph& graph) {
     if (!takes(Input::kIds) && !takes(Input::kLabels)) continue;
     for (const ValueId input : node.inputs) {
       if (input == kNoValue || graph.value(input).kind != Value::Kind::kWeight) continue;
-      vocabulary = std::min(vocabulary, graph.parameter_of(input).rows);
+      const Parameter& table = graph.parameter_of(input);
+      if (table.parts[0].shape.size() > 1) vocabulary = std::min(vocabulary, table.rows);  // A head may have a bias.
     }
   }
   return vocabulary;

@@ -39,6 +39,25 @@ struct NormGradients {
   Matrix partials;  // fp32. Row i gets the weight's gradient summed over runs i, i + rows, i + 2 * rows and so on.
 };
 
+enum class Gelu : uint8_t { kErf, kTanh };
+
+// Which elements are zeroed is a function of the key, the token and the column. Rows cycle through `tokens` tokens, one
+// cycle a head.
+struct Dropout {
+  float rate = 0;  // Below 1.
+  RandomKey key;
+  int64_t first_token = 0;
+  int64_t tokens = 1;
+
+  SPILLWAY_INLINE RandomKey row_key(int64_t row) const {
+    return key.with(first_token + row % tokens).with(row / tokens);
+  }
+
+  SPILLWAY_INLINE float factor(RandomKey row, int64_t column) const {
+    return row.bits(static_cast<uint32_t>(column)) < static_cast<uint32_t>(rate * 0x1p32F) ? 0 : 1 / (1 - rate);
+  }
+};
+
 constexpr int kMostRopePairs = 256;
 
 // Rotates, in each head, element i with element i + pairs, by position * frequencies[i].
@@ -54,8 +73,9 @@ struct CausalBand {
   int64_t queries = 0;
   int64_t first_query = 0;  // Counted from the block's first key.
   int64_t window = 0;
+  int64_t all_keys = 0;  // If not 0, every query sees this many, later ones too.
 
-  SPILLWAY_INLINE int64_t end(int64_t row) const { return first_query + row % queries + 1; }
+  SPILLWAY_INLINE int64_t end(int64_t row) const { return all_keys > 0 ? all_keys : first_query + row % queries + 1; }
   SPILLWAY_INLINE int64_t begin(int64_t row) const { return window > 0 && end(row) > window ? end(row) - window : 0; }
 };
 
@@ -63,14 +83,15 @@ struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;
   int head_size = 0;
-  int window = 0;  // The keys that a query sees, itself included; 0 is all.
+  int window = 0;      // The keys that a query sees, itself included; 0 is all.
+  bool causal = true;  // Otherwise a query sees its whole row.
 
   int64_t query_width() const { return int64_t{heads} * head_size; }
   int64_t key_width() const { return int64_t{kv_heads} * head_size; }
   int64_t qkv_width() const { return query_width() + 2 * key_width(); }
 };
 
-// Causal attention over some whole rows of a micro-batch. The matrices start at the first of these rows.
+// Attention over some whole rows of a micro-batch. The matrices start at the first of these rows.
 struct AttentionPiece {
   AttentionShape shape;
   std::span<const int32_t> row_starts;  // In host memory, with the end of the last row; the first need not be 0.
@@ -83,6 +104,7 @@ struct AttentionPiece {
   Matrix out_gradient;
   Matrix qkv_gradient;
   std::span<std::byte> workspace;
+  Dropout dropout;  // Of the probabilities. Fused kernels are not given a piece that has any.
 };
 
 constexpr int kMostRowsAPiece = 64;
@@ -150,6 +172,16 @@ class Kernels {
   virtual void rotate(Matrix heads, const Rotation& rotation) = 0;
   virtual void swiglu(Matrix gate_up, Matrix out) = 0;
   virtual void swiglu_backward(Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient) = 0;
+
+  // Over whole rows, which are centred first.
+  virtual void layer_norm(const Norm& norm, Matrix bias, Matrix out) = 0;
+  virtual void layer_norm_backward(const Norm& norm, const NormGradients& gradients) = 0;
+  virtual void gelu(Gelu kind, Matrix x, Matrix out) = 0;
+  virtual void gelu_backward(Gelu kind, Matrix x, Matrix out_gradient, Matrix x_gradient) = 0;
+  // out = dropped x + the optional addend. It may be x itself.
+  virtual void dropout(Matrix x, const Dropout& dropout, Matrix addend, Matrix out) = 0;
+  // Row i of the sink gets the sum over the micro-batch's rows of their token i.
+  virtual void sum_by_position(Matrix x, const RowStarts& rows, const GradientSink& sink) = 0;
 
   virtual void route(const Routing& routing) = 0;
   // A stable sort of the slots by expert: each slot's place, and each expert's count.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -12,6 +13,7 @@ constexpr int32_t kIgnoredLabel = -100;
 struct Row {
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;
+  std::shared_ptr<const void> storage;  // Of a row that was made for one batch, as a masked one is.
 };
 
 // Rows packed into at most the sequence length. They never see each other, and each starts at position 0.

@@ -30,6 +30,7 @@ struct Layout {
   int head_size = 0;
   int window = 0;
   DType type = DType::kBf16;
+  bool causal = true;
 
   auto operator<=>(const Layout&) const = default;
   bool packed() const { return packed_tokens > 0; }
@@ -45,7 +46,8 @@ Layout layout_of(const AttentionPiece& piece) {
                 shape.kv_heads,
                 shape.head_size,
                 window,
-                piece.qkv.type};
+                piece.qkv.type,
+                shape.causal};
   if (piece.qkv.rows != layout.rows * piece.longest_row || piece.longest_row % 128 != 0) {
     layout.rows = layout.rows <= kMostRowsAPiece / 4 ? kMostRowsAPiece / 4 : kMostRowsAPiece;
     layout.length = round_up(piece.longest_row, 128);
@@ -94,7 +96,7 @@ class GraphBuilder {
  private:
   template <class Attributes>
   void configure(Attributes& attributes) {
-    attributes.set_attn_scale(1 / std::sqrt(static_cast<float>(layout_.head_size))).set_causal_mask(true);
+    attributes.set_attn_scale(1 / std::sqrt(static_cast<float>(layout_.head_size))).set_causal_mask(layout_.causal);
     if (layout_.window > 0) attributes.set_diagonal_band_left_bound(layout_.window);
     if (!layout_.packed()) return;
     attributes.set_padding_mask(true)

@@ -32,6 +32,12 @@ class CudaKernels final : public Kernels {
   void rotate(Matrix heads, const Rotation& rotation) override;
   void swiglu(Matrix gate_up, Matrix out) override;
   void swiglu_backward(Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient) override;
+  void layer_norm(const Norm& norm, Matrix bias, Matrix out) override;
+  void layer_norm_backward(const Norm& norm, const NormGradients& gradients) override;
+  void gelu(Gelu kind, Matrix x, Matrix out) override;
+  void gelu_backward(Gelu kind, Matrix x, Matrix out_gradient, Matrix x_gradient) override;
+  void dropout(Matrix x, const Dropout& dropout, Matrix addend, Matrix out) override;
+  void sum_by_position(Matrix x, const RowStarts& rows, const GradientSink& sink) override;
   void route(const Routing& routing) override;
   void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, std::span<int32_t> counts) override;
   void balance_losses(const Routing& routing, const RowStarts& rows, float* losses) override;

@@ -28,16 +28,20 @@ int64_t fused_workspace(const AttentionShape& shape, DType type, const Extent& e
 // Forward: qkv, row starts -> out, statistics. Backward: those four, out_gradient -> qkv gradient.
 class Attention final : public Op {
  public:
-  Attention(const AttentionShape& shape, DType type, bool backward) : shape_(shape), type_(type), backward_(backward) {}
+  Attention(const AttentionShape& shape, const DropoutSite& dropout, DType type, bool backward)
+      : shape_(shape), dropout_(dropout), type_(type), backward_(backward) {}
   std::string_view name() const override { return backward_ ? "attention gradient" : "attention"; }
 
   Cost cost(const TaskShape& task) const override {
     const auto row = static_cast<double>(task.extent.longest_row);
     const double reach = shape_.window > 0 ? std::min<double>(shape_.window, row) : row;
-    const double keys_a_query = reach * (1 - reach / (2 * row));
+    const double keys_a_query = shape_.causal ? reach * (1 - reach / (2 * row)) : row;
     const double products = backward_ ? 5 : 2;
-    return {.attention_flops =
-                2 * products * keys_a_query * static_cast<double>(task.extent.tokens * shape_.query_width())};
+    // Dropout needs the plain kernels, whose scores pass through memory several times.
+    const double bytes_a_score = dropout_.rate() > 0 ? 10 * products : 0;
+    return {
+        .attention_flops = 2 * products * keys_a_query * static_cast<double>(task.extent.tokens * shape_.query_width()),
+        .bytes = bytes_a_score * keys_a_query * static_cast<double>(task.extent.tokens * shape_.heads)};
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
@@ -66,16 +70,18 @@ class Attention final : public Op {
                                  rows(3),
                                  backward_ ? rows(4) : Matrix{},
                                  backward_ ? rows(5) : Matrix{},
-                                 launch.workspace};
-      if (!backward_ && !launch.kernels.fused_attention(piece)) plain_attention(launch.kernels, piece);
-      if (backward_ && !launch.kernels.fused_attention_backward(piece)) plain_attention_backward(launch.kernels, piece);
+                                 launch.workspace,
+                                 dropout_.in(launch.batch, starts[first])};
+      const bool fused = piece.dropout.rate == 0 && (backward_ ? launch.kernels.fused_attention_backward(piece)
+                                                               : launch.kernels.fused_attention(piece));
+      if (!fused) (backward_ ? plain_attention_backward : plain_attention)(launch.kernels, piece);
     }
   }
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);
     backward.add_node(
-        {std::make_shared<Attention>(shape_, type_, true),
+        {std::make_shared<Attention>(shape_, dropout_, type_, true),
          {node.inputs[0], node.inputs[1], node.outputs[0], node.outputs[1], backward.take(node.outputs[0])},
          {gradient}});
     backward.give(node.inputs[0], gradient);
@@ -83,20 +89,21 @@ class Attention final : public Op {
 
  private:
   AttentionShape shape_;
+  DropoutSite dropout_;
   DType type_;
   bool backward_;
 };
 
 }  // namespace
 
-ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape) {
+ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const DropoutSite& dropout) {
   if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || graph.value(qkv).cols != shape.qkv_width()) {
     fail("{} columns do not make {} query heads and {} key and value heads of size {}", graph.value(qkv).cols,
          shape.heads, shape.kv_heads, shape.head_size);
   }
   const ValueId out = graph.activation("attention", shape.query_width(), graph.value(qkv).sharding);
   const ValueId statistics = graph.add_value({.name = graph.value(out).name + " statistics", .cols = shape.heads});
-  graph.add_node({std::make_shared<Attention>(shape, graph.type(), false),
+  graph.add_node({std::make_shared<Attention>(shape, dropout, graph.type(), false),
                   {qkv, graph.input(Input::kRowStarts)},
                   {out, statistics}});
   return out;

@@ -14,10 +14,11 @@ struct Head {
   DType gradient_type = DType::kFp32;
   bool input_gradient = false;
   bool weight_gradient = false;
+  bool bias_gradient = false;
 };
 
-// x, weight, labels -> losses, x_gradient, weight gradient. The gradients are made while a slice's logits exist, so the
-// derivative is this op again with more outputs.
+// x, weight, labels, bias -> losses, x_gradient, weight gradient, bias gradient. The gradients are made while a slice's
+// logits exist, so the derivative is this op again with more outputs.
 class HeadLoss final : public Op {
  public:
   explicit HeadLoss(const Head& head) : head_(head) {}
@@ -34,6 +35,7 @@ class HeadLoss final : public Op {
 
   int64_t workspace_bytes(const TaskShape& task) const override {
     return Workspace::bytes_for(head_.type, slice(task.extent), padded_vocabulary()) +
+           (head_.bias_gradient ? partials_workspace(slice(task.extent), head_.vocabulary) : 0) +
            (sums(task) > 0 ? product_into_workspace(head_.gradient_type, head_.vocabulary, head_.hidden) : 0);
   }
 
@@ -45,16 +47,22 @@ class HeadLoss final : public Op {
       const int64_t count = std::min(buffer.rows, launch[0].rows - first);
       const Matrix x = launch[0].row_range(first, count);
       const Matrix logits = buffer.row_range(0, count).columns(0, head_.vocabulary);
-      launch.kernels.multiply({.a = x, .b = weight, .out = logits, .transpose_b = true});
+      launch.kernels.multiply({.a = x, .b = weight, .out = logits, .transpose_b = true, .bias = launch[3]});
       launch.kernels.cross_entropy(logits, launch.data<int32_t>(2) + first, launch.batch.gradient_scale,
-                                   launch.data<float>(3) + first);
+                                   launch.data<float>(4) + first);
       if (head_.input_gradient) {
-        launch.kernels.multiply({.a = logits, .b = weight, .out = launch[4].row_range(first, count)});
+        launch.kernels.multiply({.a = logits, .b = weight, .out = launch[5].row_range(first, count)});
       }
       if (head_.weight_gradient) {
-        const GradientSink sink = launch.sink(5);
+        const GradientSink sink = launch.sink(6);
         product_into(launch.kernels, logits, x, {sink.values, sink.accumulate || first > 0, sink.key.with(first)},
                      workspace);
+      }
+      if (head_.bias_gradient) {
+        const GradientSink sink = launch.sink(7);
+        const Matrix partials = Workspace(workspace).take(DType::kFp32, partial_rows(count, logits.cols), logits.cols);
+        launch.kernels.partial_sums(logits, partials);
+        launch.kernels.sum_partials(partials, {sink.values, sink.accumulate || first > 0, sink.key.with(first)});
       }
     }
   }
@@ -63,10 +71,12 @@ class HeadLoss final : public Op {
     Head head = head_;
     head.input_gradient = backward.wants(node.inputs[0]);
     head.weight_gradient = backward.wants(node.inputs[1]);
+    head.bias_gradient = backward.wants(node.inputs[3]);
     const ValueId x_gradient = backward.gradient_like(node.inputs[0]);
     backward.add_node({std::make_shared<HeadLoss>(head),
                        node.inputs,
-                       {node.outputs[0], x_gradient, backward.gradient_like(node.inputs[1])}});
+                       {node.outputs[0], x_gradient, backward.gradient_like(node.inputs[1]),
+                        backward.gradient_like(node.inputs[3])}});
     backward.give(node.inputs[0], x_gradient);
   }
 
@@ -89,11 +99,11 @@ class HeadLoss final : public Op {
 
 }  // namespace
 
-void head_loss(Graph& graph, ValueId x, ValueId weight) {
+void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) {
   const Parameter& parameter = graph.parameter_of(weight);
   product_sharding(graph.value(x).sharding, parameter.sharding);
   graph.add_node({std::make_shared<HeadLoss>(Head{parameter.rows, parameter.cols, graph.type(), graph.gradient_type()}),
-                  {x, weight, graph.input(Input::kLabels)},
+                  {x, weight, graph.input(Input::kLabels), bias},
                   {graph.losses()}});
 }
 

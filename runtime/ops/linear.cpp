@@ -17,7 +17,7 @@ Cost product_cost(const TaskShape& task, int64_t rows, int64_t cols) {
 // out_gradient, addend, weights... -> x_gradient
 class InputGradient final : public Op {
  public:
-  InputGradient(int64_t rows, int64_t cols) : rows_(rows), cols_(cols) {}
+  InputGradient(int64_t rows, int64_t cols, bool transposed) : rows_(rows), cols_(cols), transposed_(transposed) {}
   std::string_view name() const override { return "linear input gradient"; }
   Cost cost(const TaskShape& task) const override { return product_cost(task, rows_, cols_); }
 
@@ -25,18 +25,20 @@ class InputGradient final : public Op {
     const size_t last = launch.arguments.size() - 1;
     int64_t column = 0;
     for (size_t i = 2; i < last; column += launch[i++].rows) {
-      launch.kernels.multiply({.a = launch[0].columns(column, launch[i].rows),
+      launch.kernels.multiply({.a = transposed_ ? launch[0] : launch[0].columns(column, launch[i].rows),
                                .b = launch[i],
                                .out = launch[last],
+                               .transpose_b = transposed_,
                                .addend = column == 0 ? launch[1] : launch[last]});
     }
   }
 
  private:
   int64_t rows_, cols_;
+  bool transposed_;
 };
 
-// out_gradient, x -> weight gradient
+// out_gradient, x -> weight gradient. For a transposed weight the two change places.
 class WeightGradient final : public Op {
  public:
   WeightGradient(int64_t column, const Parameter& weight, DType type)
@@ -86,14 +88,22 @@ class BiasGradient final : public Op {
 // x, residual, weights..., biases... -> out
 class LinearOp final : public Op {
  public:
-  LinearOp(size_t weights, int64_t rows, int64_t cols)
-      : first_bias_(kFirstWeight + weights), rows_(rows), cols_(cols) {}
+  LinearOp(size_t weights, int64_t rows, int64_t cols, bool transposed)
+      : first_bias_(kFirstWeight + weights), rows_(rows), cols_(cols), transposed_(transposed) {}
   std::string_view name() const override { return "linear"; }
   Cost cost(const TaskShape& task) const override { return product_cost(task, rows_, cols_); }
 
   // One product for each run of columns that lies within one weight and one bias.
   void run(const Launch& launch) const override {
     const size_t last = launch.arguments.size() - 1;
+    if (transposed_) {
+      launch.kernels.multiply({.a = launch[0],
+                               .b = launch[kFirstWeight],
+                               .out = launch[last],
+                               .addend = launch[1],
+                               .bias = first_bias_ < last ? launch[first_bias_] : Matrix{}});
+      return;
+    }
     size_t next_weight = kFirstWeight;
     size_t next_bias = first_bias_;
     Matrix weight;
@@ -126,7 +136,7 @@ class LinearOp final : public Op {
       const ValueId gradient = backward.gradient_like(node.inputs[i]);
       if (gradient != kNoValue && i < first_bias_) {
         backward.add_node({std::make_shared<WeightGradient>(column, parameter, graph.gradient_type()),
-                           {out_gradient, x},
+                           {transposed_ ? x : out_gradient, transposed_ ? out_gradient : x},
                            {gradient}});
       } else if (gradient != kNoValue) {
         backward.add_node({std::make_shared<BiasGradient>(column, parameter.cols), {out_gradient}, {gradient}});
@@ -137,7 +147,7 @@ class LinearOp final : public Op {
       std::vector<ValueId> inputs = {out_gradient, backward.take(x)};
       for (size_t i = kFirstWeight; i < first_bias_; ++i) inputs.push_back(node.inputs[i]);
       const ValueId x_gradient = backward.gradient_like(x);
-      backward.add_node({std::make_shared<InputGradient>(rows_, cols_), inputs, {x_gradient}});
+      backward.add_node({std::make_shared<InputGradient>(rows_, cols_, transposed_), inputs, {x_gradient}});
       backward.give(x, x_gradient);
     }
     backward.give(node.inputs[1], out_gradient);
@@ -147,6 +157,7 @@ class LinearOp final : public Op {
   static constexpr size_t kFirstWeight = 2;
   size_t first_bias_;
   int64_t rows_, cols_;
+  bool transposed_;
 };
 
 }  // namespace
@@ -156,10 +167,11 @@ ValueId linear(Graph& graph, ValueId x, const Linear& linear) {
   std::vector<ValueId> inputs = {x, linear.residual};
   int64_t rows = 0;
   for (const ValueId weight : linear.weights) {
-    if (graph.value(weight).cols != cols) {
-      fail("{} is {} wide, but its input is {}", graph.value(weight).name, graph.value(weight).cols, cols);
+    const Parameter& parameter = graph.parameter_of(weight);
+    if (const int64_t takes = linear.transposed ? parameter.rows : parameter.cols; takes != cols) {
+      fail("{} is {} wide, but its input is {}", graph.value(weight).name, takes, cols);
     }
-    rows += graph.parameter_of(weight).rows;
+    rows += linear.transposed ? parameter.cols : parameter.rows;
     inputs.push_back(weight);
   }
   int64_t bias_width = 0;
@@ -171,9 +183,13 @@ ValueId linear(Graph& graph, ValueId x, const Linear& linear) {
       (linear.residual != kNoValue && graph.value(linear.residual).cols != rows)) {
     fail("the bias or the residual of {} is not {} wide", linear.name, rows);
   }
-  const Sharding sharding = product_sharding(graph.value(x).sharding, graph.value(linear.weights.at(0)).sharding);
+  const Sharding stored = graph.value(linear.weights.at(0)).sharding;
+  const Sharding sharding = product_sharding(graph.value(x).sharding, linear.transposed ? transposed(stored) : stored);
   const ValueId out = graph.activation(linear.name, rows, sharding);
-  graph.add_node({std::make_shared<LinearOp>(linear.weights.size(), rows, cols), inputs, {out}, linear.dropped_at});
+  graph.add_node({std::make_shared<LinearOp>(linear.weights.size(), rows, cols, linear.transposed),
+                  inputs,
+                  {out},
+                  linear.dropped_at});
   return out;
 }
 

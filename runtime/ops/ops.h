@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/graph.h"
+#include "runtime/ops/dropout.h"
 
 namespace spillway::ops {
 
@@ -25,15 +26,21 @@ struct Linear {
   std::vector<ValueId> biases;   // None, or as wide together as the weights are high.
   ValueId residual = kNoValue;   // Added to the result.
   Recompute dropped_at = Recompute::kAll;
+  bool transposed = false;  // There is one weight, and it is stored inputs x outputs.
 };
+
+inline Sharding transposed(Sharding sharding) {
+  if (sharding == Sharding::kRows) return Sharding::kColumns;
+  return sharding == Sharding::kColumns ? Sharding::kRows : sharding;
+}
 
 ValueId linear(Graph& graph, ValueId x, const Linear& linear);
 
 // Rotates queries and keys in place, so `qkv` must be the result of the node just before.
 ValueId rope(Graph& graph, ValueId qkv, const AttentionShape& shape, std::vector<float> frequencies, float scale);
 
-// Causal attention within each row.
-ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape);
+// Attention within each row.
+ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const DropoutSite& dropout = {});
 
 // silu(gate) * up, where the two stand side by side.
 ValueId swiglu(Graph& graph, ValueId gate_up);
@@ -42,6 +49,6 @@ ValueId add(Graph& graph, ValueId a, ValueId b);
 std::shared_ptr<const Op> add_op();
 
 // The output head and each token's cross-entropy, in slices of tokens so that all logits never exist at once.
-void head_loss(Graph& graph, ValueId x, ValueId weight);
+void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias = kNoValue);
 
 }  // namespace spillway::ops

@@ -14,23 +14,33 @@ int64_t score_stride(int64_t keys) { return round_up(keys, 8); }
 // One block of one row's queries, for one query head of each key head.
 class Block {
  public:
-  Block(Kernels& kernels, const AttentionPiece& piece, int64_t row_start, int64_t first_query, int64_t queries,
+  Block(Kernels& kernels, const AttentionPiece& piece, int64_t row_start, int64_t length, int64_t first_query,
         int member, Workspace workspace)
       : kernels_(kernels),
         shape_(piece.shape),
         query_row_(row_start + first_query),
-        queries_(queries),
-        member_(member) {
+        queries_(std::min(kQueriesABlock, length - first_query)),
+        member_(member),
+        dropout_{piece.dropout.rate, piece.dropout.key.with(member), piece.dropout.first_token + query_row_, queries_} {
     first_key_ = shape_.window > 0 ? std::max<int64_t>(0, first_query - shape_.window + 1) : 0;
-    keys_ = first_query + queries - first_key_;
+    keys_ = (shape_.causal ? first_query + queries_ : length) - first_key_;
+    band_ = {queries_, first_query - first_key_, shape_.window, shape_.causal ? 0 : keys_};
     const Matrix keys = piece.qkv.row_range(row_start + first_key_, keys_);
     q = query_heads(piece.qkv);
     k = keys.columns(shape_.query_width(), shape_.head_size);
     v = keys.columns(shape_.query_width() + shape_.key_width(), shape_.head_size);
-    scores = workspace.take(DType::kFp32, shape_.kv_heads * queries, score_stride(keys_)).columns(0, keys_);
+    scores = workspace.take(DType::kFp32, shape_.kv_heads * queries_, score_stride(keys_)).columns(0, keys_);
     probabilities = workspace.take(q.type, scores.rows, scores.stride).columns(0, keys_);
     against_keys(q, k, scale());
-    kernels.softmax(scores, {queries, first_query - first_key_, shape_.window}, probabilities);
+    softmax();
+  }
+
+  void softmax() const { kernels_.softmax(scores, band_, probabilities); }
+
+  // Says whether there is any dropout.
+  bool drop(Matrix by_score) const {
+    if (dropout_.rate > 0) kernels_.dropout(by_score, dropout_, {}, by_score);
+    return dropout_.rate > 0;
   }
 
   float scale() const { return 1 / std::sqrt(static_cast<float>(shape_.head_size)); }
@@ -89,6 +99,8 @@ class Block {
   AttentionShape shape_;
   int64_t query_row_, queries_, first_key_, keys_;
   int member_;
+  Dropout dropout_;
+  CausalBand band_;
 };
 
 template <class Body>
@@ -103,7 +115,7 @@ void for_each_block(Kernels& kernels, const AttentionPiece& piece, int64_t start
                     const Body& body) {
   for (int64_t first = 0; first < length; first += kQueriesABlock) {
     for (int member = 0; member < piece.shape.heads / piece.shape.kv_heads; ++member) {
-      body(Block(kernels, piece, start, first, std::min(kQueriesABlock, length - first), member, workspace));
+      body(Block(kernels, piece, start, length, first, member, workspace));
     }
   }
 }
@@ -119,8 +131,10 @@ int64_t plain_attention_workspace(const AttentionShape& shape, DType type, int64
 
 void plain_attention(Kernels& kernels, const AttentionPiece& piece) {
   for_each_row(piece, [&](int64_t start, int64_t length) {
-    for_each_block(kernels, piece, start, length, Workspace(piece.workspace),
-                   [&](const Block& block) { block.mix_keys(block.v, block.query_heads(piece.out), 1); });
+    for_each_block(kernels, piece, start, length, Workspace(piece.workspace), [&](const Block& block) {
+      block.drop(block.probabilities);
+      block.mix_keys(block.v, block.query_heads(piece.out), 1);
+    });
   });
 }
 
@@ -132,8 +146,11 @@ void plain_attention_backward(Kernels& kernels, const AttentionPiece& piece) {
     kernels.fill(sums.data, sums.bytes(), 0);
     for_each_block(kernels, piece, start, length, workspace, [&](const Block& block) {
       const Matrix out_gradient = block.query_heads(piece.out_gradient);
+      const bool dropped = block.drop(block.probabilities);
       block.mix_queries(out_gradient, sums.columns(key_width, key_width), 1);
+      if (dropped) block.softmax();  // Its derivative needs all the probabilities.
       block.against_keys(out_gradient, block.v, 1);
+      block.drop(block.scores);
       kernels.softmax_backward(block.scores, block.probabilities);
       block.mix_keys(block.k, block.query_heads(piece.qkv_gradient), block.scale());
       block.mix_queries(block.q, sums, block.scale());

@@ -1,0 +1,52 @@
+#include "runtime/ops/dropout.h"
+
+#include "runtime/autodiff.h"
+#include "runtime/error.h"
+
+namespace spillway::ops {
+namespace {
+
+// x, addend -> out. It is its own derivative.
+class DropoutOp final : public Op {
+ public:
+  explicit DropoutOp(const DropoutSite& site) : site_(site) {}
+  std::string_view name() const override { return "dropout"; }
+  void run(const Launch& launch) const override {
+    launch.kernels.dropout(launch[0], site_.in(launch.batch), launch[1], launch[2]);
+  }
+
+  void backward(Backward& backward, const Node& node) const override {
+    const ValueId x = node.inputs[0];
+    const ValueId out_gradient = backward.take(node.outputs[0]);
+    if (backward.wants(x)) {
+      const ValueId gradient = backward.gradient_like(x);
+      backward.add_node({node.op, {out_gradient, backward.take(x)}, {gradient}});
+      backward.give(x, gradient);
+    }
+    backward.give(node.inputs[1], out_gradient);
+  }
+
+ private:
+  DropoutSite site_;
+};
+
+}  // namespace
+
+DropoutSite::DropoutSite(std::string_view name, float rate) : rate_(rate) {
+  if (!(rate >= 0 && rate < 1)) fail("the dropout rate of {} is {}, but must be at least 0 and below 1", name, rate);
+  for (const char letter : name) identity_ = identity_.with(static_cast<unsigned char>(letter));
+}
+
+Dropout DropoutSite::in(const MicroBatch& batch, int64_t first_token) const {
+  return {batch.training ? rate_ : 0, batch.dropout_key.with(identity_.value), batch.first_token + first_token,
+          batch.tokens};
+}
+
+ValueId dropout(Graph& graph, ValueId x, const DropoutSite& site, ValueId residual) {
+  if (site.rate() == 0 && residual == kNoValue) return x;
+  const ValueId out = graph.activation("after dropout", graph.value(x).cols, graph.value(x).sharding);
+  graph.add_node({std::make_shared<DropoutOp>(site), {x, residual}, {out}});
+  return out;
+}
+
+}  // namespace spillway::ops
