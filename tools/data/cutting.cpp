@@ -29,7 +29,8 @@ TokenRecord part(TokenRecord record, size_t first, size_t most) {
   return record;
 }
 
-int64_t count_targets(const TokenRecord& record, const DataOptions& options) {
+int64_t count_targets(const TokenRecord& record, const DataOptions& options, const Masking* masking) {
+  if (masking != nullptr) return masking->targets({record.ids, record.labels});
   const auto labels = record.labels.subspan(options.causal && !record.labels.empty() ? 1 : 0);
   return std::ssize(labels) - std::ranges::count(labels, kIgnoredLabel);
 }
@@ -59,14 +60,14 @@ class Pass {
 
 }  // namespace
 
-DataStats cut_rows(const TokenFile& tokens, const DataOptions& options,
-                   const std::function<void(const Row&, int64_t targets)>& keep) {
+DataStats cut_rows(const TokenFile& tokens, const DataOptions& options, const Masking* masking,
+                   const std::function<void(const Row&, int64_t targets, bool is_piece)>& keep) {
   DataStats stats;
   Pass pass(tokens, options);
-  const auto offer = [&](const TokenRecord& row) {
-    const int64_t targets = count_targets(row, options);
+  const auto offer = [&](const TokenRecord& row, bool is_piece) {
+    const int64_t targets = count_targets(row, options, masking);
     if (targets > 0) {
-      keep({row.ids, row.labels}, targets);
+      keep({row.ids, row.labels}, targets, is_piece);
     } else if (stats.dropped_rows++ == 0) {
       stats.first_dropped_line = row.line;
     }
@@ -81,19 +82,20 @@ DataStats cut_rows(const TokenFile& tokens, const DataOptions& options,
       ++stats.split_rows;
       // A row's first token is not a target, so it is also the last of the row before, where it is one.
       const size_t overlap = options.causal ? 1 : 0;
-      for (size_t first = 0; first + overlap < length; first += seq_len - overlap) {
-        const TokenRecord row = part(record, first, seq_len);
+      const size_t room = seq_len - (masking != nullptr ? masking->frame_size() : 0);
+      for (size_t first = 0; first + overlap < length; first += room - overlap) {
+        const TokenRecord row = part(record, first, room);
         pass.check(row);
-        offer(row);
+        offer(row, true);
       }
       return;
     }
     pass.check(record);
-    const bool kept = offer(part(record, 0, seq_len));
+    const bool kept = offer(part(record, 0, seq_len), false);
     if (length <= seq_len) return;
     if (stats.truncated_rows++ == 0) stats.first_truncated_line = record.line;
     stats.truncated_tokens += static_cast<int64_t>(length - seq_len);
-    stats.dropped_by_truncation += !kept && count_targets(record, options) > 0;
+    stats.dropped_by_truncation += !kept && count_targets(record, options, masking) > 0;
   });
   return stats;
 }

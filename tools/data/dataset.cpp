@@ -64,14 +64,19 @@ Dataset Dataset::open(const DataOptions& options, const Notify& notify) {
   dataset.options_ = options;
   dataset.storage_ = tokens.storage();
   data::Hash hash;
-  dataset.stats_ = data::cut_rows(tokens, options, [&](const Row& row, int64_t targets) {
-    if (std::ssize(dataset.entries_) == kMostRows) {
-      refuse("{} has more than {} rows; split it", options.file.string(), kMostRows);
-    }
-    dataset.entries_.push_back(
-        {row.ids.data(), row.labels.data(), static_cast<int32_t>(row.ids.size()), static_cast<int32_t>(targets)});
-    hash.add(row.ids.size()).add(data::bytes_of(row.ids)).add(data::bytes_of(row.labels));
-  });
+  if (!options.causal && data::shows_its_targets(tokens)) {
+    dataset.masking_ = std::make_shared<data::Masking>(data::Masking::of_tokenizer(options, notify));
+    hash.add(dataset.masking_->mask_id());
+  }
+  dataset.stats_ =
+      data::cut_rows(tokens, options, dataset.masking_.get(), [&](const Row& row, int64_t targets, bool is_piece) {
+        if (std::ssize(dataset.entries_) == kMostRows) {
+          refuse("{} has more than {} rows; split it", options.file.string(), kMostRows);
+        }
+        dataset.entries_.push_back({row.ids.data(), row.labels.data(), static_cast<int32_t>(row.ids.size()),
+                                    static_cast<int32_t>(targets), is_piece});
+        hash.add(row.ids.size()).add(data::bytes_of(row.ids)).add(data::bytes_of(row.labels));
+      });
   dataset.fingerprint_ = hash.value();
   dataset.arrange();
   report_losses(dataset.stats_, options, notify);
@@ -108,6 +113,7 @@ Dataset Dataset::hold_out(double share, uint64_t seed) {
   held.options_ = options_;
   held.options_.shuffle = false;
   held.storage_ = storage_;
+  held.masking_ = masking_;
   const uint64_t key = data::key_for(Draw::kHoldOut, seed);
   const data::Permutation order(rows, key);
   size_t kept = 0;
@@ -135,8 +141,8 @@ void Dataset::arrange() {
   lengths.reserve(entries_.size());
   stats_.tokens = stats_.targets = 0;
   for (const Entry& entry : entries_) {
-    lengths.push_back(entry.length);
-    stats_.tokens += entry.length;
+    lengths.push_back(masking_ && entry.is_piece ? masking_->framed_length(stored_row(entry)) : entry.length);
+    stats_.tokens += lengths.back();
     stats_.targets += entry.targets;
   }
   stats_.rows = std::ssize(entries_);
@@ -158,14 +164,20 @@ std::vector<Sequence> Dataset::batch(int64_t epoch, int64_t first, int64_t count
     const uint64_t index = options_.shuffle ? order(i) : i;
     Sequence& sequence = result.emplace_back();
     for (uint32_t j = packing_.starts[index]; j < packing_.starts[index + 1]; ++j) {
-      sequence.push_back(row(packing_.rows[j]));
+      sequence.push_back(row(packing_.rows[j], epoch));
     }
   }
   return result;
 }
 
-Row Dataset::row(int64_t index) const {
+Row Dataset::row(int64_t index, int64_t epoch) const {
   const Entry& entry = entries_.at(index);
+  if (!masking_) return stored_row(entry);
+  const uint64_t key = data::random_bits(data::key_for(Draw::kMasks, options_.seed), epoch);
+  return masking_->apply(stored_row(entry), entry.is_piece, data::random_bits(key, index));
+}
+
+Row Dataset::stored_row(const Entry& entry) {
   const size_t length = entry.length;
   return {{entry.ids, length}, {entry.labels, length}};
 }

@@ -12,6 +12,10 @@
 
 namespace spillway {
 
+namespace data {
+class Masking;
+}
+
 struct DataOptions {
   std::filesystem::path file;          // JSONL, a JSON array, plain text or a token file.
   std::filesystem::path model_folder;  // Holds the tokenizer. Rows of input_ids and token files need none.
@@ -61,8 +65,8 @@ class Dataset {
   // resumes from a step number. The views are valid while this dataset lives.
   std::vector<Sequence> batch(int64_t epoch, int64_t first, int64_t count) const;
 
-  // In file order, before packing: `index` is below stats().rows.
-  Row row(int64_t index) const;
+  // In file order, before packing: `index` is below stats().rows. Only the masks of a masked model vary by epoch.
+  Row row(int64_t index, int64_t epoch = 0) const;
 
   // Of the ids and labels trained on, in file order. How the file was saved does not change it.
   std::string fingerprint() const;
@@ -76,13 +80,16 @@ class Dataset {
     const int32_t* labels;
     int32_t length;
     int32_t targets;
+    bool is_piece = false;  // Of a long text.
   };
 
   Dataset() = default;
   void arrange();
+  static Row stored_row(const Entry& entry);
 
   DataOptions options_;
   std::shared_ptr<const void> storage_;
+  std::shared_ptr<const data::Masking> masking_;  // Null where rows are used as they are stored.
   std::vector<Entry> entries_;
   Packing packing_;
   DataStats stats_;

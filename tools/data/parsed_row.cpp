@@ -91,6 +91,11 @@ ParsedRow token_row(const json& row, const Place& place) {
       if (!is_target[i]) parsed.labels[i] = kIgnoredLabel;
     }
   }
+  if (has(row, "token_type_ids")) {
+    numbers(
+        row, "token_type_ids", "0, the only type that is trained; remove the key to train the row as one segment",
+        [](double value) { return value == 0; }, place);
+  }
   if (has(row, "attention_mask")) {  // Rows need no padding here, and it must not be trained on.
     const std::vector<int32_t> is_real = mask("attention_mask");
     size_t kept = 0;

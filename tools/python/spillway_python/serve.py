@@ -7,6 +7,7 @@ A request is a line "<name> <bytes>" and then that many bytes:
     rows      JSON [[line, row], ...]              -> int32s: line, is text, length, ids, labels; for each row
     block     text before, NUL, text, NUL, after   -> int32s: the ids of one block of a text file
     decode    JSON [ids, ends]                     -> the text up to each end, each followed by the byte 0xff
+    specials  nothing                              -> JSON: the mask token, the special tokens, a text's frame
     download  JSON, whether to fetch the weights   -> the model's folder
 
 A reply is a letter (A for the answer, N for a note before it, R for a refusal), a uint32 size, and that many bytes.
@@ -71,6 +72,8 @@ class Service:
             return array("i", tokenizer.encode_block(*payload.decode().split("\0"))).tobytes()
         if request == "decode":
             return b"".join(text.encode() + b"\xff" for text in tokenizer.decode_stretches(*json.loads(payload)))
+        if request == "specials":
+            return json.dumps(tokenizer.specials()).encode()
         return b""
 
     def rows(self, payload: bytes) -> bytes:

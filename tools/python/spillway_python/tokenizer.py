@@ -92,6 +92,11 @@ class Tokenizer:
             done = max(done, len(text))
         return texts
 
+    def specials(self) -> dict[str, Any]:
+        """What masking needs to know."""
+        ids = {"mask": self.hf.mask_token_id, "special": self.hf.all_special_ids, "start": self.start, "end": self.end}
+        return ids | {"size": len(self.hf)}
+
     def added_tokens(self) -> list[str]:
         return [token.content for token in self.hf.added_tokens_decoder.values() if token.content.strip()]
 
