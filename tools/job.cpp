@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "chunks/random_weights.h"
-#include "models/decoder.h"
 #include "models/hf/config.h"
 #include "models/hf/export.h"
 #include "models/hf/weights.h"
@@ -38,8 +37,9 @@ Job::Job(RunOptions options, Purpose purpose, Notify notify)
   options_.placement = policy_of(options_);
   options_.lr = options_.lr.value_or(options_.from_scratch ? 3e-4 : 2e-5);
   model_folder_ = resolve_model(options_.model, purpose == Purpose::kRun && !options_.from_scratch, notify_);
-  config_ = read_decoder_config(model_folder_);
+  config_ = read_model_config(model_folder_);
   options_.seq_len = options_.seq_len.value_or(std::min(kDefaultSequenceLength, config_.max_positions));
+  config_.check_sequence_length(*options_.seq_len);
   if (*options_.seq_len > config_.max_positions) {
     notify_(fmt::format("warning: --seq-len {} is longer than the {} positions in the model's config",
                         *options_.seq_len, config_.max_positions));
@@ -95,12 +95,12 @@ void Job::build_step() {
     refuse("--grad-dtype {} does not go with --precision {}; use fp32 or the working type",
            name_of(*options_.grad_dtype), name_of(*options_.precision));
   }
-  Graph graph = decoder_graph(config_, {.type = *options_.precision,
-                                        .gradient_type = *options_.grad_dtype,
-                                        .is_frozen = [globs = options_.freeze](const std::string& name) {
-                                          return std::ranges::any_of(
-                                              globs, [&](const auto& glob) { return matches(glob, name); });
-                                        }});
+  Graph graph =
+      config_.graph({.type = *options_.precision,
+                     .gradient_type = *options_.grad_dtype,
+                     .is_frozen = [globs = options_.freeze](const std::string& name) {
+                       return std::ranges::any_of(globs, [&](const auto& glob) { return matches(glob, name); });
+                     }});
   const std::vector<TensorInfo> tensors = graph.tensors();
   for (const std::string& glob : options_.freeze) {
     if (std::ranges::none_of(tensors, [&](const TensorInfo& tensor) { return matches(glob, tensor.name); })) {
@@ -144,8 +144,9 @@ Plan Job::plan() const {
 }
 
 DataOptions Job::data_options(const std::filesystem::path& file) const {
-  return {file,         model_folder_, config_.vocabulary, *options_.seq_len, !options_.no_pack, !options_.no_shuffle,
-          options_.seed};
+  return {
+      file,          model_folder_,     config_.vocabulary, *options_.seq_len, !options_.no_pack, !options_.no_shuffle,
+      options_.seed, !config_.masked_lm};
 }
 
 Dataset Job::open_data() const {

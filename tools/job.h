@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "models/decoder_config.h"
+#include "models/model_config.h"
 #include "optim/trainer.h"
 #include "placement/static_policy.h"
 #include "runtime/parallel.h"
@@ -22,7 +22,7 @@ class Job {
   // With the defaults for the device, the sequence length, the types, the learning rate and the policy filled in.
   const RunOptions& options() const { return options_; }
   const std::filesystem::path& model_folder() const { return model_folder_; }
-  const DecoderConfig& config() const { return config_; }
+  const ModelConfig& config() const { return config_; }
   const Machine& machine() const { return machine_; }
   const TrainingStep& step() const { return *step_; }
   Backend& backend() const { return *backend_; }  // Only for Purpose::kRun.
@@ -57,7 +57,7 @@ class Job {
   Notify notify_;
   ThreadLimit threads_;
   std::filesystem::path model_folder_;
-  DecoderConfig config_;
+  ModelConfig config_;
   std::unique_ptr<Backend> backend_;
   Machine machine_;
   Budget budget_;

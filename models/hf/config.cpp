@@ -1,5 +1,7 @@
 #include "models/hf/config.h"
 
+#include "models/decoder.h"
+#include "models/hf/classic_config.h"
 #include "models/hf/config_values.h"
 #include "models/hf/experts_config.h"
 #include "models/hf/family.h"
@@ -120,6 +122,17 @@ DecoderConfig read_decoder_config(const fs::path& folder) {
   decoder.rope_frequencies = rope_frequencies(rope, decoder.head_size);
   decoder.rope_scale = static_cast<float>(rope.scale);
   return decoder;
+}
+
+ModelConfig read_model_config(const fs::path& folder) {
+  const Json config = read_config_file(folder);
+  if (is_classic(config)) return read_classic_model(config);
+  const DecoderConfig decoder = read_decoder_config(folder);
+  return {.architecture = decoder_family_of(config).architecture,
+          .vocabulary = decoder.vocabulary,
+          .max_positions = decoder.max_positions,
+          .tied_embeddings = decoder.tied_embeddings,
+          .graph = [decoder](GraphOptions options) { return decoder_graph(decoder, std::move(options)); }};
 }
 
 }  // namespace spillway

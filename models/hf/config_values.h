@@ -34,9 +34,13 @@ inline int32_t read_padding_id(const Json& value, int64_t vocabulary) {
   return static_cast<int32_t>(id < 0 ? id + vocabulary : id);
 }
 
-// For a setting that transformers knows by two names. Where both are there, it goes by the alias.
+// For a size that transformers knows by two names.
 inline Json aliased(const Json& config, const char* name, const char* alias) {
-  return config[config[alias].exists() ? alias : name];
+  if (!config[alias].exists()) return config[name];
+  if (config[name].exists() && config[name].number() != config[alias].number()) {
+    config[alias].reject(std::string("it must equal ") + name + ", which is another name for it");
+  }
+  return config[alias];
 }
 
 inline void refuse_unsupported_storage(const Json& config) {

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "models/hf/classic_config.h"
 #include "models/hf/config.h"
 #include "models/hf/export.h"
 #include "models/hf/family.h"
@@ -35,6 +36,17 @@ void respell_rope(const Json& source, int64_t max_positions, nlohmann::json& con
   config["rope_scaling"] = scaling;
 }
 
+void respell_decoder(const Json& source, const DecoderConfig& decoder, nlohmann::json& config) {
+  // Some families and versions take a null here for a size.
+  if (config.contains("head_dim")) config["head_dim"] = decoder.head_size;
+  respell_rope(source, decoder.max_positions, config);
+  // Version 4 knows one name in each family for the number of experts, and version 5 both.
+  if (const Experts experts = decoder_family_of(source).experts; experts != Experts::kNone) {
+    config.erase(experts == Experts::kQwen ? "num_local_experts" : "num_experts");
+    config[experts == Experts::kQwen ? "num_experts" : "num_local_experts"] = decoder.experts.count;
+  }
+}
+
 }  // namespace
 
 DType configured_dtype(const std::filesystem::path& folder) {
@@ -48,19 +60,12 @@ DType configured_dtype(const std::filesystem::path& folder) {
 }
 
 std::string exported_config(const std::filesystem::path& source_folder, DType type) {
-  const DecoderConfig decoder = read_decoder_config(source_folder);
+  const ModelConfig model = read_model_config(source_folder);
   const Json source = read_config_file(source_folder);
   nlohmann::json config = source.value();
   config["dtype"] = config["torch_dtype"] = torch_name_of(type);
-  config["architectures"] = nlohmann::json::array({decoder_family_of(source).architecture});
-  // Some families and versions take a null here for a size.
-  if (config.contains("head_dim")) config["head_dim"] = decoder.head_size;
-  respell_rope(source, decoder.max_positions, config);
-  // Version 4 knows one name in each family for the number of experts, and version 5 both.
-  if (const Experts experts = decoder_family_of(source).experts; experts != Experts::kNone) {
-    config.erase(experts == Experts::kQwen ? "num_local_experts" : "num_experts");
-    config[experts == Experts::kQwen ? "num_experts" : "num_local_experts"] = decoder.experts.count;
-  }
+  config["architectures"] = nlohmann::json::array({model.architecture});
+  if (!is_classic(source)) respell_decoder(source, read_decoder_config(source_folder), config);
   // These point to the source: its place, and code that is neither run nor copied.
   config.erase("_name_or_path");
   config.erase("auto_map");

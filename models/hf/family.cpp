@@ -76,6 +76,7 @@ const DecoderFamily& decoder_family_of(const Json& config) {
     if (model_type.is_set() && model_type.text() == family.model_type) return family;
     known.push_back(family.model_type);
   }
+  known.insert(known.end(), {"gpt2", "bert"});
   model_type.reject(fmt::format("use a model of one of these types: {}", fmt::join(known, ", ")));
 }
 

@@ -25,10 +25,12 @@ void data_command(Arguments arguments, const Notify& notify) {
   if (!flags.parse(arguments)) return;
   if (model.empty() || options.file.empty()) refuse("--model and --data are needed");
   options.model_folder = resolve_model(model, false, notify);
-  const DecoderConfig config = read_decoder_config(options.model_folder);
+  const ModelConfig config = read_model_config(options.model_folder);
   options.vocabulary = config.vocabulary;
   options.seq_len = seq_len.value_or(std::min(kDefaultSequenceLength, config.max_positions));
+  config.check_sequence_length(options.seq_len);
   options.pack = !no_pack;
+  options.causal = !config.masked_lm;
   fmt::print("{}", preview_data(options, rows, notify));
   if (!out.empty()) write_token_file(options, out, notify);
 }
