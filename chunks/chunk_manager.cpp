@@ -23,7 +23,7 @@ int64_t window_elements(const ChunkLayout& layout) {
 // One field of a run of a parameter, within one slice, in host memory: at its home, or in the transfer area.
 class ChunkManager::Window {
  public:
-  // `offset` is in the chunk, and starts a block.
+  // `offset` is in the shard, and starts a block.
   Window(const ChunkManager& manager, Field field, int chunk, int slice, int64_t offset, int64_t count)
       : manager_(manager),
         field_(field),
@@ -146,10 +146,14 @@ ChunkManager::ChunkManager(Backend& backend, std::span<const Parameter> paramete
       pool_(backend, round_up(schedule.bytes_in(Space::kHost), kAlignment) + transfer_bytes(layout), notify),
       stream_(pool_.make_copy_stream()) {
   for (int index = 0; index < std::ssize(parameters); ++index) {
-    int64_t first = 0;
-    for (const TensorInfo& part : parameters[index].parts) {
-      parts_[part.name] = {index, first, element_count(part.shape)};
-      first += element_count(part.shape);
+    const Parameter& parameter = parameters[index];
+    for (const TensorInfo& part : parameter.parts) parts_[part.name] = {index, element_count(part.shape), {}};
+    const ParameterPlace& place = layout.places[index];
+    for (const Tile& tile : parameter.tiles) {
+      const int64_t first = tile.before_in_parameter(place.begin);
+      const int64_t count = tile.before_in_parameter(place.end) - first;
+      const TensorInfo& tensor = parameter.parts[tile.part];
+      if (place.primary && count > 0) parts_[tensor.name].pieces.push_back({&tensor, index, tile, first, count});
     }
   }
 }
@@ -165,8 +169,9 @@ std::byte* ChunkManager::home(BufferId buffer) const {
 // Calls body(window, first, count) for windows that cover [begin, end) of the parameter. `begin` starts a block.
 template <class Body>
 void ChunkManager::for_each_window(Field field, int parameter, int64_t begin, int64_t end, const Body& body) const {
-  const auto [index, start] = layout_.places[parameter];
+  const int index = layout_.places[parameter].chunk;
   const Chunk& chunk = layout_.chunks[index];
+  const int64_t start = layout_.places[parameter].offset - chunk.shard_start;
   const int64_t longest = window_elements(layout_);
   int slice = chunk.trainable ? chunk.first_slice : -1;
   while (begin < end) {
@@ -188,23 +193,23 @@ void ChunkManager::load(Field field, const TensorSource& source,
   const std::lock_guard lock(mutex_);
   for (int index = 0; index < std::ssize(parameters_); ++index) {
     const Parameter& parameter = parameters_[index];
-    std::vector<const std::string*> names;
-    for (const TensorInfo& part : parameter.parts) {
-      if (!wanted || wanted(part.name)) names.push_back(&part.name);
-    }
-    if (names.empty() || (field != Field::kWeight && !parameter.trainable)) continue;
-    const bool keeps_some = names.size() < parameter.parts.size();
-    for_each_window(field, index, 0, parameter.elements(), [&](const Window& window, int64_t first, int64_t count) {
+    const ParameterPlace& place = layout_.places[index];
+    std::vector<Tile> tiles = parameter.tiles;
+    const bool keeps_some =
+        std::erase_if(tiles, [&](const Tile& tile) { return wanted && !wanted(parameter.parts[tile.part].name); }) > 0;
+    if (place.chunk < 0 || tiles.empty() || (field != Field::kWeight && !parameter.trainable)) continue;
+    for_each_window(field, index, place.begin, place.end, [&](const Window& window, int64_t first, int64_t count) {
       if (keeps_some) window.transfer(Space::kHost);
       parallel_blocks(count, kElementsATask, [&](int64_t begin, int64_t end) {
         std::array<float, kElementsATask> storage;
         const std::span values(storage.data(), end - begin);
         if (keeps_some) window.decode(begin, values);
-        for (const std::string* name : names) {
-          const Part& part = parts_.at(*name);
-          const int64_t from = std::max(first + begin, part.first);
-          const int64_t to = std::min(first + end, part.first + part.count);
-          if (from < to) source.read(*name, from - part.first, values.subspan(from - first - begin, to - from));
+        for (const Tile& tile : tiles) {
+          tile.for_each_run(tile.before_in_parameter(first + begin), tile.before_in_parameter(first + end),
+                            [&](int64_t at, int64_t length) {
+                              source.read(parameter.parts[tile.part].name, tile.in_tensor(at),
+                                          values.subspan(tile.in_parameter(at) - first - begin, length));
+                            });
         }
         window.encode(begin, values);
       });
@@ -219,20 +224,63 @@ const ChunkManager::Part& ChunkManager::find(const std::string& name) const {
   return found->second;
 }
 
-void ChunkManager::read(Field field, const std::string& name, int64_t first, std::span<float> out) const {
+void ChunkManager::require(Field field, const std::string& name) const {
+  if (field == Field::kWeight) return;
+  if (!parameters_[find(name).parameter].trainable) refuse("{} is frozen, and has only a weight", name);
+  if (field != Field::kGradient && format_.moments == Moments::kNone) refuse("this optimizer keeps no moments");
+}
+
+std::vector<Piece> ChunkManager::pieces() const {
+  std::vector<Piece> all;
+  for (const Parameter& parameter : parameters_) {
+    for (const TensorInfo& part : parameter.parts) std::ranges::copy(find(part.name).pieces, std::back_inserter(all));
+  }
+  return all;
+}
+
+bool ChunkManager::read(Field field, const std::string& name, int64_t first, std::span<float> out) const {
   const Part& part = find(name);
   if (first < 0 || first + std::ssize(out) > part.count) {
     refuse("{} has {} elements, so {} cannot be read from element {}", name, part.count, out.size(), first);
   }
-  if (field != Field::kWeight && !parameters_[part.parameter].trainable)
-    refuse("{} is frozen, and has only a weight", name);
-  if (field != Field::kWeight && field != Field::kGradient && format_.moments == Moments::kNone) {
-    refuse("this optimizer keeps no moments");
+  require(field, name);
+  bool any = false;
+  for (const Piece& piece : part.pieces) {
+    const Tile& tile = piece.tile;
+    const int64_t begin = std::max(piece.first, tile.before_in_tensor(first));
+    const int64_t end = std::min(piece.first + piece.count, tile.before_in_tensor(first + std::ssize(out)));
+    if (begin >= end) continue;
+    any = true;
+    if (tile.cols == tile.tensor_cols) {
+      read(field, piece, begin - piece.first, out.subspan(tile.in_tensor(begin) - first, end - begin));
+      continue;
+    }
+    std::vector<float> values(end - begin);
+    read(field, piece, begin - piece.first, values);
+    tile.for_each_run(begin, end, [&](int64_t at, int64_t count) {
+      std::copy_n(&values[at - begin], count, &out[tile.in_tensor(at) - first]);
+    });
   }
-  const int64_t from = part.first + first;
+  return any;
+}
+
+void ChunkManager::read(Field field, const Piece& piece, int64_t first_in_piece, std::span<float> out) const {
+  require(field, piece.tensor->name);
+  const Tile& tile = piece.tile;
+  const int64_t begin = piece.first + first_in_piece;
+  const int64_t start = tile.in_parameter(begin);
+  if (tile.cols == tile.stride || out.empty()) return read_local(field, piece.parameter, start, out);
+  std::vector<float> rows(tile.in_parameter(begin + std::ssize(out) - 1) + 1 - start);
+  read_local(field, piece.parameter, start, rows);
+  tile.for_each_run(begin, begin + std::ssize(out), [&](int64_t at, int64_t count) {
+    std::copy_n(&rows[tile.in_parameter(at) - start], count, &out[at - begin]);
+  });
+}
+
+void ChunkManager::read_local(Field field, int parameter, int64_t from, std::span<float> out) const {
   const int64_t to = from + std::ssize(out);
   const std::lock_guard lock(mutex_);
-  for_each_window(field, part.parameter, from / kBlockElements * kBlockElements, to,
+  for_each_window(field, parameter, from / kBlockElements * kBlockElements, to,
                   [&](const Window& window, int64_t start, int64_t count) {
                     window.transfer(Space::kHost);
                     parallel_blocks(count, kElementsATask, [&](int64_t begin, int64_t end) {

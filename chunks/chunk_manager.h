@@ -13,6 +13,15 @@ namespace spillway {
 // What there is of a tensor. Frozen tensors have only a weight, and SGD has no moments.
 enum class Field : uint8_t { kWeight, kFirstMoment, kSecondMoment, kGradient };
 
+// A run of a box of one tensor, counted in the box.
+struct Piece {
+  const TensorInfo* tensor = nullptr;
+  int parameter = 0;
+  Tile tile;
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
 // Owns the device arena and the pinned pool, and reads and writes tensors by name wherever a schedule put their homes.
 // It must not be used while that schedule runs.
 class ChunkManager {
@@ -34,19 +43,26 @@ class ChunkManager {
 
   int64_t elements(const std::string& name) const { return find(name).count; }
 
-  // Weights come at the master's precision. Safe to call from several threads.
-  void read(Field field, const std::string& name, int64_t first, std::span<float> out) const;
+  // Weights come at the master's precision. With several ranks it fills only the elements whose primary copy is here,
+  // and says whether there were any. Safe to call from several threads.
+  bool read(Field field, const std::string& name, int64_t first, std::span<float> out) const;
+
+  // This rank's primary copies. Over all ranks they cover every tensor once.
+  std::vector<Piece> pieces() const;
+  void read(Field field, const Piece& piece, int64_t first_in_piece, std::span<float> out) const;
 
  private:
   struct Part {
     int parameter = 0;
-    int64_t first = 0;
     int64_t count = 0;
+    std::vector<Piece> pieces;
   };
 
   class Window;
 
   const Part& find(const std::string& name) const;
+  void require(Field field, const std::string& name) const;
+  void read_local(Field field, int parameter, int64_t from, std::span<float> out) const;
 
   template <class Body>
   void for_each_window(Field field, int parameter, int64_t begin, int64_t end, const Body& body) const;

@@ -13,11 +13,12 @@ namespace {
 
 ValueId self_attention(const Layers& layers, const DecoderConfig& config, int window, ValueId x) {
   Graph& graph = layers.graph;
-  const AttentionShape shape{config.heads, config.kv_heads, config.head_size, window};
+  const AttentionShape whole{config.heads, config.kv_heads, config.head_size, window};
+  const AttentionShape shape = layers.share_of(whole);
   const Layers attention = layers.within("self_attn");
   ValueId qkv =
       attention.widen(layers.rms_norm("input_layernorm", x, config.norm_epsilon),
-                      {{"q_proj", shape.query_width()}, {"k_proj", shape.key_width()}, {"v_proj", shape.key_width()}},
+                      {{"q_proj", whole.query_width()}, {"k_proj", whole.key_width()}, {"v_proj", whole.key_width()}},
                       config.qkv_bias, Recompute::kProjections);
   if (config.qk_norm) {
     const ValueId query_gain = attention.gain("q_norm", shape.head_size, Sharding::kShared);

@@ -1,5 +1,7 @@
 #include "models/layers.h"
 
+#include <utility>
+
 #include "runtime/ops/ops.h"
 
 namespace spillway {
@@ -23,6 +25,12 @@ ops::Linear declare_linear(const Layers& layers, int64_t inputs, const std::vect
 
 }  // namespace
 
+AttentionShape Layers::share_of(AttentionShape whole) const {
+  whole.kv_heads = static_cast<int>(graph.share(whole.kv_heads, "key and value heads"));
+  whole.heads = static_cast<int>(graph.share(whole.heads, "heads"));
+  return whole;
+}
+
 ValueId Layers::gain(const std::string& name, int64_t width, Sharding sharding) const {
   return graph.parameter({prefix + name + ".weight", {width}}, {.mean = 1}, sharding);
 }
@@ -32,16 +40,23 @@ ValueId Layers::rms_norm(const std::string& name, ValueId x, float epsilon) cons
 }
 
 ValueId Layers::widen(ValueId x, const std::vector<Projection>& projections, bool bias, Recompute dropped_at) const {
+  for (const Projection& projection : projections) graph.share(projection.width, "outputs of " + projection.name);
   ops::Linear linear = declare_linear(*this, graph.value(x).cols, projections, bias, Sharding::kRows);
   linear.dropped_at = dropped_at;
   return ops::linear(graph, graph.redistribute(x, Sharding::kShared), linear);
 }
 
 ValueId Layers::add_back(const std::string& name, ValueId x, bool bias, ValueId residual) const {
-  ops::Linear linear =
-      declare_linear(*this, graph.value(x).cols, {{name, graph.value(residual).cols}}, bias, Sharding::kColumns);
-  linear.residual = residual;
-  return graph.redistribute(ops::linear(graph, x, linear), Sharding::kReplicated);
+  ops::Linear linear = declare_linear(*this, graph.value(x).cols * graph.mesh().size(Group::kTensor),
+                                      {{name, graph.value(residual).cols}}, bias, Sharding::kColumns);
+  if (graph.mesh().size(Group::kTensor) == 1) {
+    linear.residual = residual;
+    return ops::linear(graph, x, linear);
+  }
+  // The bias and the residual count once, so they wait for the sum over the ranks.
+  const std::vector<ValueId> biases = std::exchange(linear.biases, {});
+  const ValueId sum = graph.redistribute(ops::linear(graph, x, linear), Sharding::kReplicated);
+  return ops::add(graph, biases.empty() ? sum : ops::add_bias(graph, sum, biases.front()), residual);
 }
 
 }  // namespace spillway

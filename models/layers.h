@@ -21,6 +21,9 @@ struct Layers {
 
   Layers within(const std::string& name) const { return {graph, prefix + name + ".", init_deviation}; }
 
+  // This tensor rank's heads.
+  AttentionShape share_of(AttentionShape whole) const;
+
   ValueId gain(const std::string& name, int64_t width, Sharding sharding = Sharding::kReplicated) const;
   ValueId rms_norm(const std::string& name, ValueId x, float epsilon) const;
 

@@ -21,12 +21,12 @@ BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_le
 class MicroBatchInputs {
  public:
   // Labels move one token back, unless the model is a masked one.
-  explicit MicroBatchInputs(const Extent& extent, bool masked_lm = false);
+  explicit MicroBatchInputs(const Extent& extent, bool masked_lm = false, int64_t token_multiple = 1);
 
-  // With no tokens it makes one that is no target, so that the micro-batch adds exactly zero.
+  // Rows of one token, which is no target and adds exactly zero, fill it up to a multiple that is not 0.
   void fill(std::span<const Sequence> sequences);
 
-  bool is_filler() const { return is_filler_; }
+  int64_t real_tokens() const { return real_tokens_; }
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(words_)); }
   int64_t tokens() const { return row_starts().back(); }
   std::span<const int32_t> row_starts() const;
@@ -35,10 +35,11 @@ class MicroBatchInputs {
   int32_t* array(Input input) { return words_.data() + static_cast<int>(input) * stride_; }
 
   int64_t stride_;
+  int64_t token_multiple_;
   std::vector<int32_t> words_;
   size_t label_shift_;
   size_t rows_ = 0;
-  bool is_filler_ = false;
+  int64_t real_tokens_ = 0;
 };
 
 }  // namespace spillway

@@ -42,19 +42,31 @@ void UpdateOp::run(const Launch& launch) const {
   }
 }
 
-int64_t PowerSumOp::workspace_bytes(const TaskShape& /*task*/) const { return kNormPartials * sizeof(double); }
+int64_t ChunkNormOp::workspace_bytes(const TaskShape& /*task*/) const { return kNormPartials * sizeof(double); }
 
-void PowerSumOp::run(const Launch& launch) const {
-  launch.kernels.power_sum(launch[0], p_, {reinterpret_cast<double*>(launch.workspace.data()), kNormPartials},
-                           launch.data<double>(1));
+void ChunkNormOp::run(const Launch& launch) const {
+  auto* share = launch.data<double>(1);
+  for (const int parameter : chunk_.parameters) {
+    const ParameterPlace& place = layout_.places[parameter];
+    if (place.primary && place.begin < place.end) {
+      launch.kernels.power_sum(
+          launch[0].columns(place.offset + place.begin - chunk_.shard_start, place.end - place.begin), p_,
+          {reinterpret_cast<double*>(launch.workspace.data()), kNormPartials}, share);
+    } else {
+      launch.kernels.fill(reinterpret_cast<std::byte*>(share), sizeof(double), 0);
+    }
+    ++share;
+  }
 }
 
-double PowerSumOp::norm(std::span<const double> shares) const {
+double join_shares(std::span<const double> shares, double p) {
   double total = 0;
-  with_power(p_, [&]<Power kPower>() {
+  with_power(p, [&]<Power kPower>() {
     for (const double share : shares) total = join<kPower>(total, share);
   });
-  return std::isinf(p_) ? total : std::pow(total, 1 / p_);
+  return total;
 }
+
+double norm_from_share(double share, double p) { return std::isinf(p) ? share : std::pow(share, 1 / p); }
 
 }  // namespace spillway

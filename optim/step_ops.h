@@ -1,6 +1,6 @@
 #pragma once
 
-// The optimizer's two ops.
+// The optimizer's ops.
 
 #include "chunks/layout.h"
 #include "optim/update_rule.h"
@@ -32,21 +32,35 @@ class UpdateOp final : public Op {
   const PendingUpdate& pending_;
 };
 
-// gradient -> its share of the p-norm, as one double. It always runs on the device, one parameter at a time, so neither
-// the placement nor the chunk size changes the order of the sum.
-class PowerSumOp final : public Op {
+// A shard's gradients -> each parameter's share of the p-norm, as doubles. It always runs on the device, one parameter
+// at a time, so no placement changes the order of the sum. A copy that is not the primary one has a share of 0.
+class ChunkNormOp final : public Op {
  public:
-  explicit PowerSumOp(double p) : p_(p) {}
+  ChunkNormOp(const ChunkLayout& layout, int chunk, double p) : layout_(layout), chunk_(layout.chunks[chunk]), p_(p) {}
 
   std::string_view name() const override { return "gradient norm"; }
   int64_t workspace_bytes(const TaskShape& task) const override;
   void run(const Launch& launch) const override;
 
-  // The norm, from all the shares. Not finite if any of them is not.
-  double norm(std::span<const double> shares) const;
+  int64_t shares() const { return chunk_.trainable ? std::ssize(chunk_.parameters) : 0; }
 
  private:
+  const ChunkLayout& layout_;
+  const Chunk& chunk_;
   double p_;
+};
+
+// Shares of a p-norm as one share, and that as the norm. Neither is finite if any share is not.
+double join_shares(std::span<const double> shares, double p);
+double norm_from_share(double share, double p);
+
+// term -> sum, of gradients
+class AccumulateOp final : public Op {
+ public:
+  std::string_view name() const override { return "accumulate"; }
+  void run(const Launch& launch) const override {
+    launch.kernels.accumulate(launch[0], launch[1], launch.sink(1).key, 0);
+  }
 };
 
 }  // namespace spillway

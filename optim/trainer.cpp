@@ -19,8 +19,8 @@ int64_t vocabulary_of(const Graph& graph) {
     if (!takes(Input::kIds) && !takes(Input::kLabels)) continue;
     for (const ValueId input : node.inputs) {
       if (input == kNoValue || graph.value(input).kind != Value::Kind::kWeight) continue;
-      const Parameter& table = graph.parameter_of(input);
-      if (table.parts[0].shape.size() > 1) vocabulary = std::min(vocabulary, table.rows);  // A head may have a bias.
+      const Shape& shape = graph.parameter_of(input).parts.front().shape;
+      if (shape.size() == 2) vocabulary = std::min(vocabulary, shape[0]);  // A head may have a bias.
     }
   }
   return vocabulary;
@@ -33,14 +33,18 @@ Trainer::Trainer(Backend& backend, TrainingStep& step, const Machine& machine, P
       machine_(machine),
       plan_(std::move(plan)),
       options_(std::move(options)),
+      lone_world_(make_lone_world()),
+      world_(options_.world != nullptr ? *options_.world : *lone_world_),
+      groups_(world_, step.graph().mesh(), plan_.schedule.program, backend.device().is_gpu),
       vocabulary_(vocabulary_of(step.graph())),
       chunks_(backend, step.graph().parameters(), step.layout(), plan_.schedule, step.format(), options_.notify),
       executor_(backend,
                 {chunks_.base(Space::kDevice), chunks_.base(Space::kHost), chunks_.pool().make_copy_stream(),
-                 chunks_.pool().make_copy_stream(), plan_.schedule.instructions.size()},
+                 chunks_.pool().make_copy_stream(), plan_.schedule.instructions.size(), groups_.communicators()},
                 options_.executor),
-      inputs_{MicroBatchInputs(plan_.schedule.program.extent, step.graph().masked_lm()),
-              MicroBatchInputs(plan_.schedule.program.extent, step.graph().masked_lm())} {
+      inputs_(2 * static_cast<size_t>(plan_.schedule.program.slots),
+              MicroBatchInputs(plan_.schedule.program.extent, step.graph().masked_lm(), step.token_multiple())),
+      batches_(plan_.schedule.program.slots) {
   if (step.format().weights == DType::kFp16) progress_.loss_scale = {.scale = options_.loss_scale, .dynamic = true};
 }
 
@@ -49,56 +53,91 @@ std::byte* Trainer::at_home(const Schedule& schedule, BufferId buffer) const {
 }
 
 void Trainer::prepare_update(double gradient_factor) {
-  step_.pending_update() = {update_coefficients(options_.optimizer, step_.format().moments, progress_.updates,
-                                                gradient_factor, progress_.updates_before_moments),
-                            step_key().with(kForUpdate)};
+  step_.pending_update() = {
+      update_coefficients(options_.optimizer, step_.format().moments, progress_.updates, gradient_factor, progress_.updates_before_moments),
+      step_key().with(kForUpdate)};
 }
 
-// Returns the summed loss.
-double Trainer::run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, float gradient_scale,
-                                  float token_scale) {
+// Returns this rank's part of the summed losses.
+Trainer::Totals Trainer::run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, MicroBatch common) {
   const Program& program = schedule.program;
+  const Mesh& mesh = step_.graph().mesh();
+  const auto replicas = static_cast<size_t>(mesh.size(Group::kData));
+  const auto replica = static_cast<size_t>(mesh.coordinate(Group::kData));
   const auto size = static_cast<size_t>(plan_.placement.micro_batch);
-  // The first section and the last both run, however short the step.
-  const int count = std::max(static_cast<int>(ceil_div(sequences.size(), size)), std::min(program.micro_batches, 2));
-  const auto fill = [&](int index) {
-    const size_t first = std::min(index * size, sequences.size());
-    if (index < count) inputs_[index % 2].fill(sequences.subspan(first, std::min(size, sequences.size() - first)));
+  const auto slots = static_cast<size_t>(program.slots);
+  // Every rank runs as many sections as the busiest, and the first and the last run however short the step.
+  const size_t count = std::max(ceil_div(ceil_div(sequences.size(), replicas), size * slots),
+                                std::min<size_t>(program.sections.size(), 2));
+  const size_t begin = sequences.size() * replica / replicas;
+  for (const Sequence& earlier : sequences.first(begin)) {
+    for (const Row& row : earlier) common.first_token += std::ssize(row.ids);
+  }
+  sequences = sequences.subspan(begin, sequences.size() * (replica + 1) / replicas - begin);
+
+  const auto fill = [&](size_t run) {
+    for (size_t index = run * slots; run < count && index < (run + 1) * slots; ++index) {
+      const size_t first = std::min(index * size, sequences.size());
+      inputs_[index % (2 * slots)].fill(sequences.subspan(first, std::min(size, sequences.size() - first)));
+    }
   };
   fill(0);
   times_.clear();
-  double loss = 0;
-  balance_sum_ = 0;
-  int64_t first_token = 0;
-  for (int index = 0; index < count; ++index) {
-    const MicroBatchInputs& inputs = inputs_[index % 2];
-    std::memcpy(at_home(schedule, step_.inputs()), inputs.bytes().data(), inputs.bytes().size());
-    const int section = program.sections.size() == 1 ? 0 : program.section_for(index, count);
+  Totals totals;
+  for (size_t run = 0; run < count; ++run) {
+    for (size_t slot = 0; slot < slots; ++slot) {
+      const MicroBatchInputs& inputs = inputs_[run % 2 * slots + slot];
+      std::memcpy(at_home(schedule, step_.inputs()) + slot * inputs.bytes().size(), inputs.bytes().data(),
+                  inputs.bytes().size());
+      MicroBatch& batch = batches_[slot] = common;
+      batch.extent = program.extent;
+      batch.tokens = inputs.tokens();
+      batch.filler_tokens = inputs.tokens() - inputs.real_tokens();
+      batch.row_starts = inputs.row_starts();
+      batch.key = step_key().with(kForMicroBatches).with((run * slots + slot) * replicas + replica);
+      common.first_token += inputs.real_tokens();
+    }
+    const int section =
+        program.sections.size() == 1 ? 0 : program.section_for(static_cast<int>(run), static_cast<int>(count));
     const Phases phases = std::exchange(update_pending_, false) ? kBothPhases : kPassPhase;
-    const MicroBatch batch{program.extent,
-                           inputs.tokens(),
-                           inputs.row_starts(),
-                           gradient_scale,
-                           step_key().with(kForMicroBatches).with(index),
-                           inputs.is_filler() ? 0 : token_scale,
-                           &schedule == &plan_.schedule,
-                           step_key().with(kForDropout),
-                           first_token};
-    executor_.run(schedule, section, phases, batch, [&fill, index] { fill(index + 1); });
+    executor_.run(schedule, section, phases, batches_, [&fill, run] { fill(run + 1); });
     if (options_.executor.timed) times_.push_back({section, phases, executor_.spans()});
-    const auto* losses = reinterpret_cast<const float*>(at_home(schedule, step_.losses()));
-    loss = std::accumulate(losses, losses + inputs.tokens(), loss);
-    if (inputs.is_filler()) continue;
-    const float* balance = losses + program.extent.tokens;
-    balance_sum_ = std::accumulate(balance, balance + step_.graph().balance_losses(), balance_sum_);
-    first_token += inputs.tokens();
+    if (mesh.coordinate(Group::kTensor) == 0) add_losses(schedule, section, totals);
   }
-  return loss;
+  return totals;
+}
+
+// Those that this stage has written.
+void Trainer::add_losses(const Schedule& schedule, int section, Totals& totals) const {
+  const Program& program = schedule.program;
+  for (int task = program.sections[section].begin; task < program.sections[section].end; ++task) {
+    for (const Operand& operand : program.tasks[task].operands) {
+      if (operand.buffer != step_.losses()) continue;
+      const auto* losses = reinterpret_cast<const float*>(at_home(schedule, operand.buffer) + operand.offset);
+      if (operand.rows == Operand::kRowAToken) {
+        totals.loss = std::accumulate(losses, losses + batches_[operand.slot].tokens, totals.loss);
+      } else {
+        totals.balance_loss += *losses;
+      }
+    }
+  }
+}
+
+// Adds up the losses and joins the norm's shares over the ranks, in rank order, so that all get the same bits.
+Trainer::Totals Trainer::over_ranks(const Totals& mine) const {
+  if (world_.size() == 1) return mine;
+  Totals totals;
+  for (const Totals& theirs : all_gather_value(world_, mine)) {
+    totals.loss += theirs.loss;
+    totals.balance_loss += theirs.balance_loss;
+    totals.norm_share = join_shares(std::array{totals.norm_share, theirs.norm_share}, step_.options().norm_type);
+  }
+  return totals;
 }
 
 StepResult Trainer::step(std::span<const Sequence> sequences) {
-  if (std::ssize(sequences) > step_.batch()) {
-    refuse("a step was planned for {} sequences, not {}", step_.batch(), sequences.size());
+  if (std::ssize(sequences) > step_.options().batch) {
+    refuse("a step was planned for {} sequences, not {}", step_.options().batch, sequences.size());
   }
   LossScale& scale = progress_.loss_scale;
   StepResult result{.learning_rate = options_.optimizer.learning_rate.after(progress_.updates),
@@ -106,17 +145,21 @@ StepResult Trainer::step(std::span<const Sequence> sequences) {
                     .counts = count_batch(sequences, step_.sequence_length(), vocabulary_, step_.graph().masked_lm())};
   if (result.counts.targets == 0) refuse("a step needs at least one target");
   const auto targets = static_cast<double>(result.counts.targets);
-  const auto tokens = static_cast<double>(result.counts.tokens);
 
   if (!step_.defers_update()) prepare_update(1);
-  result.loss = run_micro_batches(plan_.schedule, sequences, static_cast<float>(scale.scale / targets),
-                                  static_cast<float>(scale.scale / tokens)) /
-                targets;
-  if (const int layers = step_.graph().balance_losses(); layers > 0)
-    result.balance_loss = balance_sum_ / (layers * tokens);
+  const auto tokens = static_cast<double>(result.counts.tokens);
+  Totals totals = run_micro_batches(plan_.schedule, sequences,
+                                    {.gradient_scale = static_cast<float>(scale.scale / targets),
+                                     .token_scale = static_cast<float>(scale.scale / tokens),
+                                     .training = true,
+                                     .dropout_key = step_key().with(kForDropout)});
   const std::span shares(reinterpret_cast<const double*>(at_home(plan_.schedule, step_.norm_shares())),
                          plan_.schedule.program.buffers[step_.norm_shares()].bytes / sizeof(double));
-  result.gradient_norm = step_.norm_op().norm(shares) / scale.scale;
+  totals.norm_share = join_shares(shares, step_.options().norm_type);
+  totals = over_ranks(totals);
+  if (const int layers = step_.graph().balance_losses(); layers > 0) result.balance_loss = totals.balance_loss / (layers * tokens);
+  result.loss = totals.loss / targets;
+  result.gradient_norm = norm_from_share(totals.norm_share, step_.options().norm_type) / scale.scale;
   result.skipped = !std::isfinite(result.gradient_norm);
   last_loss_scale_ = scale.scale;
 
@@ -156,7 +199,7 @@ Evaluation Trainer::evaluate(std::span<const Sequence> sequences) {
       fail("evaluation does not fit in the memory that was planned for training");
     }
   }
-  return {run_micro_batches(*evaluation_, sequences, 1), counts.targets};
+  return {over_ranks(run_micro_batches(*evaluation_, sequences, {})).loss, counts.targets};
 }
 
 ChunkManager& Trainer::state() {
@@ -167,7 +210,7 @@ ChunkManager& Trainer::state() {
 std::vector<float> Trainer::gradient(const std::string& tensor) const {
   if (!update_pending_) refuse("gradients exist only between a step and its deferred update");
   std::vector<float> values(chunks_.elements(tensor));
-  chunks_.read(Field::kGradient, tensor, 0, values);
+  GatheredSource(world_, chunks_, Field::kGradient).read(tensor, 0, values);
   for (float& value : values) value /= static_cast<float>(last_loss_scale_);
   return values;
 }

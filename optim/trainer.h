@@ -5,6 +5,7 @@
 #include "chunks/chunk_manager.h"
 #include "optim/micro_batch_inputs.h"
 #include "optim/optimizer.h"
+#include "optim/ranks.h"
 #include "optim/training_step.h"
 #include "placement/plan.h"
 #include "runtime/executor.h"
@@ -17,12 +18,13 @@ struct TrainerOptions {
   uint64_t seed = 0;
   ExecutorOptions executor;
   Notify notify;
+  World* world = nullptr;  // Needed if the mesh has several ranks. It must outlive the trainer.
 };
 
 // With the tensors, all that a run needs to go on. Random numbers follow from the seed and the step.
 struct TrainerProgress {
   int64_t steps = 0;
-  int64_t updates = 0;                 // The steps that were not skipped.
+  int64_t updates = 0;  // The steps that were not skipped.
   int64_t updates_before_moments = 0;  // Above 0 after a resume without moments.
   LossScale loss_scale;
 };
@@ -33,7 +35,7 @@ struct StepResult {
   double learning_rate = 0;
   double loss_scale = 1;
   BatchCounts counts;
-  bool skipped = false;                // A gradient was not finite, so the state and the learning rate stood still.
+  bool skipped = false;  // A gradient was not finite, so the state and the learning rate stood still.
   std::optional<double> balance_loss;  // Of a model with experts, before its weight. It is no part of `loss`.
 };
 
@@ -49,7 +51,8 @@ struct SectionTimes {
   std::vector<Span> spans;  // For each instruction of the section.
 };
 
-// Allocates what a plan needs, once, and runs it.
+// Allocates what a plan needs, once, and runs it. With several ranks, all make the same calls with the same sequences;
+// each takes its share, and all get the same results.
 class Trainer {
  public:
   // The backend and the step must outlive it. All weights are zero until they are loaded.
@@ -62,7 +65,8 @@ class Trainer {
   // Takes any number of sequences.
   Evaluation evaluate(std::span<const Sequence> sequences);
 
-  // Tensors by name. This first finishes the pending update, and the result is valid until the next step.
+  // This rank's part of the tensors; GatheredSource reads them whole. This first finishes the pending update, and the
+  // result is valid until the next step.
   ChunkManager& state();
 
   // The gradient of the last step's loss, before clipping. It exists until the update is finished, and only where the
@@ -73,12 +77,22 @@ class Trainer {
   void restore(const TrainerProgress& progress);
 
   const Plan& plan() const { return plan_; }
+  World& world() const { return world_; }
+  int64_t bytes_sent(Group group) const { return groups_.bytes_sent(group); }
   const TrainingStep& training_step() const { return step_; }
   const std::vector<SectionTimes>& last_times() const { return times_; }  // Of the last step, if the executor is timed.
 
  private:
-  double run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, float gradient_scale,
-                           float token_scale = 0);
+  struct Totals {
+    double loss = 0;
+    double balance_loss = 0;
+    double norm_share = 0;
+  };
+
+  Totals over_ranks(const Totals& mine) const;
+  // `common` has what all the step's micro-batches share.
+  Totals run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, MicroBatch common);
+  void add_losses(const Schedule& schedule, int section, Totals& totals) const;
   void prepare_update(double gradient_factor);
   RandomKey step_key() const { return RandomKey{options_.seed}.with(progress_.steps); }
   std::byte* at_home(const Schedule& schedule, BufferId buffer) const;
@@ -87,15 +101,18 @@ class Trainer {
   Machine machine_;
   Plan plan_;
   TrainerOptions options_;
+  std::unique_ptr<World> lone_world_;
+  World& world_;
+  Groups groups_;
   int64_t vocabulary_;
   ChunkManager chunks_;
   Executor executor_;
-  std::array<MicroBatchInputs, 2> inputs_;  // The next is filled while the current one runs.
+  std::vector<MicroBatchInputs> inputs_;  // For two sections: the next is filled while the current one runs.
+  std::vector<MicroBatch> batches_;
   std::optional<Schedule> evaluation_;
   TrainerProgress progress_;
   bool update_pending_ = false;
   double last_loss_scale_ = 1;
-  double balance_sum_ = 0;  // Over the layers and tokens of the last micro-batches.
   std::vector<SectionTimes> times_;
 };
 

@@ -3,14 +3,15 @@
 #include <deque>
 
 #include "chunks/chunk_size.h"
-#include "optim/step_ops.h"
+#include "optim/pipeline.h"
+#include "optim/zero.h"
 #include "placement/placement.h"
 
 namespace spillway {
 
 // What decides the shape of a step.
 struct StepOptions {
-  int batch = 1;  // The most sequences.
+  int batch = 1;  // The most sequences, over all ranks.
   int64_t sequence_length = 0;
   bool master_weights = true;
   Moments moments = Moments::kFp32;  // kNone is SGD.
@@ -18,6 +19,7 @@ struct StepOptions {
   double norm_type = 2;
   std::optional<int64_t> chunk_size;  // Searched, if left out.
   ChunkSearch chunk_search;
+  std::optional<int> zero;  // The ZeRO stage. Left out, gradients are sharded and the placement decides the weights.
 };
 
 // Forward, backward, norm and update over all micro-batches, as a program for any placement.
@@ -34,7 +36,7 @@ class TrainingStep final : public Workload {
   const Graph& graph() const override { return graph_.model; }
   const ChunkLayout& layout() const override { return layout_; }
   const StateFormat& format() const override { return format_; }
-  int batch() const override { return options_.batch; }
+  int batch() const override;
   int64_t sequence_length() const override { return options_.sequence_length; }
   bool defers_update() const override { return options_.max_grad_norm > 0 || format_.weights == DType::kFp16; }
   Program program(const Placement& placement) const override;
@@ -49,22 +51,23 @@ class TrainingStep final : public Workload {
 
   const StepOptions& options() const { return options_; }
   int64_t chunk_waste() const;
-  const PowerSumOp& norm_op() const { return norm_op_; }
+  int64_t token_multiple() const;  // Sequence parallelism needs a micro-batch's tokens to divide.
   PendingUpdate& pending_update() { return pending_; }
 
  private:
-  class Builder;
-
-  Program declare_buffers(const Placement& placement) const;
+  friend class StepBuilder;
 
   StepOptions options_;
   StateFormat format_;
   TrainingGraph graph_;
+  Stage stage_;
   ChunkLayout layout_;
   PassBindings bindings_;
   PendingUpdate pending_;
   std::deque<UpdateOp> update_ops_;
-  PowerSumOp norm_op_;
+  std::deque<ChunkNormOp> norm_ops_;
+  PipelineOrder pipeline_;
+  ZeroOps zero_;
 };
 
 }  // namespace spillway

@@ -9,8 +9,8 @@ namespace {
 
 struct LastUsers {
   int writer = -1;
-  int task_reader = -1;   // A space is read by tasks of one stream only, so the latest stands for all.
-  int copy_readers = -1;  // The head of a list.
+  int task_reader = -1;    // On the compute or the host stream, where the latest stands for all.
+  int other_readers = -1;  // The head of a list.
 };
 
 class Deriver {
@@ -29,10 +29,10 @@ class Deriver {
       depend_on(last.writer);
       if (writes) {
         depend_on(last.task_reader);
-        for (int link = last.copy_readers; link >= 0; link = links_[link].second) depend_on(links_[link].first);
-      } else if (graph_.work.back().is_copy()) {
-        links_.emplace_back(me, last.copy_readers);
-        last.copy_readers = static_cast<int>(links_.size()) - 1;
+        for (int link = last.other_readers; link >= 0; link = links_[link].second) depend_on(links_[link].first);
+      } else if (graph_.work.back().is_copy() || graph_.work.back().stream == kCollectiveStream) {
+        links_.emplace_back(me, last.other_readers);
+        last.other_readers = static_cast<int>(links_.size()) - 1;
       } else {
         last.task_reader = me;
       }
@@ -74,7 +74,7 @@ WorkGraph derive_dependencies(const Lowered& lowered, const Section& section, co
   for (int index = section.begin; index < section.end; ++index) {
     add_transfers(index, false);
     const Task& task = lowered.program.tasks[index];
-    deriver.begin(task.site == Space::kHost ? kHostStream : kComputeStream, index, lowered.task_seconds[index]);
+    deriver.begin(task.stream(), index, lowered.task_seconds[index]);
     const Location* location = &lowered.operands[lowered.first_operand[index]];
     for (const Operand& operand : task.operands) {
       if (operand.buffer != kNoBuffer) {

@@ -16,7 +16,7 @@ class Lengthener {
       : lowered_(lowered), rates_(rates), prefetch_(prefetch), clock_(1) {
     const std::vector<Task>& tasks = lowered.program.tasks;
     for (size_t i = 0; i < tasks.size(); ++i) {
-      clock_.push_back(clock_.back() + (tasks[i].site == Space::kDevice ? lowered.task_seconds[i] : 0));
+      clock_.push_back(clock_.back() + (tasks[i].stream() == kComputeStream ? lowered.task_seconds[i] : 0));
     }
   }
 

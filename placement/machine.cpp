@@ -44,8 +44,8 @@ Machine cpu_machine(int cpus, int64_t memory_bytes) {
                     .contended_duplex_bytes = 4e9}};
 }
 
-int64_t device_reserve(const Machine& machine, int64_t pinned_bytes) {
-  return machine.has_gpu ? 1024 * kMiB + pinned_bytes / 512 : 0;
+int64_t device_reserve(const Machine& machine, int64_t pinned_bytes, bool with_ranks) {
+  return machine.has_gpu ? (with_ranks ? 3072 : 1024) * kMiB + pinned_bytes / 512 : 0;
 }
 
 int64_t host_reserve(const Machine& machine) { return machine.has_gpu ? 1536 * kMiB : 384 * kMiB; }
@@ -62,7 +62,8 @@ double seconds_for(const Task& task, const Rates& rates, DType type) {
   const double attention_rate =
       fp32 ? std::min(rates.attention_flops, rates.fp32_product_flops / 2) : rates.attention_flops;
   return rates.launch_seconds + cost.product_flops / (fp32 ? rates.fp32_product_flops : rates.product_flops) +
-         cost.attention_flops / attention_rate + cost.bytes / rates.device_bytes;
+         cost.attention_flops / attention_rate + cost.bytes / rates.device_bytes +
+         cost.sent_bytes / (cost.reach > rates.ranks_a_machine ? rates.far_rank_bytes : rates.near_rank_bytes);
 }
 
 }  // namespace spillway

@@ -25,6 +25,11 @@ struct Rates {
   // With the CPU's update and both directions of the link all at once. They share the host's memory.
   double contended_update_bytes = 0;
   double contended_duplex_bytes = 0;
+
+  // What a rank sends in a collective. These are data-sheet figures (NVLink, and 400 Gb/s a GPU), and never measured.
+  double near_rank_bytes = 300e9;
+  double far_rank_bytes = 40e9;
+  int ranks_a_machine = 8;
 };
 
 // All that a plan needs to know of a machine, so that it can be made on another.
@@ -49,8 +54,9 @@ struct Budget {
   int64_t together = INT64_MAX;  // On the CPU backend both come out of the same memory.
 };
 
-// The CUDA context, cuBLASLt's and cuDNN's code and workspace, and the GPU's page tables for the pinned pool.
-int64_t device_reserve(const Machine& machine, int64_t pinned_bytes);
+// The CUDA context, cuBLASLt's and cuDNN's code and workspace, the GPU's page tables for the pinned pool, and
+// with other ranks NCCL's buffers.
+int64_t device_reserve(const Machine& machine, int64_t pinned_bytes, bool with_ranks = false);
 
 // The program, its libraries and its heap.
 int64_t host_reserve(const Machine& machine);

@@ -99,7 +99,8 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
   assign_addresses(lowered_);
   const auto [arena, pool] = lowered_.space_bytes;
   const int64_t pinned = pool + ChunkManager::transfer_bytes(problem.workload.layout());
-  footprint_ = {arena + device_reserve(problem.machine, pinned), pinned + host_reserve(problem.machine)};
+  const bool with_ranks = problem.workload.graph().mesh().ranks() > 1;
+  footprint_ = {arena + device_reserve(problem.machine, pinned, with_ranks), pinned + host_reserve(problem.machine)};
 }
 
 double Draft::step_seconds() const {

@@ -19,7 +19,7 @@ std::array<double, kStreams> speeds(const Running& running, const Rates& rates) 
   double link = both_ways ? rates.duplex_bytes : std::max(rates.upload_bytes, rates.download_bytes);
   if (updating) link = both_ways ? rates.contended_duplex_bytes : 2 * rates.contended_duplex_bytes;
   return {1, std::min(1.0, link / rates.upload_bytes), std::min(1.0, link / rates.download_bytes),
-          any_way ? std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes) : 1};
+          any_way ? std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes) : 1, 1};
 }
 
 class Simulator {
@@ -27,7 +27,7 @@ class Simulator {
   explicit Simulator(const WorkGraph& graph)
       : work_(graph.work), first_follower_(work_.size() + 1), waiting_(work_.size()), remaining_after_(work_.size()) {
     std::vector<std::pair<int, int>> edges;
-    Running last{-1, -1, -1, -1};
+    Running last = kNoInstructions;
     for (int i = 0; i < std::ssize(work_); ++i) {
       for (const int dependency : graph.dependencies_of(work_[i])) edges.emplace_back(dependency, i);
       if (!work_[i].is_copy() && last[work_[i].stream] >= 0) edges.emplace_back(last[work_[i].stream], i);
@@ -50,7 +50,7 @@ class Simulator {
 
   Simulation run(const Rates& rates) {
     Simulation result{.spans = std::vector<Span>(work_.size())};
-    Running running{-1, -1, -1, -1};
+    Running running = kNoInstructions;
     std::array<double, kStreams> left{};
     for (size_t done = 0; done < work_.size(); ++done) {
       for (int stream = 0; stream < kStreams; ++stream) {

@@ -11,7 +11,9 @@ Executor::Executor(Backend& backend, Setup setup, ExecutorOptions options)
     : options_(options),
       device_(setup.device),
       host_(setup.host),
-      streams_{backend.make_stream(), std::move(setup.upload), std::move(setup.download), nullptr},
+      communicators_(setup.communicators),
+      streams_{backend.make_stream(), std::move(setup.upload), std::move(setup.download), nullptr,
+               backend.make_stream()},
       kernels_(backend.make_kernels(*streams_[kComputeStream])),
       host_spans_(setup.instructions),
       origin_(backend.make_event(true)) {
@@ -35,7 +37,7 @@ Executor::~Executor() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Executor::run(const Schedule& schedule, int section, Phases phases, const MicroBatch& batch,
+void Executor::run(const Schedule& schedule, int section, Phases phases, std::span<const MicroBatch> batches,
                    const std::function<void()>& meanwhile) {
   if (options_.timed) {
     streams_[kComputeStream]->record(*origin_);
@@ -44,7 +46,7 @@ void Executor::run(const Schedule& schedule, int section, Phases phases, const M
   }
   {
     const std::lock_guard lock(mutex_);
-    job_ = {&schedule, schedule.section_starts[section], schedule.section_starts[section + 1], phases, &batch};
+    job_ = {&schedule, schedule.section_starts[section], schedule.section_starts[section + 1], phases, batches};
     issued_.fill(-1);
     busy_ = kStreams;
     ++jobs_;
@@ -138,15 +140,20 @@ void Executor::launch(StreamId stream, const Instruction& instruction) {
   }
   const Task& task = job_.schedule->program.tasks[instruction.task];
   const ProfilerRange range(task.op->name());
+  // An update that runs alone has no micro-batch.
+  const auto batch_in = [&](int slot) { return job_.batches.empty() ? MicroBatch{} : job_.batches[slot]; };
   std::vector<Argument>& arguments = arguments_[stream];
   arguments.clear();
   const int64_t* address = &job_.schedule->addresses[instruction.first_address];
   for (const Operand& operand : task.operands) {
     std::byte* data = operand.buffer == kNoBuffer ? nullptr : base(task.site) + *address;
     ++address;
-    const int64_t rows = operand.rows == Operand::kRowAToken ? job_.batch->tokens : operand.rows;
-    arguments.push_back({{data, operand.type, rows, operand.cols}, operand.access == Access::kUpdate, operand.salt});
-    if (options_.poison && data != nullptr && operand.access == Access::kWrite && task.site == Space::kDevice) {
+    const int64_t rows = operand.rows < 0 ? batch_in(operand.slot).tokens / -operand.rows : operand.rows;
+    arguments.push_back({{data, operand.type, rows, operand.cols},
+                         operand.access == Access::kUpdate,
+                         operand.salt,
+                         operand.access != Access::kRead});
+    if (options_.poison && data != nullptr && operand.access == Access::kWrite && stream == kComputeStream) {
       kernels_->fill(data, operand.bytes, 0xff);
     }
   }
@@ -156,7 +163,7 @@ void Executor::launch(StreamId stream, const Instruction& instruction) {
     arguments.pop_back();
   }
   void* cuda_stream = stream == kHostStream ? nullptr : streams_[stream]->cuda_stream();
-  task.op->run({*kernels_, cuda_stream, *job_.batch, arguments, workspace});
+  task.op->run({*kernels_, cuda_stream, batch_in(task.slot), arguments, workspace, communicators_});
 }
 
 std::vector<Span> Executor::spans() const {

@@ -27,6 +27,7 @@ class Executor {
     std::unique_ptr<Stream> upload;
     std::unique_ptr<Stream> download;
     size_t instructions = 0;  // Of the longest schedule that it will run.
+    Communicators communicators{};
   };
 
   Executor(Backend& backend, Setup setup, ExecutorOptions options = {});
@@ -36,7 +37,7 @@ class Executor {
 
   // Runs one section, and `meanwhile` on the calling thread, and returns when all streams have drained. An error on any
   // stream stops the others and is thrown here.
-  void run(const Schedule& schedule, int section, Phases phases, const MicroBatch& batch,
+  void run(const Schedule& schedule, int section, Phases phases, std::span<const MicroBatch> batches,
            const std::function<void()>& meanwhile = {});
 
   // The times of the last run, for each instruction of its section. Needs `timed`.
@@ -48,7 +49,7 @@ class Executor {
     int begin = 0;
     int end = 0;
     Phases phases = kBothPhases;
-    const MicroBatch* batch = nullptr;
+    std::span<const MicroBatch> batches;
   };
 
   void serve(StreamId stream);
@@ -62,6 +63,7 @@ class Executor {
   ExecutorOptions options_;
   std::byte* device_;
   std::byte* host_;
+  Communicators communicators_;
   std::array<std::unique_ptr<Stream>, kStreams> streams_;  // The host stream has none: its thread does the work.
   std::unique_ptr<Kernels> kernels_;
   std::array<std::vector<Argument>, kStreams> arguments_;

@@ -1,11 +1,42 @@
 #include "runtime/graph.h"
 
 #include "runtime/error.h"
+#include "runtime/ops/collectives.h"
 
 namespace spillway {
 
+namespace {
+
+// Appends this rank's share of the parameter's last part. A vector grows to the right, and a matrix downwards.
+void add_tiles(Parameter& parameter, const Mesh& mesh, int segments) {
+  const Shape& shape = parameter.parts.back().shape;
+  const bool is_vector = shape.size() == 1;
+  const int64_t rows = is_vector ? 1 : shape[0];
+  const int64_t cols = element_count(shape) / rows;
+  const int64_t ranks = mesh.size(Group::kTensor);
+  const int64_t rank = mesh.coordinate(Group::kTensor);
+  Tile tile{static_cast<int>(parameter.parts.size()) - 1, cols, 0, rows, 0, cols, parameter.elements(), cols};
+  if (parameter.sharding == Sharding::kRows) {
+    // A vocabulary need not divide. Then the first ranks get one row more.
+    tile.row = rank * (rows / ranks) + std::min(rank, rows % ranks);
+    tile.rows = rows / ranks + (rank < rows % ranks ? 1 : 0);
+    parameter.spare_rows += ceil_div(rows, ranks) - tile.rows;
+  }
+  if (parameter.sharding == Sharding::kColumns) {
+    if (cols % (ranks * segments) != 0)
+      refuse("--tp {} does not divide the {} columns of {}", ranks, cols, parameter.parts.back().name);
+    tile.stride = cols / ranks;
+    tile.cols = tile.stride / segments;
+    tile.col = rank * tile.cols;
+  }
+  parameter.rows = is_vector ? 1 : parameter.rows + tile.rows;
+  parameter.cols = is_vector ? parameter.cols + tile.stride : tile.stride;
+  for (; tile.col < cols; tile.col += tile.cols * ranks, tile.offset += tile.cols) parameter.tiles.push_back(tile);
+}
+
+}  // namespace
+
 Graph::Graph(GraphOptions options) : options_(std::move(options)) {
-  if (mesh().ranks() > 1) refuse("the mesh has {} ranks, but this release trains on one", mesh().ranks());
   for (const char* name : {"ids", "positions", "labels", "order", "row starts"}) {
     add_value({.name = name, .kind = Value::Kind::kInput, .index = static_cast<int>(values_.size())});
   }
@@ -13,31 +44,38 @@ Graph::Graph(GraphOptions options) : options_(std::move(options)) {
 }
 
 std::vector<ValueId> Graph::fused_parameters(const std::vector<TensorInfo>& parts, Initializer initializer,
-                                             Sharding sharding) {
+                                             Split split) {
+  const bool experts = split.parts_an_expert > 0;
+  const int holders = experts ? mesh().size(Group::kExpert) : 1;
+  if (const int64_t count = experts ? std::ssize(parts) / split.parts_an_expert : 1; count % holders != 0) {
+    refuse("--ep {} does not divide the model's {} experts; --ep {} would", holders, count,
+           nearest_divisor(count, holders));
+  }
+  const Sharding sharding = experts ? Sharding::kReplicated : weight_on_mesh(split.sharding);
   std::vector<ValueId> weights;
-  for (const TensorInfo& part : parts) {
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const TensorInfo& part = parts[index];
     const bool trainable = !options_.is_frozen || !options_.is_frozen(part.name);
     if (weights.empty() || parameters_.back().trainable != trainable) {
-      weights.push_back(add_value(
-          {part.name, Value::Kind::kWeight, type(), 0, on_mesh(sharding), static_cast<int>(parameters_.size())}));
-      parameters_.push_back({.initializer = initializer, .sharding = on_mesh(sharding), .trainable = trainable});
+      if (holders > 1 && !weights.empty())
+        refuse("with --ep, freeze all of a layer's experts or none, not only {}", part.name);
+      weights.push_back(
+          add_value({part.name, Value::Kind::kWeight, type(), 0, sharding, static_cast<int>(parameters_.size())}));
+      parameters_.push_back({.initializer = initializer,
+                             .sharding = sharding,
+                             .trainable = trainable,
+                             .replicas = experts ? Group::kExpertData : Group::kData});
     }
-    Parameter& parameter = parameters_.back();
-    parameter.parts.push_back(part);
-    if (part.shape.size() == 1) {
-      parameter.rows = 1;
-      parameter.cols += part.shape[0];
-    } else {
-      parameter.rows += part.shape[0];
-      parameter.cols = element_count(part.shape) / part.shape[0];
-    }
-    values_.back().cols = parameter.cols;
+    parameters_.back().parts.push_back(part);
+    if (holders > 1 && static_cast<int>(index * holders / parts.size()) != mesh().coordinate(Group::kExpert)) continue;
+    add_tiles(parameters_.back(), mesh(), split.segments);
+    values_.back().cols = parameters_.back().cols;
   }
   return weights;
 }
 
-ValueId Graph::parameter(const TensorInfo& tensor, Initializer initializer, Sharding sharding) {
-  return fused_parameters({tensor}, initializer, sharding).front();
+ValueId Graph::parameter(const TensorInfo& tensor, Initializer initializer, Split split) {
+  return fused_parameters({tensor}, initializer, split).front();
 }
 
 ValueId Graph::add_value(Value value) {
@@ -59,14 +97,33 @@ void Graph::add_node(Node node) {
 void Graph::begin_block(std::string name) { blocks_.push_back(std::move(name)); }
 
 Sharding Graph::on_mesh(Sharding sharding) const {
-  return mesh().size(Axis::kTensor) == 1 ? Sharding::kReplicated : sharding;
+  if (mesh().size(Group::kTensor) == 1) return Sharding::kReplicated;
+  return sharding == Sharding::kReplicated && mesh().splits_tokens() ? Sharding::kRows : sharding;
 }
 
-ValueId Graph::redistribute(ValueId value, Sharding to) const {
-  if (const Sharding from = values_[value].sharding; from != on_mesh(to)) {
-    fail("no collective turns {}, which is {}, into {}", values_[value].name, name_of(from), name_of(to));
-  }
-  return value;
+// A weight that meets only some of the tokens gets only part of its gradient.
+Sharding Graph::weight_on_mesh(Sharding sharding) const {
+  return sharding == Sharding::kReplicated && mesh().splits_tokens() ? Sharding::kShared : on_mesh(sharding);
+}
+
+ValueId Graph::redistribute(ValueId value, Sharding to) {
+  const Sharding from = values_[value].sharding;
+  to = on_mesh(to);
+  if (from == to) return value;
+  const ValueId out = activation(std::string(name_of(to)), values_[value].cols, to);
+  add_node({ops::redistribute_op(from, to, mesh()),
+            {value},
+            {out},
+            from == Sharding::kPartial ? Recompute::kAll : Recompute::kCheap});
+  return out;
+}
+
+int64_t Graph::share(int64_t count, std::string_view what) const {
+  const int ranks = mesh().size(Group::kTensor);
+  if (count % ranks != 0)
+    refuse("--tp {} does not divide the model's {} {}; --tp {} would", ranks, count, what,
+           nearest_divisor(count, ranks));
+  return count / ranks;
 }
 
 std::vector<TensorInfo> Graph::tensors() const {

@@ -8,6 +8,7 @@
 #include "runtime/mesh.h"
 #include "runtime/op.h"
 #include "runtime/tensor_source.h"
+#include "runtime/tile.h"
 
 namespace spillway {
 
@@ -25,17 +26,34 @@ struct Initializer {
   int64_t zero_row = -1;
 };
 
-// One matrix of weights. It may be several of the user's tensors, one below the other, so that they share a product.
+// This rank's share of one matrix of weights. It may be several of the user's tensors, one below the other, so that
+// they share a product.
 struct Parameter {
-  std::vector<TensorInfo> parts;
+  std::vector<TensorInfo> parts;  // With their whole shapes.
   int64_t rows = 0;
   int64_t cols = 0;
   Initializer initializer;
   Sharding sharding = Sharding::kReplicated;
   bool trainable = true;
+  std::vector<Tile> tiles;
+  Group replicas = Group::kData;  // The ranks that hold the same share and see other data.
+  int64_t spare_rows = 0;         // Room for those that other ranks have more, so that all plan alike.
 
   int64_t elements() const { return rows * cols; }
+  int64_t reserved_elements() const { return (rows + spare_rows) * cols; }
   bool decays() const { return parts.front().shape.size() > 1; }
+};
+
+// How a tensor is cut over the ranks.
+struct Split {
+  Split(Sharding sharding = Sharding::kReplicated, int segments = 1,
+        int parts_an_expert = 0)  // NOLINT(google-explicit-constructor)
+      : sharding(sharding), segments(segments), parts_an_expert(parts_an_expert) {}
+
+  Sharding sharding;
+  int segments;         // Equal runs of columns that are each cut alike, as in a fused QKV.
+  int parts_an_expert;  // If not 0, the parts are experts' tensors, and each rank of the expert group takes whole
+                        // experts.
 };
 
 struct Value {
@@ -76,9 +94,8 @@ class Graph {
   explicit Graph(GraphOptions options);
 
   // Declares tensors of equal width. They become one parameter, or one for each run of frozen or trainable tensors.
-  std::vector<ValueId> fused_parameters(const std::vector<TensorInfo>& parts, Initializer initializer,
-                                        Sharding sharding);
-  ValueId parameter(const TensorInfo& tensor, Initializer initializer, Sharding sharding = Sharding::kReplicated);
+  std::vector<ValueId> fused_parameters(const std::vector<TensorInfo>& parts, Initializer initializer, Split split);
+  ValueId parameter(const TensorInfo& tensor, Initializer initializer, Split split = {});
 
   ValueId input(Input input) const { return static_cast<ValueId>(input); }
   ValueId losses() const { return kInputs; }
@@ -95,8 +112,12 @@ class Graph {
   // Later nodes belong to a new block. Blocks are the unit of recomputation; what passes between them is always kept.
   void begin_block(std::string name);
 
-  // The value under another sharding. An axis of size 1 vanishes, and then this is the same value.
-  ValueId redistribute(ValueId value, Sharding to) const;
+  // The value under another sharding. An axis of size 1 vanishes, and then this is the same value. With sequence
+  // parallelism, what would be replicated is sharded by rows instead.
+  ValueId redistribute(ValueId value, Sharding to);
+
+  // One tensor rank's share of `count` things. Refuses if they do not divide.
+  int64_t share(int64_t count, std::string_view what) const;
 
   DType type() const { return options_.type; }
   DType gradient_type() const { return options_.gradient_type; }
@@ -111,6 +132,7 @@ class Graph {
 
  private:
   Sharding on_mesh(Sharding sharding) const;
+  Sharding weight_on_mesh(Sharding sharding) const;
 
   GraphOptions options_;
   std::vector<Value> values_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 
@@ -144,6 +145,31 @@ struct Slots {
   const float* weights = nullptr;  // Null is all 1.
 };
 
+// One rank's columns of the logits, where tensor parallelism splits the vocabulary.
+struct LogitShare {
+  Matrix logits;
+  const int32_t* labels = nullptr;
+  int32_t first = 0;  // The id of the first column.
+};
+
+// All that other ranks need to know of a row of logits.
+struct LogitSummary {
+  float log_sum = 0;  // Of their exponentials.
+  float target = 0;   // The label's logit, or 0 if another rank has it.
+};
+
+SPILLWAY_INLINE LogitSummary join_summaries(const LogitSummary* first, int ranks, int64_t stride) {
+  float largest = first->log_sum;
+  for (int rank = 1; rank < ranks; ++rank) largest = fmaxf(largest, first[rank * stride].log_sum);
+  float sum = 0;
+  float target = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    sum += expf(first[rank * stride].log_sum - largest);
+    target += first[rank * stride].target;
+  }
+  return {largest + logf(sum), target};
+}
+
 // What a backend computes, in the order of one stream. Kernels never allocate, and sum in an order that only the shapes
 // decide, except where noted.
 class Kernels {
@@ -194,6 +220,7 @@ class Kernels {
                               float balance_scale, Matrix logits_gradient) = 0;
   // Waits for the stream. The result is in host memory, and valid until the next call.
   virtual std::span<const int32_t> read_counts(std::span<const int32_t> counts) = 0;
+  virtual void write_counts(std::span<const int32_t> counts, int32_t* out) = 0;  // From host memory, which is free again on return.
   // Copies each token's row to its slots. The weights are not used.
   virtual void dispatch(Matrix x, const Slots& slots, Matrix sorted) = 0;
   // The weighted sum of each token's slots, plus the optional addend.
@@ -203,6 +230,13 @@ class Kernels {
 
   // Writes each row's loss, and replaces the logits by `scale` times their gradient. A negative label gives zeros.
   virtual void cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) = 0;
+
+  // For a split vocabulary. Ids become rows of this rank's table, or -1, which the embedding's kernels take as zeros.
+  virtual void localize_ids(const int32_t* ids, int64_t tokens, int32_t first, int32_t count, int32_t* out) = 0;
+  virtual void summarize_logits(const LogitShare& share, LogitSummary* out) = 0;
+  // As cross_entropy, given each rank's summaries, one rank after the other.
+  virtual void split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks, float scale,
+                                   float* losses) = 0;
 
   virtual void softmax(Matrix scores, const CausalBand& band, Matrix probabilities) = 0;
   // Replaces the probabilities by the gradient of the scores.

@@ -1,17 +1,57 @@
 #include "runtime/mesh.h"
 
+#include <algorithm>
+
 #include "runtime/error.h"
+#include "runtime/numeric.h"
 
 namespace spillway {
 
-Mesh::Mesh(int ranks, int rank, int tensor, int pipeline) {
-  if (tensor < 1 || pipeline < 1 || ranks < 1 || ranks % (tensor * pipeline) != 0) {
-    refuse("{} ranks do not divide into tensor parallelism {} times pipeline parallelism {}", ranks, tensor, pipeline);
+Mesh::Mesh(const MeshShape& shape, int rank) : shape_(shape), rank_(rank) {
+  if (std::min({shape.ranks, shape.tensor, shape.pipeline, shape.expert}) < 1)
+    refuse("every size of a mesh must be at least 1");
+  if (const int replica = shape.tensor * shape.pipeline; shape.ranks % replica != 0) {
+    refuse("{} ranks do not divide into --tp {} times --pp {}; {} ranks would", shape.ranks, shape.tensor,
+           shape.pipeline, round_up(shape.ranks, replica));
   }
-  if (rank < 0 || rank >= ranks) refuse("there is no rank {} among {}", rank, ranks);
-  const int data = ranks / (tensor * pipeline);
-  sizes_ = {pipeline, data, tensor};
-  coordinates_ = {rank / (data * tensor), rank / tensor % data, rank % tensor};
+  if (const int stage = shape.ranks / shape.pipeline; stage % shape.expert != 0) {
+    refuse("--ep {} does not divide the {} ranks of a stage; --ep {} would", shape.expert, stage,
+           nearest_divisor(stage, shape.expert));
+  }
+  if (rank < 0 || rank >= shape.ranks) refuse("there is no rank {} among {}", rank, shape.ranks);
+}
+
+Mesh::Axis Mesh::axis(Group group) const {
+  const int stage = shape_.ranks / shape_.pipeline;
+  const auto along = [&](int size, int stride) { return Axis{size, stride, rank_ / stride % size}; };
+  switch (group) {
+    case Group::kTensor:
+      return along(shape_.tensor, 1);
+    case Group::kData:
+      return along(stage / shape_.tensor, shape_.tensor);
+    case Group::kExpert:
+      return along(shape_.expert, 1);
+    case Group::kExpertData:
+      return along(stage / shape_.expert, shape_.expert);
+    case Group::kPipeline:
+      return along(shape_.pipeline, stage);
+    case Group::kEnds:
+      break;
+  }
+  const int apart = shape_.ranks - stage;
+  return apart > 0 && (rank_ < stage || rank_ >= apart) ? along(2, apart) : along(1, 1);
+}
+
+int Mesh::member(Group group, int coordinate) const {
+  const Axis mine = axis(group);
+  return rank_ + (coordinate - mine.coordinate) * mine.stride;
+}
+
+int nearest_divisor(int64_t whole, int wanted) {
+  for (int distance = 0;; ++distance) {
+    if (whole % (wanted - distance) == 0) return wanted - distance;
+    if (whole % (wanted + distance) == 0) return wanted + distance;
+  }
 }
 
 std::string_view name_of(Sharding sharding) {
@@ -26,6 +66,8 @@ Sharding gradient_sharding(Sharding sharding) {
 
 Sharding product_sharding(Sharding x, Sharding weight) {
   if (x == Sharding::kReplicated && weight == Sharding::kReplicated) return Sharding::kReplicated;
+  if (x == Sharding::kRows && weight == Sharding::kShared) return Sharding::kRows;
+  if (x == Sharding::kShared && weight == Sharding::kShared) return Sharding::kShared;
   if (x == Sharding::kShared && weight == Sharding::kRows) return Sharding::kColumns;
   if (x == Sharding::kColumns && weight == Sharding::kColumns) return Sharding::kPartial;
   fail("an input that is {} cannot meet a weight that is {}; redistribute it first", name_of(x), name_of(weight));

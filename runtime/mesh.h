@@ -6,23 +6,48 @@
 
 namespace spillway {
 
-// From the axis whose ranks lie farthest apart to the one whose ranks are neighbours.
-enum class Axis : uint8_t { kPipeline, kData, kTensor };
+// The sets of ranks that talk to each other. Experts see the ranks of a pipeline stage as kExpertData x kExpert instead
+// of kData x kTensor. kEnds joins the first stage with the last, which share tied embeddings.
+enum class Group : uint8_t { kData, kTensor, kPipeline, kExpert, kExpertData, kEnds };
+constexpr int kGroups = 6;
 
-// The ranks of a job as a grid, seen from one of them.
+struct MeshShape {
+  int ranks = 1;
+  int tensor = 1;
+  int pipeline = 1;
+  int expert = 1;
+  bool sequence_parallel = false;
+};
+
+// The ranks of a job as a grid, seen from one of them. Neighbours share a tensor group, and stages lie farthest apart.
 class Mesh {
  public:
   Mesh() = default;
-  Mesh(int ranks, int rank, int tensor, int pipeline);
+  Mesh(const MeshShape& shape, int rank);
 
-  int size(Axis axis) const { return sizes_[static_cast<int>(axis)]; }
-  int coordinate(Axis axis) const { return coordinates_[static_cast<int>(axis)]; }
-  int ranks() const { return sizes_[0] * sizes_[1] * sizes_[2]; }
+  const MeshShape& shape() const { return shape_; }
+  int ranks() const { return shape_.ranks; }
+  int rank() const { return rank_; }
+  bool splits_tokens() const { return shape_.sequence_parallel && shape_.tensor > 1; }
+
+  int size(Group group) const { return axis(group).size; }
+  int coordinate(Group group) const { return axis(group).coordinate; }
+  int member(Group group, int coordinate) const;  // Its rank in the job.
 
  private:
-  std::array<int, 3> sizes_{1, 1, 1};
-  std::array<int, 3> coordinates_{};
+  struct Axis {
+    int size;
+    int stride;
+    int coordinate;
+  };
+
+  Axis axis(Group group) const;
+
+  MeshShape shape_;
+  int rank_ = 0;
 };
+
+int nearest_divisor(int64_t whole, int wanted);
 
 // How a matrix lies along the tensor axis. The two kinds of "equal on all ranks" differ in their gradients, and mixing
 // them up gives a right forward pass with wrong gradients.

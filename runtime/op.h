@@ -1,10 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
+#include "runtime/communicator.h"
 #include "runtime/kernels.h"
+#include "runtime/mesh.h"
 
 namespace spillway {
 
@@ -23,6 +26,8 @@ struct Cost {
   double attention_flops = 0;
   double bytes = 0;           // Moved by memory-bound kernels.
   double coded_elements = 0;  // Of compact optimizer state, whose coding bounds a CPU before its memory does.
+  double sent_bytes = 0;      // To other ranks,
+  int reach = 0;              // which lie within a run of this many.
 };
 
 // What changes from one run of a schedule to the next.
@@ -36,6 +41,7 @@ struct MicroBatch {
   bool training = false;                // Evaluation has no dropout.
   RandomKey dropout_key;                // Of this seed and step.
   int64_t first_token = 0;              // Among the step's, so that no way of cutting the step changes its dropout.
+  int64_t filler_tokens = 0;  // The last tokens, a row each, which count for nothing.
 };
 
 // An operand with its address.
@@ -43,7 +49,10 @@ struct Argument {
   Matrix matrix;
   bool updated = false;  // Read as well as written.
   uint32_t salt = 0;     // Tells the random numbers of one gradient write from those of the others.
+  bool written = false;
 };
+
+using Communicators = std::array<Communicator*, kGroups>;  // Null for a group of one.
 
 // One call of an op: its inputs, then its outputs.
 struct Launch {
@@ -52,6 +61,9 @@ struct Launch {
   const MicroBatch& batch;
   std::span<const Argument> arguments;
   std::span<std::byte> workspace;
+  Communicators communicators{};
+
+  Communicator& group(Group group) const { return *communicators[static_cast<int>(group)]; }
 
   Matrix operator[](size_t index) const { return arguments[index].matrix; }
 
@@ -72,6 +84,12 @@ struct TaskShape {
   int64_t operand_bytes = 0;  // Read plus written.
 };
 
+struct Communication {
+  Group group = Group::kData;
+  bool overlaps = false;  // It runs on the collective stream. A group is used from one stream only.
+  int peer = -1;          // If it talks to one member and not to all.
+};
+
 // One coarse operation, with its cost, its workspace and its derivative.
 class Op {
  public:
@@ -80,6 +98,7 @@ class Op {
   virtual void run(const Launch& launch) const = 0;
   virtual Cost cost(const TaskShape& task) const { return {.bytes = static_cast<double>(task.operand_bytes)}; }
   virtual int64_t workspace_bytes(const TaskShape& /*task*/) const { return 0; }
+  virtual std::optional<Communication> communication() const { return std::nullopt; }
 
   // Adds the nodes that carry the gradient of the node's first output to its inputs.
   virtual void backward(Backward& backward, const Node& node) const;

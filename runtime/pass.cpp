@@ -1,5 +1,8 @@
 #include "runtime/pass.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "runtime/error.h"
 
 namespace spillway {
@@ -7,14 +10,63 @@ namespace {
 
 class PassBuilder {
  public:
-  PassBuilder(Program& program, const Graph& graph, const PassBindings& bindings, bool accumulate)
+  PassBuilder(Program& program, const Graph& graph, const Stage& stage, const PassBindings& bindings)
       : program_(program),
         graph_(graph),
+        stage_(stage),
         bindings_(bindings),
-        accumulate_(accumulate),
         buffers_(graph.values().size(), kNoBuffer),
-        producers_(graph.values().size()) {
-    pass_.gradient_done.assign(graph.parameters().size(), -1);
+        producers_(graph.values().size()),
+        begun_(graph.parameters().size()) {}
+
+  // Runs those of the nodes that belong to the stage, between what it receives and what it sends.
+  void run_forward(std::span<const Node> nodes) {
+    pass_.before.forward = crossing(stage_.before.forward, Access::kWrite);
+    pass_.forward = run_all(nodes);
+    pass_.after.forward = crossing(stage_.after.forward, Access::kRead);
+  }
+
+  void run_backward(std::span<const Node> nodes) {
+    pass_.after.backward = crossing(stage_.after.backward, Access::kWrite);
+    pass_.backward = run_all(nodes);
+    pass_.before.backward = crossing(stage_.before.backward, Access::kRead);
+  }
+
+  // Ends the forward pass: forgets the activations that are to be recomputed, and sends others to the host.
+  void turn(std::span<const ActivationPlan> blocks) {
+    std::vector<bool> kept(buffers_.size());
+    for (const Node& node : graph_.nodes()) {
+      for (const ValueId input : node.inputs) {
+        if (is_activation(input) && producers_[input]->block != node.block) kept[input] = true;
+      }
+      for (const ValueId output : node.outputs) producers_[output] = &node;
+    }
+    for (size_t value = 0; value < buffers_.size(); ++value) {
+      if (buffers_[value] == kNoBuffer) continue;
+      const ActivationPlan& plan = blocks[std::max(producers_[value]->block, stage_.first_block)];
+      if (!kept[value] && plan.recompute >= producers_[value]->dropped_at) {
+        buffers_[value] = kNoBuffer;
+      } else if (plan.offload) {
+        program_.buffers[buffers_[value]].home = Space::kHost;
+      }
+    }
+  }
+
+  Pass finish() { return std::move(pass_); }
+
+ private:
+  std::vector<Operand> crossing(std::span<const ValueId> values, Access access) {
+    std::vector<Operand> operands;
+    for (const ValueId id : values)
+      operands.push_back(access == Access::kWrite ? output_operand({}, id) : operand(id, access));
+    return operands;
+  }
+
+  std::vector<Task> run_all(std::span<const Node> nodes) {
+    for (const Node& node : nodes) {
+      if (stage_.has(node)) run(node);
+    }
+    return std::exchange(tasks_, {});
   }
 
   void run(const Node& node) {
@@ -27,34 +79,10 @@ class PassBuilder {
     for (const ValueId output : node.outputs) operands.push_back(output_operand(node, output));
     Task task = make_task(program_, *node.op, std::move(operands));
     task.block = node.block;
-    if (!pass_.tasks.empty()) task.visit = pass_.tasks.back().visit + (pass_.tasks.back().block != node.block ? 1 : 0);
-    pass_.tasks.push_back(std::move(task));
+    task.slot = bindings_.slot;
+    tasks_.push_back(std::move(task));
   }
 
-  // Ends the forward pass: forgets the activations that are to be recomputed, and sends others to the host.
-  void turn(std::span<const ActivationPlan> blocks) {
-    pass_.turn = static_cast<int>(pass_.tasks.size());
-    std::vector<bool> kept(buffers_.size());
-    for (const Node& node : graph_.nodes()) {
-      for (const ValueId input : node.inputs) {
-        if (is_activation(input) && producers_[input]->block != node.block) kept[input] = true;
-      }
-      for (const ValueId output : node.outputs) producers_[output] = &node;
-    }
-    for (size_t value = 0; value < buffers_.size(); ++value) {
-      if (buffers_[value] == kNoBuffer) continue;
-      const ActivationPlan& plan = blocks[producers_[value]->block];
-      if (!kept[value] && plan.recompute >= producers_[value]->dropped_at) {
-        buffers_[value] = kNoBuffer;
-      } else if (plan.offload) {
-        program_.buffers[buffers_[value]].home = Space::kHost;
-      }
-    }
-  }
-
-  Pass finish() { return std::move(pass_); }
-
- private:
   bool is_activation(ValueId id) const { return id != kNoValue && graph_.value(id).kind == Value::Kind::kActivation; }
 
   void recompute(ValueId value) {
@@ -66,10 +94,10 @@ class PassBuilder {
     if (id == kNoValue) return {};
     const Value& value = graph_.value(id);
     if (value.kind == Value::Kind::kWeightGradient) {
-      int& last_writer = pass_.gradient_done[value.index];
-      Operand gradient = operand(id, accumulate_ || last_writer >= 0 ? Access::kUpdate : Access::kWrite);
+      const bool adds = begun_[value.index] || bindings_.parameters[value.index].accumulates;
+      Operand gradient = operand(id, adds ? Access::kUpdate : Access::kWrite);
       gradient.salt = id;
-      last_writer = static_cast<int>(pass_.tasks.size());
+      begun_[value.index] = true;
       return gradient;
     }
     if (node.in_place && id == node.outputs[0]) {
@@ -82,8 +110,13 @@ class PassBuilder {
     return operand(id, Access::kWrite);
   }
 
+  int64_t tokens_a_row(const Value& value) const {
+    return value.sharding == Sharding::kRows ? graph_.mesh().size(Group::kTensor) : 1;
+  }
+
   int64_t token_bytes(const Value& value) const {
-    return (value.fixed_rows > 0 ? value.fixed_rows : program_.extent.tokens) * value.cols * size_of(value.type);
+    const int64_t rows = value.fixed_rows > 0 ? value.fixed_rows : program_.extent.tokens / tokens_a_row(value);
+    return rows * value.cols * size_of(value.type);
   }
 
   Operand operand(ValueId id, Access access) const {
@@ -91,15 +124,19 @@ class PassBuilder {
     const Value& value = graph_.value(id);
     if (value.kind == Value::Kind::kInput) {
       const int64_t stride = input_stride(program_.extent);
-      return {bindings_.inputs, access, value.index * stride, stride};
+      return {bindings_.inputs, access, (bindings_.slot * kInputs + value.index) * stride, stride};
     }
-    if (value.kind == Value::Kind::kLosses && value.index > 0) {
-      return {bindings_.losses, access, 4 * (program_.extent.tokens + value.index - 1), 4, value.type, 1, 1};
+    if (value.kind == Value::Kind::kLosses) {
+      const int64_t tokens = program_.extent.tokens;
+      const int64_t first = bindings_.slot * (tokens + graph_.balance_losses());
+      Operand losses = value.index > 0 ? flat_operand(bindings_.losses, access, value.type, 1, first + tokens + value.index - 1)
+                                       : Operand{bindings_.losses, access, 4 * first, 4 * tokens, value.type, Operand::kRowAToken, 1};
+      losses.slot = bindings_.slot;
+      return losses;
     }
-    if (value.kind == Value::Kind::kActivation || value.kind == Value::Kind::kLosses) {
-      const BufferId buffer = value.kind == Value::Kind::kLosses ? bindings_.losses : buffers_[id];
-      const int64_t rows = value.fixed_rows > 0 ? value.fixed_rows : Operand::kRowAToken;
-      return {buffer, access, 0, token_bytes(value), value.type, rows, value.cols};
+    if (value.kind == Value::Kind::kActivation) {
+      const int64_t rows = value.fixed_rows > 0 ? value.fixed_rows : Operand::kRowAToken * tokens_a_row(value);
+      return {buffers_[id], access, 0, token_bytes(value), value.type, rows, value.cols, 0, bindings_.slot};
     }
     const ParameterBinding& binding = bindings_.parameters[value.index];
     const int64_t size = size_of(value.type);
@@ -114,31 +151,31 @@ class PassBuilder {
 
   Program& program_;
   const Graph& graph_;
+  const Stage& stage_;
   const PassBindings& bindings_;
-  bool accumulate_;
   std::vector<BufferId> buffers_;  // Of each activation, while it exists.
   std::vector<const Node*> producers_;
+  std::vector<bool> begun_;  // For each parameter, whether a task has written its gradient.
+  std::vector<Task> tasks_;
   Pass pass_;
 };
 
 }  // namespace
 
-Pass training_pass(Program& program, const TrainingGraph& graph, const PassBindings& bindings,
-                   std::span<const ActivationPlan> blocks, bool accumulate) {
-  PassBuilder builder(program, graph.model, bindings, accumulate);
-  const std::vector<Node>& forward = graph.model.nodes();
-  for (size_t i = 0; i + 1 < forward.size(); ++i) builder.run(forward[i]);
+Pass training_pass(Program& program, const TrainingGraph& graph, const Stage& stage, const PassBindings& bindings,
+                   std::span<const ActivationPlan> blocks) {
+  PassBuilder builder(program, graph.model, stage, bindings);
+  const std::span<const Node> forward = graph.model.nodes();
+  builder.run_forward(forward.first(forward.size() - 1));
   builder.turn(blocks);
-  for (const Node& node : graph.backward) builder.run(node);
+  builder.run_backward(graph.backward);
   return builder.finish();
 }
 
-Pass evaluation_pass(Program& program, const TrainingGraph& graph, const PassBindings& bindings) {
-  PassBuilder builder(program, graph.model, bindings, false);
-  for (const Node& node : graph.model.nodes()) builder.run(node);
-  Pass pass = builder.finish();
-  pass.turn = static_cast<int>(pass.tasks.size()) - 1;
-  return pass;
+Pass evaluation_pass(Program& program, const TrainingGraph& graph, const Stage& stage, const PassBindings& bindings) {
+  PassBuilder builder(program, graph.model, stage, bindings);
+  builder.run_forward(graph.model.nodes());
+  return builder.finish();
 }
 
 }  // namespace spillway

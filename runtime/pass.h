@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "runtime/autodiff.h"
 #include "runtime/program.h"
+#include "runtime/stage.h"
 
 namespace spillway {
 
@@ -22,28 +22,37 @@ struct ParameterBinding {
   BufferId gradients = kNoBuffer;
   int64_t offset = 0;
   int64_t padded_elements = 0;
+  bool accumulates = false;  // The gradient is added to what an earlier micro-batch left.
 };
 
 struct PassBindings {
   std::vector<ParameterBinding> parameters;
   BufferId inputs = kNoBuffer;
   BufferId losses = kNoBuffer;
+  int slot = 0;
 };
 
 // Bytes from one Input array to the next in the input buffer.
 inline int64_t input_stride(const Extent& extent) { return round_up((extent.tokens + 1) * 4, kAlignment); }
 
-struct Pass {
-  std::vector<Task> tasks;
-  int turn = 0;                    // The first task of the backward pass.
-  std::vector<int> gradient_done;  // For each parameter, the last task that writes its gradient, or -1.
+// The operands of a Boundary's values.
+struct Crossings {
+  std::vector<Operand> forward;
+  std::vector<Operand> backward;
 };
 
-// Adds the activations to the program's buffers. With `accumulate`, every gradient is added to what is there.
-Pass training_pass(Program& program, const TrainingGraph& graph, const PassBindings& bindings,
-                   std::span<const ActivationPlan> blocks, bool accumulate);
+struct Pass {
+  std::vector<Task> forward;
+  std::vector<Task> backward;
+  Crossings before;
+  Crossings after;
+};
+
+// One stage's tasks. Adds the activations to the program's buffers.
+Pass training_pass(Program& program, const TrainingGraph& graph, const Stage& stage, const PassBindings& bindings,
+                   std::span<const ActivationPlan> blocks);
 
 // The forward pass and the loss alone.
-Pass evaluation_pass(Program& program, const TrainingGraph& graph, const PassBindings& bindings);
+Pass evaluation_pass(Program& program, const TrainingGraph& graph, const Stage& stage, const PassBindings& bindings);
 
 }  // namespace spillway

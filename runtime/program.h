@@ -30,14 +30,15 @@ struct Buffer {
   bool outlasts_step = false;  // A gradient that the next step's update reads.
   bool retained = false;       // A device copy stays until its last use in a section.
   bool carried = false;        // Its first device copy is loaded at the end of the step before.
+  bool gathered = false;       // A whole copy of weights whose shards live elsewhere.
 
-  bool persistent() const { return kind == BufferKind::kWeight || kind == BufferKind::kState; }
+  bool persistent() const { return (kind == BufferKind::kWeight && !gathered) || kind == BufferKind::kState; }
 };
 
 enum class Access : uint8_t { kRead, kWrite, kUpdate };
 
 struct Operand {
-  static constexpr int64_t kRowAToken = -1;
+  static constexpr int64_t kRowAToken = -1;  // And -n is a row for every n tokens.
 
   BufferId buffer = kNoBuffer;
   Access access = Access::kRead;
@@ -47,11 +48,19 @@ struct Operand {
   int64_t rows = kRowAToken;
   int64_t cols = 0;
   uint32_t salt = 0;
+  int slot = 0;  // The micro-batch whose tokens its rows are.
 };
+
+inline Operand flat_operand(BufferId buffer, Access access, DType type, int64_t count, int64_t first = 0) {
+  return {buffer, access, first * size_of(type), count * size_of(type), type, 1, count};
+}
 
 // A step may finish the update of the step before. The first step has none to finish, and reading the state needs
 // nothing else, so a schedule can run either part alone.
 enum Phases : uint8_t { kPassPhase = 1, kUpdatePhase = 2, kBothPhases = 3 };
+
+enum StreamId : uint8_t { kComputeStream, kUploadStream, kDownloadStream, kHostStream, kCollectiveStream };
+constexpr int kStreams = 5;
 
 struct Task {
   const Op* op = nullptr;
@@ -61,10 +70,16 @@ struct Task {
   Phases phases = kPassPhase;
   bool has_workspace = false;
   int block = 0;
-  int visit = 0;  // Goes up each time the step moves to another block.
+  int visit = 0;          // Goes up each time the step moves to another block.
+  int slot = 0;           // Which of its section's micro-batches it belongs to.
+  bool overlaps = false;  // See Communication.
+
+  StreamId stream() const {
+    return site == Space::kHost ? kHostStream : (overlaps ? kCollectiveStream : kComputeStream);
+  }
 };
 
-// The tasks of one micro-batch. All streams drain between sections.
+// The tasks of one micro-batch, or in a pipeline those of all. All streams drain between sections.
 struct Section {
   int begin = 0;
   int turn = 0;  // The first task of the backward pass.
@@ -76,6 +91,7 @@ struct Section {
 struct Program {
   Extent extent;
   int micro_batches = 1;
+  int slots = 1;  // The micro-batches in a section.
   std::vector<Buffer> buffers;
   std::vector<Task> tasks;
   std::vector<Section> sections;

@@ -5,7 +5,7 @@
 namespace spillway {
 
 std::string_view name_of(StreamId stream) {
-  constexpr std::array<std::string_view, kStreams> kNames = {"compute", "upload", "download", "host"};
+  constexpr std::array<std::string_view, kStreams> kNames = {"compute", "upload", "download", "host", "collective"};
   return kNames[stream];
 }
 

@@ -10,12 +10,10 @@
 
 namespace spillway {
 
-enum StreamId : uint8_t { kComputeStream, kUploadStream, kDownloadStream, kHostStream };
-constexpr int kStreams = 4;
-
 std::string_view name_of(StreamId stream);
 
 constexpr int64_t kNoAddress = -1;
+constexpr std::array<int, kStreams> kNoInstructions = {-1, -1, -1, -1, -1};
 
 // Runs a task, or on the upload and download streams copies part of a buffer.
 struct Instruction {
@@ -29,8 +27,8 @@ struct Instruction {
   int64_t to = 0;
   int64_t bytes = 0;
 
-  std::array<int, kStreams> waits{-1, -1, -1, -1};  // On each other stream, the instruction that must be done first.
-  bool records = false;                             // An event follows it.
+  std::array<int, kStreams> waits = kNoInstructions;  // On each other stream, the instruction that must be done first.
+  bool records = false;                               // An event follows it.
 
   bool is_copy() const { return task < 0; }
   Space from_space() const { return stream == kUploadStream ? Space::kHost : Space::kDevice; }

@@ -50,7 +50,7 @@ class Verifier {
     const bool passed = (phases & kPassPhase) != 0;
     for_each_buffer(
         [&](const Buffer& buffer) {
-          return buffer.persistent() || (passed && (buffer.outlasts_step || buffer.kind == BufferKind::kResult));
+          return buffer.persistent() || (passed && buffer.outlasts_step);
         },
         &Verifier::expect_at_home);
   }
@@ -178,7 +178,7 @@ class Verifier {
 
   void run_task(const Instruction& instruction) {
     const Task& task = program_.tasks[instruction.task];
-    if (instruction.stream != (task.site == Space::kHost ? kHostStream : kComputeStream)) reject("wrong stream");
+    if (instruction.stream != task.stream()) reject("wrong stream");
     const int64_t version = version_of(instruction.task);
     const int64_t* addresses = &schedule_.addresses[instruction.first_address];
     const auto for_each_operand = [&](Access access, const auto& body) {

@@ -26,7 +26,13 @@ void CpuKernels::add(Matrix a, Matrix b, Matrix out) {
 }
 
 void CpuKernels::embed(const int32_t* ids, Matrix table, Matrix out) {
-  for_each_row(out, [&]<class T>(T, int64_t row) { std::copy_n(table.row<T>(ids[row]), out.cols, out.row<T>(row)); });
+  for_each_row(out, [&]<class T>(T, int64_t row) {
+    if (ids[row] < 0) {
+      std::fill_n(out.row<T>(row), out.cols, T{});
+    } else {
+      std::copy_n(table.row<T>(ids[row]), out.cols, out.row<T>(row));
+    }
+  });
 }
 
 void CpuKernels::rotate(Matrix heads, const Rotation& rotation) {

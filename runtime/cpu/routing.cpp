@@ -70,6 +70,8 @@ void CpuKernels::sort_slots(const int32_t* experts, int64_t slots, int32_t* plac
   for (int64_t slot = 0; slot < slots; ++slot) places[slot] = next[experts[slot]]++;
 }
 
+void CpuKernels::write_counts(std::span<const int32_t> counts, int32_t* out) { std::ranges::copy(counts, out); }
+
 std::span<const int32_t> CpuKernels::read_counts(std::span<const int32_t> counts) { return counts; }
 
 void CpuKernels::balance_losses(const Routing& routing, const RowStarts& rows, float* losses) {

@@ -40,7 +40,7 @@ void CpuKernels::embed_backward(const int32_t* ids, const int32_t* order, Matrix
   with_type(sink.values.type, [&]<class G>(G) {
     for_each_row(out_gradient, [&]<class T>(T, int64_t first) {
       const int32_t id = ids[order[first]];
-      if (id == padding_id || (first > 0 && ids[order[first - 1]] == id)) return;
+      if (id < 0 || id == padding_id || (first > 0 && ids[order[first - 1]] == id)) return;
       int64_t end = first;
       while (end < out_gradient.rows && ids[order[end]] == id) ++end;
       G* out = sink.values.row<G>(id);

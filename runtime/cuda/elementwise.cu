@@ -10,7 +10,8 @@ namespace {
 template <class From, class To, int N>
 __global__ void copy_kernel(RowGrid grid, Matrix from, const int32_t* rows, Matrix to) {
   if (grid.outside()) return;
-  const auto in = Vector<From, N>::load(from.row<From>(rows ? rows[grid.row()] : grid.row()) + grid.vector() * N);
+  const int64_t row = rows ? rows[grid.row()] : grid.row();
+  const auto in = row < 0 ? Vector<From, N>{} : Vector<From, N>::load(from.row<From>(row) + grid.vector() * N);
   Vector<To, N> out;
   for (int i = 0; i < N; ++i) out.set(i, in[i]);
   out.store(to.row<To>(grid.row()) + grid.vector() * N);

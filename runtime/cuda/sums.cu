@@ -55,7 +55,7 @@ __global__ void embed_backward_kernel(RowGrid grid, const int32_t* ids, const in
                                       int32_t padding_id, GradientSink sink) {
   const int64_t first = grid.row();
   const int32_t id = ids[order[first]];
-  if (grid.outside() || id == padding_id || (first > 0 && ids[order[first - 1]] == id)) return;
+  if (grid.outside() || id < 0 || id == padding_id || (first > 0 && ids[order[first - 1]] == id)) return;
   const int64_t column = grid.vector() * N;
   float sums[N] = {};
   for (int64_t use = first; use < out_gradient.rows && ids[order[use]] == id; ++use) {

@@ -30,6 +30,17 @@ Routes route(Graph& graph, ValueId logits, const Router& router);
 // Each token's row, once for each of its slots.
 ValueId dispatch(Graph& graph, ValueId x, const Routes& routes);
 
+// The slots of this rank's experts, from all ranks, sorted by expert. Without expert parallelism they are its own.
+struct HeldSlots {
+  ValueId slots = kNoValue;
+  ValueId counts = kNoValue;
+  int slots_a_token = 0;  // The room that the worst routing needs.
+  ValueId all_counts = kNoValue;
+};
+
+HeldSlots send_to_experts(Graph& graph, ValueId slots, const Routes& routes);
+ValueId return_from_experts(Graph& graph, const HeldSlots& held, const Routes& routes);
+
 struct GroupedLinear {
   std::string name;
   std::vector<ValueId> weights;  // One below the other, they are each expert's matrix in turn.
@@ -39,8 +50,8 @@ struct GroupedLinear {
 
 ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear);
 
-// silu(gate) * up, where the two stand side by side in each slot.
-ValueId slot_swiglu(Graph& graph, ValueId gate_up, int slots_a_token);
+// silu(gate) * up, where the two stand side by side in each slot. `counts`, if given, says how many slots are in use.
+ValueId slot_swiglu(Graph& graph, ValueId gate_up, int slots_a_token, ValueId counts = kNoValue);
 
 // The residual plus the weighted sum of each token's slots.
 ValueId combine(Graph& graph, ValueId slots, const Routes& routes, ValueId residual);

@@ -8,10 +8,12 @@ namespace spillway::ops {
 namespace {
 
 struct Head {
-  int64_t vocabulary = 0;
+  int64_t vocabulary = 0;  // The most rows that a rank has.
   int64_t hidden = 0;
   DType type = DType::kFp32;
   DType gradient_type = DType::kFp32;
+  int32_t first_id = 0;
+  int ranks = 1;  // That the vocabulary is split over.
   bool input_gradient = false;
   bool weight_gradient = false;
   bool bias_gradient = false;
@@ -34,9 +36,14 @@ class HeadLoss final : public Op {
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return Workspace::bytes_for(head_.type, slice(task.extent), padded_vocabulary()) +
+    return Workspace::bytes_for(head_.type, slice(task.extent), padded_vocabulary()) + summary_bytes(task.extent, 1) +
+           summary_bytes(task.extent, head_.ranks) +
            (head_.bias_gradient ? partials_workspace(slice(task.extent), head_.vocabulary) : 0) +
            (sums(task) > 0 ? product_into_workspace(head_.gradient_type, head_.vocabulary, head_.hidden) : 0);
+  }
+
+  std::optional<Communication> communication() const override {
+    return head_.ranks > 1 ? std::optional(Communication{Group::kTensor}) : std::nullopt;
   }
 
   void run(const Launch& launch) const override {
@@ -46,10 +53,9 @@ class HeadLoss final : public Op {
     for (int64_t first = 0; first < launch[0].rows; first += buffer.rows) {
       const int64_t count = std::min(buffer.rows, launch[0].rows - first);
       const Matrix x = launch[0].row_range(first, count);
-      const Matrix logits = buffer.row_range(0, count).columns(0, head_.vocabulary);
+      const Matrix logits = buffer.row_range(0, count).columns(0, weight.rows);
       launch.kernels.multiply({.a = x, .b = weight, .out = logits, .transpose_b = true, .bias = launch[3]});
-      launch.kernels.cross_entropy(logits, launch.data<int32_t>(2) + first, launch.batch.gradient_scale,
-                                   launch.data<float>(4) + first);
+      loss(launch, {logits, launch.data<int32_t>(2) + first, head_.first_id}, launch.data<float>(4) + first, workspace);
       if (head_.input_gradient) {
         launch.kernels.multiply({.a = logits, .b = weight, .out = launch[5].row_range(first, count)});
       }
@@ -81,6 +87,21 @@ class HeadLoss final : public Op {
   }
 
  private:
+  // With a split vocabulary the ranks exchange two numbers a token, and never the logits.
+  void loss(const Launch& launch, const LogitShare& share, float* losses, Workspace workspace) const {
+    const float scale = launch.batch.gradient_scale;
+    if (head_.ranks == 1) return launch.kernels.cross_entropy(share.logits, share.labels, scale, losses);
+    const Matrix mine = workspace.take(DType::kFp32, share.logits.rows, 2);
+    const Matrix all = workspace.take(DType::kFp32, head_.ranks * mine.rows, 2);
+    launch.kernels.summarize_logits(share, mine.row<LogitSummary>(0));
+    launch.group(Group::kTensor).all_gather(mine.data, all.data, mine.bytes(), launch.cuda_stream);
+    launch.kernels.split_cross_entropy(share, all.row<LogitSummary>(0), head_.ranks, scale, losses);
+  }
+
+  int64_t summary_bytes(const Extent& extent, int ranks) const {
+    return head_.ranks > 1 ? Workspace::bytes_for(DType::kFp32, ranks * slice(extent), 2) : 0;
+  }
+
   // A slice's logits take about as much room as the head itself. No budget changes that, nor the order of the sums.
   int64_t slice(const Extent& extent) const {
     const int64_t slices = ceil_div(extent.tokens, std::max<int64_t>(head_.hidden, 128));
@@ -101,10 +122,14 @@ class HeadLoss final : public Op {
 
 void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) {
   const Parameter& parameter = graph.parameter_of(weight);
-  product_sharding(graph.value(x).sharding, parameter.sharding);
-  graph.add_node({std::make_shared<HeadLoss>(Head{parameter.rows, parameter.cols, graph.type(), graph.gradient_type()}),
-                  {x, weight, graph.input(Input::kLabels), bias},
-                  {graph.losses()}});
+  const bool split = product_sharding(graph.value(x).sharding, parameter.sharding) == Sharding::kColumns;
+  const Head head{parameter.rows + parameter.spare_rows,
+                  parameter.cols,
+                  graph.type(),
+                  graph.gradient_type(),
+                  static_cast<int32_t>(parameter.tiles.front().row),
+                  split ? graph.mesh().size(Group::kTensor) : 1};
+  graph.add_node({std::make_shared<HeadLoss>(head), {x, weight, graph.input(Input::kLabels), bias}, {graph.losses()}});
 }
 
 }  // namespace spillway::ops

@@ -85,6 +85,25 @@ class BiasGradient final : public Op {
   int64_t column_, width_;
 };
 
+// x, bias -> out
+class AddBias final : public Op {
+ public:
+  std::string_view name() const override { return "bias"; }
+
+  void run(const Launch& launch) const override {
+    launch.kernels.add(launch[0], {launch[1].data, launch[1].type, launch[0].rows, launch[0].cols, 0}, launch[2]);
+  }
+
+  void backward(Backward& backward, const Node& node) const override {
+    const ValueId out_gradient = backward.take(node.outputs[0]);
+    if (const ValueId gradient = backward.gradient_like(node.inputs[1]); gradient != kNoValue) {
+      backward.add_node(
+          {std::make_shared<BiasGradient>(0, backward.graph().value(gradient).cols), {out_gradient}, {gradient}});
+    }
+    backward.give(node.inputs[0], out_gradient);
+  }
+};
+
 // x, residual, weights..., biases... -> out
 class LinearOp final : public Op {
  public:
@@ -161,6 +180,12 @@ class LinearOp final : public Op {
 };
 
 }  // namespace
+
+ValueId add_bias(Graph& graph, ValueId x, ValueId bias) {
+  const ValueId out = graph.activation("biased", graph.value(x).cols, graph.value(x).sharding);
+  graph.add_node({std::make_shared<AddBias>(), {x, bias}, {out}});
+  return out;
+}
 
 ValueId linear(Graph& graph, ValueId x, const Linear& linear) {
   const int64_t cols = graph.value(x).cols;

@@ -36,6 +36,9 @@ inline Sharding transposed(Sharding sharding) {
 
 ValueId linear(Graph& graph, ValueId x, const Linear& linear);
 
+// A bias on its own, for a product whose partial sums must be added up first.
+ValueId add_bias(Graph& graph, ValueId x, ValueId bias);
+
 // Rotates queries and keys in place, so `qkv` must be the result of the node just before.
 ValueId rope(Graph& graph, ValueId qkv, const AttentionShape& shape, std::vector<float> frequencies, float scale);
 

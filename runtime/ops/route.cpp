@@ -6,12 +6,15 @@ namespace spillway::ops {
 namespace {
 
 // All three ops start with logits, weights and experts.
-Routing routing_of(const Launch& launch, const Router& router) {
-  return {launch[0], router.top_k, router.normalise, launch.data<float>(1), launch.data<int32_t>(2)};
+Routing routing_of(const Launch& launch, const Router& router, int64_t tokens) {
+  return {launch[0].row_range(0, tokens), router.top_k, router.normalise, launch.data<float>(1), launch.data<int32_t>(2)};
 }
 
-RowStarts rows_of(const Launch& launch) {
-  return {launch.data<int32_t>(3), std::ssize(launch.batch.row_starts) - 1, launch.batch.extent.longest_row};
+// Fillers are routed like any token, but are no part of the balance loss.
+int64_t real_tokens(const Launch& launch) { return launch.batch.tokens - launch.batch.filler_tokens; }
+
+RowStarts real_rows(const Launch& launch) {
+  return {launch.data<int32_t>(3), std::ssize(launch.batch.row_starts) - 1 - launch.batch.filler_tokens, launch.batch.extent.longest_row};
 }
 
 // logits, weights, experts, row starts -> summed loss. An op of its own, so that recomputation does not repeat it.
@@ -24,8 +27,10 @@ class BalanceLoss final : public Op {
   }
 
   void run(const Launch& launch) const override {
-    const Matrix losses = Workspace(launch.workspace).take(DType::kFp32, launch[0].rows, 1);
-    launch.kernels.balance_losses(routing_of(launch, router_), rows_of(launch), losses.row<float>(0));
+    const int64_t tokens = real_tokens(launch);
+    if (tokens == 0) return launch.kernels.fill(launch[4].data, launch[4].bytes(), 0);
+    const Matrix losses = Workspace(launch.workspace).take(DType::kFp32, tokens, 1);
+    launch.kernels.balance_losses(routing_of(launch, router_, tokens), real_rows(launch), losses.row<float>(0));
     launch.kernels.sum_partials(losses, {launch[4]});
   }
 
@@ -40,8 +45,12 @@ class RouteGradient final : public Op {
   std::string_view name() const override { return "route gradient"; }
 
   void run(const Launch& launch) const override {
-    launch.kernels.route_backward(routing_of(launch, router_), rows_of(launch), launch.data<float>(4),
-                                  router_.balance_weight * launch.batch.token_scale, launch[5]);
+    const int64_t tokens = real_tokens(launch);
+    const Matrix fillers = launch[5].row_range(tokens, launch.batch.filler_tokens);
+    if (fillers.rows > 0) launch.kernels.fill(fillers.data, fillers.bytes(), 0);
+    if (tokens == 0) return;
+    launch.kernels.route_backward(routing_of(launch, router_, tokens), real_rows(launch), launch.data<float>(4),
+                                  router_.balance_weight * launch.batch.token_scale, launch[5].row_range(0, tokens));
   }
 
  private:
@@ -55,7 +64,7 @@ class Route final : public Op {
   std::string_view name() const override { return "route"; }
 
   void run(const Launch& launch) const override {
-    launch.kernels.route(routing_of(launch, router_));
+    launch.kernels.route(routing_of(launch, router_, launch.batch.tokens));
     launch.kernels.sort_slots(launch.data<int32_t>(2), launch[0].rows * router_.top_k, launch.data<int32_t>(3),
                               {launch.data<int32_t>(4), static_cast<size_t>(launch[0].cols)});
   }

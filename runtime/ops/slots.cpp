@@ -1,4 +1,6 @@
 #include "runtime/autodiff.h"
+
+#include <numeric>
 #include "runtime/ops/experts.h"
 
 namespace spillway::ops {
@@ -11,6 +13,13 @@ class SlotOp : public Op {
  protected:
   int top_k() const { return top_k_; }
   Matrix sorted(const Launch& launch, size_t operand) const { return by_slot(launch[operand], top_k_); }
+
+  int64_t slots_in_use(const Launch& launch, size_t counts_operand) const {
+    const Matrix counts = launch[counts_operand];
+    if (!counts) return sorted(launch, 0).rows;
+    const std::span<const int32_t> each = launch.kernels.read_counts({counts.row<int32_t>(0), static_cast<size_t>(counts.cols)});
+    return std::reduce(each.begin(), each.end(), int64_t{0});
+  }
 
  private:
   int top_k_;
@@ -76,28 +85,34 @@ class Dispatch final : public SlotOp {
   }
 };
 
-// gate_up, out_gradient -> gate_up's gradient, over gate_up
+// gate_up, out_gradient, counts -> gate_up's gradient, over gate_up
 class SlotSwigluGradient final : public SlotOp {
  public:
   using SlotOp::SlotOp;
   std::string_view name() const override { return "swiglu gradient"; }
 
   void run(const Launch& launch) const override {
-    launch.kernels.swiglu_backward(sorted(launch, 0), sorted(launch, 1), sorted(launch, 2));
+    const int64_t slots = slots_in_use(launch, 2);
+    const auto used = [&](size_t operand) { return sorted(launch, operand).row_range(0, slots); };
+    if (slots > 0) launch.kernels.swiglu_backward(used(0), used(1), used(3));
   }
 };
 
-// gate_up -> out
+// gate_up, counts -> out
 class SlotSwiglu final : public SlotOp {
  public:
   using SlotOp::SlotOp;
   std::string_view name() const override { return "swiglu"; }
-  void run(const Launch& launch) const override { launch.kernels.swiglu(sorted(launch, 0), sorted(launch, 1)); }
+  
+void run(const Launch& launch) const override {
+    const int64_t slots = slots_in_use(launch, 1);
+    if (slots > 0) launch.kernels.swiglu(sorted(launch, 0).row_range(0, slots), sorted(launch, 2).row_range(0, slots));
+  }
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);
     backward.add_node({.op = std::make_shared<SlotSwigluGradient>(top_k()),
-                       .inputs = {node.inputs[0], backward.take(node.outputs[0])},
+                       .inputs = {node.inputs[0], backward.take(node.outputs[0]), node.inputs[1]},
                        .outputs = {gradient},
                        .in_place = true});
     backward.give(node.inputs[0], gradient);
@@ -112,9 +127,9 @@ ValueId dispatch(Graph& graph, ValueId x, const Routes& routes) {
   return out;
 }
 
-ValueId slot_swiglu(Graph& graph, ValueId gate_up, int slots_a_token) {
+ValueId slot_swiglu(Graph& graph, ValueId gate_up, int slots_a_token, ValueId counts) {
   const ValueId out = graph.activation("gated", graph.value(gate_up).cols / 2, graph.value(gate_up).sharding);
-  graph.add_node({std::make_shared<SlotSwiglu>(slots_a_token), {gate_up}, {out}, Recompute::kCheap});
+  graph.add_node({std::make_shared<SlotSwiglu>(slots_a_token), {gate_up, counts}, {out}, Recompute::kCheap});
   return out;
 }
 

@@ -19,7 +19,9 @@ void product_into(Kernels& kernels, Matrix out_gradient, Matrix x, const Gradien
         {.a = out_gradient, .b = x, .out = sum, .transpose_a = true, .addend = sink.accumulate ? sum : Matrix{}});
     return;
   }
-  const Matrix scratch = workspace.take(sum.type, rows_a_piece(sum.rows, sum.cols), sum.cols);
+  // The plan is for the most rows that a rank has, and one row less may want longer pieces.
+  const int64_t room = std::ssize(workspace.rest()) / (sum.cols * size_of(sum.type));
+  const Matrix scratch = workspace.take(sum.type, std::min(rows_a_piece(sum.rows, sum.cols), room), sum.cols);
   for (int64_t first = 0; first < sum.rows; first += scratch.rows) {
     const Matrix term = scratch.row_range(0, std::min(scratch.rows, sum.rows - first));
     kernels.multiply({.a = out_gradient.columns(first, term.rows), .b = x, .out = term, .transpose_a = true});

@@ -16,7 +16,7 @@ namespace {
 constexpr std::array kPathNames = {"resident", "carried", "streamed", "cpu"};
 constexpr std::array kRecomputeNames = {"nothing", "norms and gating", "those and the MLP's first product",
                                         "those and the attention's first product", "everything"};
-constexpr std::array kStreamRoles = {"compute", "uploads", "downloads", "the CPU's update"};
+constexpr std::array kStreamRoles = {"compute", "uploads", "downloads", "the CPU's update", "collectives"};
 
 // What the reports say, worked out once.
 struct Figures {
