@@ -153,7 +153,7 @@ ChunkManager::ChunkManager(Backend& backend, std::span<const Parameter> paramete
       const int64_t first = tile.before_in_parameter(place.begin);
       const int64_t count = tile.before_in_parameter(place.end) - first;
       const TensorInfo& tensor = parameter.parts[tile.part];
-      if (place.primary && count > 0) parts_[tensor.name].pieces.push_back({&tensor, index, tile, first, count});
+      if (place.primary && count > 0) parts_[tensor.name].runs.push_back({&tensor, index, tile, first, count});
     }
   }
 }
@@ -230,10 +230,10 @@ void ChunkManager::require(Field field, const std::string& name) const {
   if (field != Field::kGradient && format_.moments == Moments::kNone) refuse("this optimizer keeps no moments");
 }
 
-std::vector<Piece> ChunkManager::pieces() const {
-  std::vector<Piece> all;
+std::vector<HeldRun> ChunkManager::held_runs() const {
+  std::vector<HeldRun> all;
   for (const Parameter& parameter : parameters_) {
-    for (const TensorInfo& part : parameter.parts) std::ranges::copy(find(part.name).pieces, std::back_inserter(all));
+    for (const TensorInfo& part : parameter.parts) std::ranges::copy(find(part.name).runs, std::back_inserter(all));
   }
   return all;
 }
@@ -245,18 +245,18 @@ bool ChunkManager::read(Field field, const std::string& name, int64_t first, std
   }
   require(field, name);
   bool any = false;
-  for (const Piece& piece : part.pieces) {
-    const Tile& tile = piece.tile;
-    const int64_t begin = std::max(piece.first, tile.before_in_tensor(first));
-    const int64_t end = std::min(piece.first + piece.count, tile.before_in_tensor(first + std::ssize(out)));
+  for (const HeldRun& run : part.runs) {
+    const Tile& tile = run.tile;
+    const int64_t begin = std::max(run.first, tile.before_in_tensor(first));
+    const int64_t end = std::min(run.first + run.count, tile.before_in_tensor(first + std::ssize(out)));
     if (begin >= end) continue;
     any = true;
     if (tile.cols == tile.tensor_cols) {
-      read(field, piece, begin - piece.first, out.subspan(tile.in_tensor(begin) - first, end - begin));
+      read(field, run, begin - run.first, out.subspan(tile.in_tensor(begin) - first, end - begin));
       continue;
     }
     std::vector<float> values(end - begin);
-    read(field, piece, begin - piece.first, values);
+    read(field, run, begin - run.first, values);
     tile.for_each_run(begin, end, [&](int64_t at, int64_t count) {
       std::copy_n(&values[at - begin], count, &out[tile.in_tensor(at) - first]);
     });
@@ -264,14 +264,14 @@ bool ChunkManager::read(Field field, const std::string& name, int64_t first, std
   return any;
 }
 
-void ChunkManager::read(Field field, const Piece& piece, int64_t first_in_piece, std::span<float> out) const {
-  require(field, piece.tensor->name);
-  const Tile& tile = piece.tile;
-  const int64_t begin = piece.first + first_in_piece;
+void ChunkManager::read(Field field, const HeldRun& run, int64_t first_in_run, std::span<float> out) const {
+  require(field, run.tensor->name);
+  const Tile& tile = run.tile;
+  const int64_t begin = run.first + first_in_run;
   const int64_t start = tile.in_parameter(begin);
-  if (tile.cols == tile.stride || out.empty()) return read_local(field, piece.parameter, start, out);
+  if (tile.cols == tile.stride || out.empty()) return read_local(field, run.parameter, start, out);
   std::vector<float> rows(tile.in_parameter(begin + std::ssize(out) - 1) + 1 - start);
-  read_local(field, piece.parameter, start, rows);
+  read_local(field, run.parameter, start, rows);
   tile.for_each_run(begin, begin + std::ssize(out), [&](int64_t at, int64_t count) {
     std::copy_n(&rows[tile.in_parameter(at) - start], count, &out[at - begin]);
   });

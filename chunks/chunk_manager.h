@@ -14,7 +14,7 @@ namespace spillway {
 enum class Field : uint8_t { kWeight, kFirstMoment, kSecondMoment, kGradient };
 
 // A run of a box of one tensor, counted in the box.
-struct Piece {
+struct HeldRun {
   const TensorInfo* tensor = nullptr;
   int parameter = 0;
   Tile tile;
@@ -48,14 +48,14 @@ class ChunkManager {
   bool read(Field field, const std::string& name, int64_t first, std::span<float> out) const;
 
   // This rank's primary copies. Over all ranks they cover every tensor once.
-  std::vector<Piece> pieces() const;
-  void read(Field field, const Piece& piece, int64_t first_in_piece, std::span<float> out) const;
+  std::vector<HeldRun> held_runs() const;
+  void read(Field field, const HeldRun& run, int64_t first_in_run, std::span<float> out) const;
 
  private:
   struct Part {
     int parameter = 0;
     int64_t count = 0;
-    std::vector<Piece> pieces;
+    std::vector<HeldRun> runs;
   };
 
   class Window;

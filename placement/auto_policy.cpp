@@ -61,7 +61,10 @@ class Search {
       for (const double level : fixed_.recompute ? std::vector{least_recompute()} : std::vector<double>{0, 1, 2, 4}) {
         knobs.recompute = level;
         knobs.carried = level < 2 ? 0.08 : 0;
+        knobs.retained = 0;
         seeds.push_back(knobs);
+        knobs.retained = 1;  // ZeRO-2 beside ZeRO-3.
+        if (problem_.workload.graph().mesh().size(Group::kData) > 1) seeds.push_back(knobs);
       }
     }
     return seeds;

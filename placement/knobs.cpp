@@ -77,9 +77,9 @@ void offload_weights(const ChunkLayout& layout, const Knobs& knobs, bool keep_ga
   for (int chunk = static_cast<int>(sizes.size()) - 1; chunk >= 0; --chunk) {
     if (offloaded[chunk]) placement.chunks[chunk] = {Space::kHost, Space::kHost};
     if (keep_gathered) placement.chunks[chunk].weights = Space::kDevice;
-    if (placement.chunks[chunk].weights == Space::kHost) order.push_back(chunk);
+    if (placement.chunks[chunk].weights == Space::kHost || layout.chunks[chunk].shards > 1) order.push_back(chunk);
   }
-  const std::vector<bool> retained = take_share(sizes, order, knobs.retained);
+  const std::vector<bool> retained = take_share(sizes, order, keep_gathered ? 1 : knobs.retained);
   for (const int chunk : order) placement.chunks[chunk].retained = retained[chunk];
 }
 

@@ -15,7 +15,7 @@ namespace spillway {
 struct ChunkPlacement {
   Space weights = Space::kDevice;
   Space gradients = Space::kDevice;
-  bool retained = false;  // Weights from the host stay on the device from their forward pass to their backward pass.
+  bool retained = false;  // Weights from the host, or gathered from shards, stay on the device for the backward pass.
 };
 
 // Where a slice's optimizer state lives, and who updates it.

@@ -97,6 +97,8 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
   }
   lengthen_lifetimes(lowered_, rates_, prefetch);
   assign_addresses(lowered_);
+  const int stages = problem.workload.graph().mesh().size(Group::kPipeline);
+  bubble_factor_ = 1 + static_cast<double>(stages - 1) / lowered_.program.slots;
   const auto [arena, pool] = lowered_.space_bytes;
   const int64_t pinned = pool + ChunkManager::transfer_bytes(problem.workload.layout());
   const bool with_ranks = problem.workload.graph().mesh().ranks() > 1;
@@ -110,7 +112,7 @@ double Draft::step_seconds() const {
     const Simulation simulation = simulate(derive_dependencies(lowered_, program.sections[section], rates_), rates_);
     seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
   }
-  return seconds;
+  return seconds * bubble_factor_;
 }
 
 Plan make_plan(const Draft& draft, const Rates& rates) {
@@ -124,6 +126,7 @@ Plan make_plan(const Draft& draft, const Rates& rates) {
     plan.section_seconds.push_back(simulation.seconds);
     plan.step_seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
   }
+  plan.step_seconds *= draft.bubble_factor();
   verify(plan.schedule, plan.footprint.device, plan.footprint.host);
   return plan;
 }

@@ -27,10 +27,14 @@ class Draft {
   const Lowered& lowered() const { return lowered_; }
   double step_seconds() const;
 
+  // A stage is simulated alone. This adds the time that a pipeline takes to fill and to drain.
+  double bubble_factor() const { return bubble_factor_; }
+
  private:
   Rates rates_;
   Lowered lowered_;
   Footprint footprint_;
+  double bubble_factor_ = 1;
 };
 
 // Memory that holds data from the start of one instruction to the end of another.

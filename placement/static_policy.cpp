@@ -55,10 +55,10 @@ Placement StaticPolicy::place(const Workload& workload, int micro_batch, double 
   const std::vector<int64_t> sizes = elements_of(layout.chunks);
   std::vector<int> order = last_first(sizes.size());
   const std::vector<bool> offloaded = take_share(sizes, order, fixed_.keep_gathered ? 0 : fractions_.offload_param);
-  std::erase_if(order, [&](int chunk) { return !offloaded[chunk]; });
-  const std::vector<bool> retained = take_share(sizes, order, 1 - fractions_.shard_param);
+  std::erase_if(order, [&](int chunk) { return !offloaded[chunk] && layout.chunks[chunk].shards == 1; });
+  const std::vector<bool> retained = take_share(sizes, order, fixed_.keep_gathered ? 1 : 1 - fractions_.shard_param);
   for (const int chunk : order) {
-    placement.chunks[chunk].weights = Space::kHost;
+    if (offloaded[chunk]) placement.chunks[chunk].weights = Space::kHost;
     placement.chunks[chunk].retained = retained[chunk];
   }
   return placement;

@@ -16,7 +16,7 @@
 namespace spillway {
 namespace {
 
-constexpr int64_t kDeterministicTokens = 4096;  // A micro-batch, where budgets may not decide it.
+constexpr int64_t kFixedMicroBatchTokens = 4096;  // A micro-batch, where budgets may not decide it.
 constexpr int kMostSequencesIn16Bits = 16;
 
 bool matches(const std::string& glob, const std::string& name) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; }
@@ -29,22 +29,45 @@ PolicyKind policy_of(const RunOptions& options) {
   return options.placement.value_or(has_fraction ? PolicyKind::kStatic : PolicyKind::kAuto);
 }
 
+Mesh mesh_of(const RunOptions& options, const World& world, Job::Purpose purpose) {
+  if (options.zero && options.shard_param_frac) {
+    refuse("--zero {} fixes which weights stay gathered; leave out either it or --shard-param-frac", *options.zero);
+  }
+  if (options.zero == 3 && options.keep_gathered)
+    refuse("--zero 3 releases weights, and --keep-gathered keeps them; leave out one");
+  if (options.sequence_parallel && options.tp == 1)
+    refuse("--sequence-parallel splits tokens over tensor ranks, so it needs --tp 2 or more");
+  const bool imagined = purpose == Job::Purpose::kPlan;
+  if (!imagined && options.nproc.value_or(world.size()) != world.size())
+    refuse("this command runs on one rank; leave out --nproc");
+  const int ranks = imagined ? options.nproc.value_or(1) : world.size();
+  return {{ranks, options.tp, options.pp, options.ep, options.sequence_parallel},
+          imagined ? options.planned_stage * (ranks / options.pp) : world.rank()};
+}
+
 }  // namespace
 
-Job::Job(RunOptions options, Purpose purpose, Notify notify)
-    : options_(std::move(options)), notify_(std::move(notify)), threads_(Topology().cpus()) {
+Job::Job(RunOptions options, Purpose purpose, Notify notify, World* world)
+    : options_(std::move(options)),
+      notify_(std::move(notify)),
+      world_(world != nullptr ? *world : *lone_world_),
+      mesh_(mesh_of(options_, world_, purpose)),
+      threads_(Topology().cpus()) {
   if (options_.model.empty()) refuse("--model is needed: a Hugging Face folder or hub name");
   options_.placement = policy_of(options_);
   options_.lr = options_.lr.value_or(options_.from_scratch ? 3e-4 : 2e-5);
-  model_folder_ = resolve_model(options_.model, purpose == Purpose::kRun && !options_.from_scratch, notify_);
-  config_ = read_model_config(model_folder_);
+  refuse_together(world_, [&] {
+    model_folder_ = resolve_model(options_.model, purpose == Purpose::kRun && !options_.from_scratch, notify_);
+    config_ = read_model_config(model_folder_);
+  });
   options_.seq_len = options_.seq_len.value_or(std::min(kDefaultSequenceLength, config_.max_positions));
   config_.check_sequence_length(*options_.seq_len);
   if (*options_.seq_len > config_.max_positions) {
     notify_(fmt::format("warning: --seq-len {} is longer than the {} positions in the model's config",
                         *options_.seq_len, config_.max_positions));
   }
-  choose_machine(purpose);
+  refuse_together(world_, [&] { choose_machine(purpose); });
+  share_machine();
   choose_budget();
   build_step();
 }
@@ -67,10 +90,22 @@ void Job::choose_machine(Purpose purpose) {
     if (!reason.empty()) notify_(fmt::format("Using the CPU: {}.", reason));
   }
   const bool on_gpu = options_.device == DeviceKind::kCuda;
-  backend_ = on_gpu ? make_cuda_backend(options_.deterministic) : make_cpu_backend();
-  machine_ =
-      this_machine(*backend_, on_gpu && purpose == Purpose::kRun ? Probing::kIfNotCached : Probing::kNever, notify_);
+  backend_ = on_gpu ? make_cuda_backend(options_.deterministic, world_.local_rank()) : make_cpu_backend();
+  const bool measures = on_gpu && purpose == Purpose::kRun && world_.rank() == 0;
+  machine_ = this_machine(*backend_, measures ? Probing::kIfNotCached : Probing::kNever, notify_);
   host_limit_source_ = host_memory_limit().source;
+}
+
+// All ranks must reach the same plan, so they take the first rank's rates and the least of their memories. A saved
+// profile describes one rank's share already.
+void Job::share_machine() {
+  if (!backend_ || mesh_.ranks() == 1) return;
+  const bool imagined = world_.size() == 1;
+  machine_.host_bytes /= imagined ? mesh_.ranks() : world_.local_size();
+  machine_.device_bytes = machine_.has_gpu ? machine_.device_bytes / world_.ranks_on_gpu() : machine_.host_bytes;
+  machine_.rates = all_gather_value(world_, machine_.rates).front();
+  machine_.host_bytes = std::ranges::min(all_gather_value(world_, machine_.host_bytes));
+  machine_.device_bytes = std::ranges::min(all_gather_value(world_, machine_.device_bytes));
 }
 
 // On another machine a budget simply says how large that machine is.
@@ -89,8 +124,9 @@ void Job::choose_budget() {
 
 void Job::build_step() {
   options_.precision = options_.precision.value_or(machine_.has_gpu ? DType::kBf16 : DType::kFp32);
+  const int rank_batch = ceil_div(options_.batch, mesh_.size(Group::kData));
   options_.grad_dtype =
-      options_.grad_dtype.value_or(options_.batch <= kMostSequencesIn16Bits ? *options_.precision : DType::kFp32);
+      options_.grad_dtype.value_or(rank_batch <= kMostSequencesIn16Bits ? *options_.precision : DType::kFp32);
   if (options_.grad_dtype != DType::kFp32 && options_.grad_dtype != options_.precision) {
     refuse("--grad-dtype {} does not go with --precision {}; use fp32 or the working type",
            name_of(*options_.grad_dtype), name_of(*options_.precision));
@@ -98,7 +134,7 @@ void Job::build_step() {
   Graph graph =
       config_.graph({.type = *options_.precision,
                      .gradient_type = *options_.grad_dtype,
-                     .is_frozen = [globs = options_.freeze](const std::string& name) {
+                     .mesh = mesh_, .is_frozen = [globs = options_.freeze](const std::string& name) {
                        return std::ranges::any_of(globs, [&](const auto& glob) { return matches(glob, name); });
                      }});
   const std::vector<TensorInfo> tensors = graph.tensors();
@@ -111,14 +147,18 @@ void Job::build_step() {
       std::move(graph),
       StepOptions{options_.batch, *options_.seq_len, !options_.no_master_weights,
                   options_.optimizer == OptimizerKind::kSgd ? Moments::kNone : options_.moments, options_.max_grad_norm,
-                  options_.norm_type, options_.chunk_size, options_.chunk_search});
+                  options_.norm_type, options_.chunk_size, options_.chunk_search, options_.zero});
 }
 
 FixedChoices Job::fixed_choices() const {
   FixedChoices fixed{
       .micro_batch = options_.micro_batch, .prefetch = options_.prefetch, .keep_gathered = options_.keep_gathered};
-  if (options_.deterministic && !fixed.micro_batch) {
-    fixed.micro_batch = static_cast<int>(std::max<int64_t>(1, kDeterministicTokens / *options_.seq_len));
+  // Stages plan apart but must cut the batch alike. Four micro-batches a stage keep the pipeline's bubble under a
+  // fifth.
+  if ((options_.deterministic || options_.pp > 1) && !fixed.micro_batch) {
+    const int64_t most = options_.pp > 1 ? step_->batch() / (4 * options_.pp) : step_->batch();
+    fixed.micro_batch =
+        static_cast<int>(std::max<int64_t>(1, std::min(most, kFixedMicroBatchTokens / *options_.seq_len)));
   }
   if (options_.recompute != RecomputeChoice::kAuto) {
     fixed.recompute = options_.recompute == RecomputeChoice::kAll ? Recompute::kAll : Recompute::kNone;
@@ -133,9 +173,13 @@ Fractions Job::fractions() const {
 
 Plan Job::plan() const {
   try {
-    return make_plan(problem(), options_.placement == PolicyKind::kStatic
-                                    ? StaticPolicy(fractions(), fixed_choices()).choose(problem())
-                                    : AutoPolicy(fixed_choices()).choose(problem()));
+    Placement placement;
+    refuse_together(world_, [&] {
+      placement = options_.placement == PolicyKind::kStatic
+                      ? StaticPolicy(fractions(), fixed_choices()).choose(problem())
+                      : AutoPolicy(fixed_choices()).choose(problem());
+    });
+    return make_plan(problem(), placement);
   } catch (const Refusal& refusal) {
     if (!backend_) throw;
     refuse("{}.\nThis machine has {} of host memory for it, set by {}", refusal.what(),
@@ -176,7 +220,8 @@ std::unique_ptr<Trainer> Job::make_trainer(Plan plan, int64_t total_steps, Execu
                      options_.loss_scale,
                      options_.seed,
                      executor,
-                     notify_});
+                     notify_,
+                     &world_});
 }
 
 }  // namespace spillway

@@ -17,7 +17,8 @@ class Job {
   enum class Purpose : uint8_t { kPlan, kRun };
 
   // To plan, only the model's config is needed, nothing is written, and the machine may be another.
-  Job(RunOptions options, Purpose purpose, Notify notify);
+  // To run on several ranks, each makes a job with the world, which must outlive it.
+  Job(RunOptions options, Purpose purpose, Notify notify, World* world = nullptr);
 
   // With the defaults for the device, the sequence length, the types, the learning rate and the policy filled in.
   const RunOptions& options() const { return options_; }
@@ -27,6 +28,7 @@ class Job {
   const TrainingStep& step() const { return *step_; }
   Backend& backend() const { return *backend_; }  // Only for Purpose::kRun.
   const Notify& notify() const { return notify_; }
+  World& world() const { return world_; }
 
   PlacementProblem problem() const { return {*step_, machine_, budget_}; }
   FixedChoices fixed_choices() const;
@@ -50,11 +52,15 @@ class Job {
 
  private:
   void choose_machine(Purpose purpose);
+  void share_machine();
   void choose_budget();
   void build_step();
 
   RunOptions options_;
   Notify notify_;
+  std::unique_ptr<World> lone_world_ = make_lone_world();
+  World& world_;
+  Mesh mesh_;
   ThreadLimit threads_;
   std::filesystem::path model_folder_;
   ModelConfig config_;

@@ -72,6 +72,13 @@ struct RunOptions {
   bool deterministic = false;
 
   std::optional<int> nproc;
+  std::optional<int> zero;
+  int tp = 1;
+  int pp = 1;
+  int ep = 1;
+  bool sequence_parallel = false;
+  double timeout = 1800;
+  int planned_stage = 0;  // The pipeline stage that a plan is for.
   std::optional<DeviceKind> device;
   std::string machine;  // A saved profile to plan for.
   std::optional<int64_t> gpu_memory;

@@ -17,10 +17,19 @@ void plan_command(Arguments arguments, const Notify& notify) {
              "Plan for a profile from `spillway doctor`, or the reference machine");
   add_run_flags(flags, options);
   if (!flags.parse(arguments)) return;
-  const Job job(options, Job::Purpose::kPlan, notify);
-  const Plan plan = job.plan();
-  if (schedule) return fmt::print("{}", to_text(plan.schedule, job.step().graph().blocks()));
-  fmt::print("{}", json ? plan_json(job, plan) : plan_text(job, plan));
+  std::vector<StagePlan> stages;
+  for (; options.planned_stage < options.pp; ++options.planned_stage) {
+    auto job = std::make_unique<Job>(
+        options, Job::Purpose::kPlan, stages.empty() ? notify : [](const std::string&) {});
+    Plan plan = job->plan();
+    stages.push_back({std::move(job), std::move(plan)});
+  }
+  if (json) return fmt::print("{}", plan_json(stages));
+  for (const auto& [job, plan] : stages) {
+    if (stages.size() > 1)
+      fmt::print("{}Stage {}\n", job == stages.front().job ? "" : "\n", job->options().planned_stage);
+    fmt::print("{}", schedule ? to_text(plan.schedule, job->step().graph().blocks()) : plan_text(*job, plan));
+  }
 }
 
 }  // namespace spillway

@@ -88,7 +88,6 @@ void add_precision(Flags& flags, RunOptions& o) {
 
 void add_placement(Flags& flags, RunOptions& o) {
   flags.group("Placement");
-  flags.integer("--nproc", o.nproc, 1, 1 << 16, "Ranks to start on this machine (1; not needed under mpirun or srun)");
   add_device_flag(flags, o.device);
   flags.size("--gpu-memory", o.gpu_memory, "A hard budget for the device, such as 24GiB (what is free)");
   flags.size("--host-memory", o.host_memory, "A hard budget for the host (what is free)");
@@ -97,7 +96,8 @@ void add_placement(Flags& flags, RunOptions& o) {
   flags.number("--offload-optim-frac", o.offload_optim_frac, 0, 1,
                "Share of optimizer state on the host, updated by the CPU");
   flags.number("--offload-param-frac", o.offload_param_frac, 0, 1, "Share of weights whose home is the host");
-  flags.number("--shard-param-frac", o.shard_param_frac, 0, 1, "Share of those that leave the device after each use");
+  flags.number("--shard-param-frac", o.shard_param_frac, 0, 1,
+               "Share of offloaded or sharded weights released after each use");
   flags.toggle("--keep-gathered", o.keep_gathered, "Keep all weights on the device, whatever those two say");
   flags.integer("--micro-batch", o.micro_batch, 1, kMostSequences, "The most sequences at once (chosen)");
   flags.choice<RecomputeChoice>(
@@ -111,6 +111,19 @@ void add_placement(Flags& flags, RunOptions& o) {
   flags.integer("--chunk-search-interval", o.chunk_search.interval, 1, kMostCount,
                 "Between the sizes that it tries (1024)");
   flags.integer("--chunk-search-min", o.chunk_search.minimum, 0, kMostCount, "The least size that it tries (0)");
+}
+
+void add_ranks(Flags& flags, RunOptions& o) {
+  constexpr int kMostRanks = 1 << 15;
+  flags.group("Ranks");
+  flags.integer("--nproc", o.nproc, 1, kMostRanks,
+                "Ranks to start on this machine (1; not needed under mpirun or srun)");
+  flags.integer("--zero", o.zero, 0, 3, "The ZeRO stage (2, and 3 for the weights that the placement releases)");
+  flags.integer("--tp", o.tp, 1, kMostRanks, "Ranks that split each layer (1)");
+  flags.toggle("--sequence-parallel", o.sequence_parallel, "Those ranks also split the tokens between products");
+  flags.integer("--pp", o.pp, 1, kMostRanks, "Pipeline stages (1)");
+  flags.integer("--ep", o.ep, 1, kMostRanks, "Ranks that a layer's experts are spread over (1)");
+  flags.number("--timeout", o.timeout, 1, 1e7, "Seconds that a rank may keep the others waiting (1800)");
 }
 
 }  // namespace
@@ -132,6 +145,7 @@ void add_run_flags(Flags& flags, RunOptions& options) {
   add_optimizer(flags, options);
   add_precision(flags, options);
   add_placement(flags, options);
+  add_ranks(flags, options);
 }
 
 }  // namespace spillway

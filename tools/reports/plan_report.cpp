@@ -23,8 +23,10 @@ struct Figures {
   Figures(const Job& job, const Plan& plan) : busy(busy_seconds(plan)), stalls(stall_seconds(plan)) {
     const ChunkLayout& layout = job.step().layout();
     for (const Parameter& parameter : job.step().graph().parameters()) {
-      parameters += parameter.elements();
-      trainable += parameter.trainable ? parameter.elements() : 0;
+      for (const TensorInfo& part : parameter.parts) {
+        parameters += element_count(part.shape);
+        trainable += parameter.trainable ? element_count(part.shape) : 0;
+      }
     }
     int64_t sliced = 0;
     for (const Slice& slice : layout.slices) sliced += slice.elements;
@@ -35,9 +37,12 @@ struct Figures {
     for (const Buffer& buffer : plan.schedule.program.buffers) {
       if (buffer.persistent() || buffer.outlasts_step)
         homes[static_cast<int>(buffer.home)][static_cast<int>(buffer.kind)] += buffer.bytes;
-      if (buffer.kind == BufferKind::kWeight && buffer.retained) retained_bytes += buffer.bytes;
     }
-    tokens_a_second = static_cast<double>(job.step().batch() * job.step().sequence_length()) / plan.step_seconds;
+    for (size_t i = 0; i < layout.chunks.size(); ++i) {
+      if (plan.placement.chunks[i].retained)
+        retained_bytes += layout.chunks[i].whole_elements() * size_of(job.step().format().weights);
+    }
+    tokens_a_second = static_cast<double>(job.options().batch * job.step().sequence_length()) / plan.step_seconds;
     const double stalled = std::reduce(stalls.begin(), stalls.end());
     bound_by = kStreamRoles[stalled < 0.1 * plan.step_seconds ? 0 : std::ranges::max_element(stalls) - stalls.begin()];
     pinned = plan.footprint.host - host_reserve(job.machine());
@@ -75,22 +80,38 @@ std::string describe_activations(const Placement& placement) {
   return offloaded == 0 ? text : fmt::format("{}; {} send what they keep to the host", text, offloaded);
 }
 
+std::string describe_mesh(const Job& job) {
+  const Mesh& mesh = job.step().graph().mesh();
+  if (mesh.ranks() == 1) return "";
+  const std::optional<int> zero = job.options().zero;
+  return fmt::format("Ranks: {} = {} data x {} tensor{} x {} pipeline{}; {}. Memory and placement are one rank's\n",
+                     mesh.ranks(), mesh.size(Group::kData), mesh.size(Group::kTensor),
+                     mesh.splits_tokens() ? " (and sequence)" : "", mesh.size(Group::kPipeline),
+                     mesh.size(Group::kExpert) > 1 ? fmt::format(", experts over {}", mesh.size(Group::kExpert)) : "",
+                     zero ? fmt::format("ZeRO-{}", *zero) : "sharded state and gradients");
+}
+
 std::string summary(const Job& job, const Plan& plan, const Figures& figures) {
   const RunOptions& options = job.options();
   const auto& [resident, carried, streamed, on_cpu] = figures.path_shares;
-  return fmt::format(
-      "Model: {} parameters, {} trainable; {} weights, {} gradients\n"
-      "Device: {}; {} of its memory and {} of the host's\n"
-      "Step: {} sequences of {} tokens, {} at a time; about {}, {} tokens/s, bound by {}\n"
-      "Placement ({}): optimizer state {:.0f}% on the device, {:.0f}% streamed through it, {:.0f}% on the CPU; {}",
-      with_commas(figures.parameters), figures.trainable == figures.parameters ? "all" : with_commas(figures.trainable),
-      name_of(*options.precision), name_of(*options.grad_dtype), job.machine().name,
-      format_bytes(plan.footprint.device), format_bytes(plan.footprint.host), options.batch, *options.seq_len,
-      plan.placement.micro_batch, format_seconds(plan.step_seconds), with_commas(std::llround(figures.tokens_a_second)),
-      figures.bound_by, options.placement == PolicyKind::kAuto ? "auto" : "static", 100 * resident,
-      100 * (carried + streamed), 100 * on_cpu,
-      options.keep_gathered ? "all weights stay on the device (--keep-gathered), whatever the weight fractions say"
-                            : fmt::format("{} of weights on the host", format_bytes(figures.homes[1][0])));
+  return describe_mesh(job) +
+         fmt::format(
+             "Model: {} parameters, {} trainable; {} weights, {} gradients\n"
+             "Device: {}; {} of its memory and {} of the host's\n"
+             "Step: {} sequences of {} tokens, {} at a time; about {}, {} tokens/s, bound by {}\n"
+             "Placement ({}): optimizer state {:.0f}% on the device, {:.0f}% streamed through it, {:.0f}% on the CPU; "
+             "{}",
+             with_commas(figures.parameters),
+             figures.trainable == figures.parameters ? "all" : with_commas(figures.trainable),
+             name_of(*options.precision), name_of(*options.grad_dtype), job.machine().name,
+             format_bytes(plan.footprint.device), format_bytes(plan.footprint.host), options.batch, *options.seq_len,
+             plan.placement.micro_batch, format_seconds(plan.step_seconds),
+             with_commas(std::llround(figures.tokens_a_second)), figures.bound_by,
+             options.placement == PolicyKind::kAuto ? "auto" : "static", 100 * resident, 100 * (carried + streamed),
+             100 * on_cpu,
+             options.keep_gathered
+                 ? "all weights stay on the device (--keep-gathered), whatever the weight fractions say"
+                 : fmt::format("{} of weights on the host", format_bytes(figures.homes[1][0])));
 }
 
 std::string memory_table(const Job& job, const Plan& plan, const Figures& figures) {
@@ -121,6 +142,7 @@ std::string memory_table(const Job& job, const Plan& plan, const Figures& figure
 std::string time_table(const Plan& plan, const Figures& figures) {
   std::string text = fmt::format("  {:<18}{:>14}{:>20}{:>14}\n", "", "busy", "compute waits on it", "moves");
   for (int stream = 0; stream < kStreams; ++stream) {
+    if (stream == kCollectiveStream && figures.busy[stream] == 0) continue;
     text += fmt::format("  {:<18}{:>14}{:>20}{:>14}\n", kStreamRoles[stream], format_seconds(figures.busy[stream]),
                         stream == kComputeStream ? "-" : format_seconds(figures.stalls[stream]),
                         bytes_or_dash(moved_bytes(plan, static_cast<StreamId>(stream))));
@@ -158,7 +180,7 @@ std::string plan_text(const Job& job, const Plan& plan) {
       "Choices\n"
       "  Chunks: {} of up to {} elements ({}), which leave {} unfilled; each is cut to its use\n"
       "  Update: {}; {:.0f}% of the state is uploaded ahead, during the backward pass\n"
-      "  Weights from the host: {} stay on the device for their backward pass; up to {} copies run ahead\n"
+      "  Offloaded or sharded weights: {} stay on the device for their backward pass; up to {} copies run ahead\n"
       "  Activations: {}\n",
       summary(job, plan, figures), memory_table(job, plan, figures), format_bytes(figures.pinned),
       format_bytes(figures.export_bytes), format_bytes(figures.checkpoint_bytes),
@@ -170,7 +192,9 @@ std::string plan_text(const Job& job, const Plan& plan) {
       plan.placement.prefetch, describe_activations(plan.placement));
 }
 
-std::string plan_json(const Job& job, const Plan& plan) {
+namespace {
+
+nlohmann::ordered_json stage_json(const Job& job, const Plan& plan) {
   const Figures figures(job, plan);
   nlohmann::ordered_json json = {{"machine", job.machine().name},
                                  {"parameters", figures.parameters},
@@ -204,6 +228,21 @@ std::string plan_json(const Job& job, const Plan& plan) {
     const std::string name(name_of(static_cast<StreamId>(stream)));
     json["busy_seconds"][name] = figures.busy[stream];
     json["stall_seconds"][name] = figures.stalls[stream];
+  }
+  return json;
+}
+
+}  // namespace
+
+std::string plan_json(std::span<const StagePlan> stages) {
+  nlohmann::ordered_json json = stage_json(*stages.front().job, stages.front().plan);
+  for (const auto& [job, plan] : stages.size() > 1 ? stages : stages.first(0)) {
+    const nlohmann::ordered_json stage = stage_json(*job, plan);
+    for (const char* key : {"device_bytes", "host_bytes", "pinned_bytes", "min_device_bytes", "step_seconds"}) {
+      json[key] = std::max(json[key], stage[key]);
+    }
+    json["tokens_per_second"] = std::min(json["tokens_per_second"], stage["tokens_per_second"]);
+    json["stages"].push_back(stage);
   }
   return json.dump(2) + "\n";
 }

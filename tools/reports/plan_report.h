@@ -11,6 +11,13 @@ std::string plan_summary(const Job& job, const Plan& plan);
 
 // `spillway plan`: where every byte lives, and where the time goes.
 std::string plan_text(const Job& job, const Plan& plan);
-std::string plan_json(const Job& job, const Plan& plan);
+
+struct StagePlan {
+  std::unique_ptr<Job> job;
+  Plan plan;
+};
+
+// With a pipeline, each figure of memory or time is the largest stage's, and `stages` has them all.
+std::string plan_json(std::span<const StagePlan> stages);
 
 }  // namespace spillway
