@@ -56,21 +56,6 @@ class ServedSource final : public TensorSource {
 
 }  // namespace
 
-void refuse_together(World& world, const std::function<void()>& body) {
-  if (world.size() == 1) return body();
-  std::string mine;
-  try {
-    body();
-  } catch (const Refusal& refusal) {
-    mine = refusal.what();
-  }
-  const std::vector<std::string> all = world.all_gather(mine);
-  const auto first = std::ranges::find_if_not(all, &std::string::empty);
-  if (first == all.end()) return;
-  if (std::ranges::count(all, *first) == world.size()) throw Refusal(*first);
-  refuse("on rank {}: {}", first - all.begin(), *first);
-}
-
 Groups::Groups(World& world, const Mesh& mesh, const Program& program, bool on_gpu) {
   if (world.size() != mesh.ranks() || world.rank() != mesh.rank()) {
     refuse("the model was laid out for rank {} of {}, but this is rank {} of {}", mesh.rank(), mesh.ranks(),
@@ -109,11 +94,11 @@ void read_on_first_rank(World& world, const ChunkManager& chunks, Field field,
                         const std::function<void(const TensorSource&)>& body) {
   if (world.size() == 1) return body(FieldSource(chunks, field));
   const ServedSource source(world, chunks, field);
-  refuse_together(world, [&] {
+  fail_together(world, [&] {
     if (world.rank() != 0) return source.serve();
     try {
       body(source);
-    } catch (const Refusal&) {
+    } catch (...) {
       world.all_gather("");
       throw;
     }

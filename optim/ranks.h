@@ -2,34 +2,12 @@
 
 // What the ranks of a job do together outside a schedule.
 
-#include <cstring>
 #include <functional>
 
 #include "chunks/chunk_manager.h"
-#include "runtime/world.h"
+#include "runtime/together.h"
 
 namespace spillway {
-
-// Everyone's values, in rank order.
-template <class T>
-std::vector<std::vector<T>> all_gather_values(World& world, std::span<const T> mine) {
-  std::vector<std::vector<T>> all;
-  for (const std::string& bytes : world.all_gather({reinterpret_cast<const char*>(mine.data()), mine.size_bytes()})) {
-    all.emplace_back(bytes.size() / sizeof(T));
-    if (!bytes.empty()) std::memcpy(all.back().data(), bytes.data(), bytes.size());
-  }
-  return all;
-}
-
-template <class T>
-std::vector<T> all_gather_value(World& world, const T& mine) {
-  std::vector<T> all;
-  for (const std::vector<T>& one : all_gather_values(world, std::span(&mine, 1))) all.push_back(one.at(0));
-  return all;
-}
-
-// Runs `body` on every rank. If it is refused on any, all throw that refusal, so none waits for a rank that has left.
-void refuse_together(World& world, const std::function<void()>& body);
 
 // Checks the program's collectives against all other ranks', and connects the groups that any of them uses.
 class Groups {

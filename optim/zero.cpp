@@ -1,6 +1,7 @@
 #include "optim/zero.h"
 
 #include <unordered_map>
+#include <utility>
 
 namespace spillway {
 

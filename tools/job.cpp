@@ -56,7 +56,7 @@ Job::Job(RunOptions options, Purpose purpose, Notify notify, World* world)
   if (options_.model.empty()) refuse("--model is needed: a Hugging Face folder or hub name");
   options_.placement = policy_of(options_);
   options_.lr = options_.lr.value_or(options_.from_scratch ? 3e-4 : 2e-5);
-  refuse_together(world_, [&] {
+  fail_together(world_, [&] {
     model_folder_ = resolve_model(options_.model, purpose == Purpose::kRun && !options_.from_scratch, notify_);
     config_ = read_model_config(model_folder_);
   });
@@ -66,7 +66,7 @@ Job::Job(RunOptions options, Purpose purpose, Notify notify, World* world)
     notify_(fmt::format("warning: --seq-len {} is longer than the {} positions in the model's config",
                         *options_.seq_len, config_.max_positions));
   }
-  refuse_together(world_, [&] { choose_machine(purpose); });
+  fail_together(world_, [&] { choose_machine(purpose); });
   share_machine();
   choose_budget();
   build_step();
@@ -174,7 +174,7 @@ Fractions Job::fractions() const {
 Plan Job::plan() const {
   try {
     Placement placement;
-    refuse_together(world_, [&] {
+    fail_together(world_, [&] {
       placement = options_.placement == PolicyKind::kStatic
                       ? StaticPolicy(fractions(), fixed_choices()).choose(problem())
                       : AutoPolicy(fixed_choices()).choose(problem());

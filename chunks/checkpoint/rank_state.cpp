@@ -3,19 +3,23 @@
 namespace spillway {
 namespace {
 
-std::vector<HeldPiece> whole_pieces(std::span<const Parameter> parameters, const StateFormat& format,
-                                    SavedContent content) {
-  const bool with_moments = content == SavedContent::kAll && format.moments != Moments::kNone;
-  std::vector<HeldPiece> pieces;
-  for (const Field field : kSavedFields) {
-    for (const Parameter& parameter : parameters) {
-      if (field != Field::kWeight && !(with_moments && parameter.trainable)) continue;
-      for (const TensorInfo& part : parameter.parts) {
-        pieces.push_back({part.name, field, saved_type(field, parameter, format), Piece::whole(part.shape)});
-      }
-    }
+bool is_saved(Field field, const Parameter& parameter, const StateFormat& format, SavedContent content) {
+  return field == Field::kWeight ||
+         (content == SavedContent::kAll && format.moments != Moments::kNone && parameter.trainable);
+}
+
+Piece piece_of(const HeldRun& run) {
+  const Tile& tile = run.tile;
+  const Shape& shape = run.tensor->shape;
+  if (shape.size() == 1) return {{tile.col}, {tile.cols}, run.first, run.count};
+  Piece piece{Shape(shape.size()), shape, run.first, run.count};
+  piece.offset[0] = tile.row;
+  piece.extent[0] = tile.rows;
+  if (tile.cols < tile.tensor_cols) {
+    piece.offset[1] = tile.col;
+    piece.extent[1] = tile.cols;
   }
-  return pieces;
+  return piece;
 }
 
 }  // namespace
@@ -32,17 +36,34 @@ DType saved_type(Field field, const Parameter& parameter, const StateFormat& for
 }
 
 int64_t checkpoint_bytes(std::span<const Parameter> parameters, const StateFormat& format, SavedContent content) {
-  return RankState{.pieces = whole_pieces(parameters, format, content)}.bytes();
+  int64_t bytes = 0;
+  for (const Field field : kSavedFields) {
+    for (const Parameter& parameter : parameters) {
+      if (!is_saved(field, parameter, format, content)) continue;
+      for (const TensorInfo& part : parameter.parts)
+        bytes += element_count(part.shape) * size_of(saved_type(field, parameter, format));
+    }
+  }
+  return bytes;
 }
 
 RankState rank_state(const ChunkManager& chunks, std::span<const Parameter> parameters, const StateFormat& format,
                      SavedContent content) {
-  RankState state{.pieces = whole_pieces(parameters, format, content)};
+  RankState state;
+  std::vector<std::pair<Field, HeldRun>> sources;
+  for (const Field field : kSavedFields) {
+    for (const HeldRun& run : chunks.held_runs()) {
+      const Parameter& parameter = parameters[run.parameter];
+      if (!is_saved(field, parameter, format, content)) continue;
+      state.pieces.push_back({run.tensor->name, field, saved_type(field, parameter, format), piece_of(run)});
+      sources.emplace_back(field, run);
+    }
+  }
   for (const Parameter& parameter : parameters) {
     state.tensors.insert(state.tensors.end(), parameter.parts.begin(), parameter.parts.end());
   }
-  state.read = [&chunks, pieces = state.pieces](size_t piece, int64_t first, std::span<float> out) {
-    chunks.read(pieces[piece].field, pieces[piece].tensor, first, out);
+  state.read = [&chunks, sources](size_t piece, int64_t first, std::span<float> out) {
+    chunks.read(sources[piece].first, sources[piece].second, first, out);
   };
   return state;
 }

@@ -27,7 +27,7 @@ DType saved_type(Field field, const Parameter& parameter, const StateFormat& for
 // Of all the tensors in a checkpoint.
 int64_t checkpoint_bytes(std::span<const Parameter> parameters, const StateFormat& format, SavedContent content);
 
-// The state of a rank that holds every tensor whole. It reads from `chunks`, which must outlive it.
+// The pieces whose primary copy is this rank's. It reads from `chunks`, which must outlive it.
 RankState rank_state(const ChunkManager& chunks, std::span<const Parameter> parameters, const StateFormat& format,
                      SavedContent content);
 

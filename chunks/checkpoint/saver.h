@@ -3,10 +3,14 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <optional>
 
 #include "chunks/checkpoint/rank_state.h"
 #include "chunks/checkpoint/series.h"
 #include "runtime/host.h"
+#include "runtime/io/replace.h"
+#include "runtime/stopwatch.h"
+#include "runtime/world.h"
 
 namespace spillway {
 
@@ -17,6 +21,7 @@ struct SaverOptions {
   // Writes further files, durably, into each checkpoint's folder. It may be called on another thread.
   std::function<void(const std::filesystem::path& folder)> add_files;
   Notify notify;
+  World* world = nullptr;  // With several ranks. They all make the same calls, and share the folder.
 };
 
 // Adds checkpoints to a series, one at a time, and deletes old ones only after a new one is committed.
@@ -41,11 +46,19 @@ class CheckpointSaver {
   bool is_writing() const { return writing_.valid(); }  // Until `poll` or `wait` has seen the end.
 
  private:
-  std::string write(const RankState& state, const RunRecord& record) const;
-  void report(const std::string& line) const;
+  void stage(const RankState& state, const RunRecord& record);
+  std::string write(const RankState& state);
+  std::string commit(std::span<const std::string> parts);
 
   CheckpointSeries series_;
   SaverOptions options_;
+  std::unique_ptr<World> lone_world_ = make_lone_world();
+  World& world_;
+  RunRecord record_;  // Of the save that is under way.
+  Stopwatch clock_;
+  std::optional<StagedFolder> staged_;  // On rank 0.
+  std::filesystem::path staged_path_;
+  int64_t bytes_ = 0;
   std::future<std::shared_ptr<HostPages>> memory_;
   std::future<std::string> writing_;  // Last, so that it ends before what it uses.
 };

@@ -11,7 +11,9 @@ void train_command(Arguments arguments, const Notify& notify) {
   add_run_flags(flags, options);
   if (!flags.parse(arguments)) return;
   if (options.nproc) launch_ranks(*options.nproc);
-  train(options, notify);
+  const std::unique_ptr<World> world = join_world({options.timeout, notify, options.device != DeviceKind::kCpu});
+  train(
+      options, *world, world->rank() == 0 ? notify : [](const std::string&) {});
 }
 
 }  // namespace spillway

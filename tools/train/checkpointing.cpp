@@ -39,7 +39,7 @@ SaverOptions saver_options(const Job& job, const Plan& plan, const RunFolder& ru
             add_model_files(model, folder);
             sync_metrics(metrics);
           },
-          job.notify()};
+          job.notify(), &job.world()};
 }
 
 int64_t bytes_in(const fs::path& folder) {
@@ -123,7 +123,9 @@ void Checkpointing::after_step(DataPosition position, double step_seconds) {
   const RunOptions& options = job_.options();
   if (!saves_regularly(options)) return;
   const int64_t step = trainer_.progress().steps;
-  const double seconds_left = seconds_between_saves(options) - since_save_.seconds();
+  // By the first rank's clock, so that all decide alike.
+  const double seconds_left =
+      all_gather_value(job_.world(), seconds_between_saves(options) - since_save_.seconds()).front();
   const double steps_to_save = options.save_every ? static_cast<double>(round_up(step, *options.save_every) - step)
                                                   : std::ceil(seconds_left / step_seconds);
   const int64_t last = std::min(total_steps_, options.stop_after > step ? *options.stop_after : total_steps_);

@@ -28,10 +28,10 @@ bool Evaluator::due_after(int64_t step, int64_t total_steps) const {
 
 std::optional<Evaluation> Evaluator::run(Trainer& trainer) const {
   if (!data_) return std::nullopt;
-  const int batch = trainer.training_step().batch();
+  const int batch = trainer.training_step().options().batch;
   Evaluation total;
   for (int64_t first = 0; first < data_->sequences(); first += batch) {
-    if (StopSignal::received()) return std::nullopt;
+    if (on_any_rank(trainer.world(), StopSignal::received())) return std::nullopt;
     const Evaluation part = trainer.evaluate(data_->batch(0, first, batch));
     total.summed_loss += part.summed_loss;
     total.targets += part.targets;

@@ -23,6 +23,9 @@ RunSettings whole_request(RunSettings settings, const RunOptions& options) {
 
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
   if (path_.empty()) refuse("--out is needed: the folder for the run's metrics and results");
+}
+
+void RunFolder::claim() {
   std::error_code absent;
   if (!fs::exists(path_, absent)) return;
   if (!fs::is_directory(path_)) refuse("--out {} is a file; name a folder instead", path_.string());

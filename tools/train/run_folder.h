@@ -12,8 +12,10 @@ namespace spillway {
 // The folder that --out names. One process at a time has it, by a lock that ends with the process.
 class RunFolder {
  public:
-  // Takes the lock at once if the folder exists, and changes nothing.
   explicit RunFolder(std::filesystem::path path);
+
+  // Takes the lock if the folder exists, and changes nothing. Only the rank that calls this may call what changes it.
+  void claim();
 
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path final_model() const { return path_ / "final"; }

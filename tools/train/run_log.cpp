@@ -1,20 +1,26 @@
 #include "tools/train/run_log.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace spillway {
 
 RunLog::RunLog(const Job& job, const RunFolder& folder, int64_t step, int64_t total_steps)
     : notify_(job.notify()),
-      metrics_(folder.metrics(), step),
+      world_(job.world()),
       memory_(job.backend()),
       progress_(total_steps, job.machine().has_gpu) {
-  if (!job.options().no_save) events_.emplace(folder.tensorboard(), step == 0 ? 0 : step + 1);
+  on_first_rank(world_, [&] {
+    metrics_.emplace(folder.metrics(), step);
+    if (!job.options().no_save) events_.emplace(folder.tensorboard(), step == 0 ? 0 : step + 1);
+  });
 }
 
 double RunLog::add_step(int64_t step, int64_t epoch, const StepResult& result) {
-  const StepReport report{step, epoch, result, since_line_.lap(), memory_.device_peak(), memory_.host_peak()};
-  metrics_.add(report);
+  const auto largest = [&](auto mine) { return std::ranges::max(all_gather_value(world_, mine)); };
+  const StepReport report{
+      step, epoch, result, largest(since_line_.lap()), largest(memory_.device_peak()), largest(memory_.host_peak())};
+  if (metrics_) metrics_->add(report);
   if (events_) {
     events_->add(step, {{"train/loss", result.loss},
                         {"train/grad_norm", result.gradient_norm},
@@ -31,7 +37,8 @@ double RunLog::add_step(int64_t step, int64_t epoch, const StepResult& result) {
 
 void RunLog::add_evaluation(int64_t step, const Evaluation& evaluation) {
   const double loss = evaluation.summed_loss / static_cast<double>(evaluation.targets);
-  metrics_.add_evaluation(step, loss, evaluation.targets, since_line_.lap());
+  const double seconds = since_line_.lap();
+  if (metrics_) metrics_->add_evaluation(step, loss, evaluation.targets, seconds);
   if (events_) events_->add(step, {{"eval/loss", loss}});
   notify_(fmt::format("step {}  eval loss {:.4f}  perplexity {:.4g}", step, loss, std::exp(loss)));
 }

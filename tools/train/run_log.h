@@ -11,7 +11,7 @@
 
 namespace spillway {
 
-// Reports each step and evaluation to metrics.jsonl, TensorBoard and the user.
+// Reports each step and evaluation to metrics.jsonl, TensorBoard and the user. All ranks call it, and the first writes.
 class RunLog {
  public:
   // What an earlier process logged after `step` is dropped, since those steps are taken again.
@@ -20,11 +20,12 @@ class RunLog {
   // Returns the seconds since the previous line.
   double add_step(int64_t step, int64_t epoch, const StepResult& result);
   void add_evaluation(int64_t step, const Evaluation& evaluation);
-  bool has_evaluation(int64_t step) const { return metrics_.has_evaluation(step); }
+  bool has_evaluation(int64_t step) const { return on_any_rank(world_, metrics_ && metrics_->has_evaluation(step)); }
 
  private:
   Notify notify_;
-  MetricsLog metrics_;
+  World& world_;
+  std::optional<MetricsLog> metrics_;
   std::optional<EventFile> events_;
   MemoryMeter memory_;
   ProgressLine progress_;

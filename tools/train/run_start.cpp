@@ -20,6 +20,19 @@ void check_allowed_names(const RunOptions& options, const RunSettings& settings)
   }
 }
 
+// Each rank reads only its own pieces, so damage that one finds must stop them all.
+void load_on_all_ranks(const CheckpointReader& checkpoint, Trainer& trainer) {
+  std::string found;
+  try {
+    load_checkpoint(checkpoint, trainer.state());
+  } catch (const DamagedCheckpoint& damage) {
+    found = damage.what();
+  }
+  for (const std::string& damage : trainer.world().all_gather(found)) {
+    if (!damage.empty()) throw DamagedCheckpoint(damage);
+  }
+}
+
 }  // namespace
 
 RunStart::RunStart(const Job& job, CheckpointSeries series, RunSettings settings, int64_t sequences)
@@ -118,7 +131,7 @@ DataPosition RunStart::load(Trainer& trainer, const TensorSource& model_weights)
   }
   for (;;) {
     try {
-      load_checkpoint(*checkpoint_, trainer.state());
+      load_on_all_ranks(*checkpoint_, trainer);
       if (!candidates_.empty()) restore_progress(trainer);
       break;
     } catch (const DamagedCheckpoint& damage) {

@@ -24,6 +24,7 @@ struct Run {
   DataPosition position;
 
   int64_t step() const { return trainer.progress().steps; }
+  bool signalled() const { return on_any_rank(job.world(), StopSignal::received()); }
 
   void evaluate_if_due() const {
     if (!evaluator.due_after(step(), total_steps) || log.has_evaluation(step())) return;
@@ -32,11 +33,11 @@ struct Run {
 
   void take_steps_up_to(int64_t last) {
     const int batch = job.options().batch;
-    for (evaluate_if_due(); step() < last && !StopSignal::received(); evaluate_if_due()) {
+    for (evaluate_if_due(); step() < last && !signalled(); evaluate_if_due()) {
       const StepResult result = trainer.step(data.batch(position.epoch, position.sequence, batch));
       const double seconds = log.add_step(step(), position.epoch + 1, result);
       position.advance(batch, data.sequences());
-      if (step() < last && !StopSignal::received()) checkpoints.after_step(position, seconds);
+      if (step() < last && !signalled()) checkpoints.after_step(position, seconds);
     }
   }
 
@@ -46,9 +47,9 @@ struct Run {
     std::optional<StopSignal> signal;
     if (saves_regularly(options)) signal.emplace();
     take_steps_up_to(std::min(total_steps, options.stop_after.value_or(total_steps)));
-    if (step() == total_steps && !StopSignal::received()) return true;
+    if (step() == total_steps && !signalled()) return true;
     if (!options.no_save) checkpoints.save_now(position);
-    if (StopSignal::received()) fail("a signal stopped the run after step {}; the same command resumes it", step());
+    if (signalled()) fail("a signal stopped the run after step {}; the same command resumes it", step());
     job.notify()(fmt::format("Stopped after step {} of {}; without --stop-after {} the run goes on.", step(),
                              total_steps, options.stop_after.value_or(0)));
     return false;
@@ -66,16 +67,19 @@ struct Run {
 
 }  // namespace
 
-void train(const RunOptions& given, const Notify& notify) {
+void train(const RunOptions& given, World& world, const Notify& notify) {
   const Stopwatch since_launch;
   RunFolder folder(given.out);
-  Job job(given, Job::Purpose::kRun, notify);
+  on_first_rank(world, [&] { folder.claim(); });
+  Job job(given, Job::Purpose::kRun, notify, &world);
   const RunOptions& options = job.options();
   const Job::Weights weights = job.open_weights();
   Dataset data = job.open_data();
   const Evaluator evaluator(job, data);
   const RunSettings settings = run_settings(job, data, *weights.source);
-  if (folder.holds_finished(settings, options)) {
+  bool finished = false;
+  on_first_rank(world, [&] { finished = folder.holds_finished(settings, options); });
+  if (on_any_rank(world, finished)) {
     return notify(fmt::format("This run has finished already; its model is {}.", folder.final_model().string()));
   }
   notify(fmt::format("Data: {}", data.describe()));
@@ -86,15 +90,19 @@ void train(const RunOptions& given, const Notify& notify) {
 
   const std::vector<TensorInfo> tensors = job.step().graph().tensors();
   const DType export_type = options.export_dtype.value_or(weights.stored_type);
-  folder.clear_leftovers();
-  if (!options.no_save) check_export(job.model_folder(), folder.final_model(), tensors, export_type);
-  check_disk_for_run(job, plan, folder.checkpoints(), steps - start.step(), export_type);
-  folder.create();
+  on_first_rank(world, [&] {
+    folder.clear_leftovers();
+    if (!options.no_save) check_export(job.model_folder(), folder.final_model(), tensors, export_type);
+    check_disk_for_run(job, plan, folder.checkpoints(), steps - start.step(), export_type);
+    folder.create();
+  });
 
   const std::unique_ptr<Trainer> trainer = job.make_trainer(std::move(plan), steps);
   const DataPosition position = start.load(*trainer, *weights.source);
-  start.set_damaged_aside();
-  folder.mark_unfinished();
+  on_first_rank(world, [&] {
+    start.set_damaged_aside();
+    folder.mark_unfinished();
+  });
   notify(fmt::format("Ready after {}.", format_seconds(since_launch.seconds())));
 
   Checkpointing checkpoints(job, *trainer, folder,
@@ -103,9 +111,10 @@ void train(const RunOptions& given, const Notify& notify) {
   Run run{job, data, evaluator, *trainer, log, checkpoints, steps, position};
   if (!run.advance() || options.no_save) return;
   run.save_at_end();
-  export_model(job.model_folder(), folder.final_model(), tensors, FieldSource(trainer->state(), Field::kWeight),
-               export_type);
-  folder.mark_finished(settings, options);
+  read_on_first_rank(world, trainer->state(), Field::kWeight, [&](const TensorSource& trained) {
+    export_model(job.model_folder(), folder.final_model(), tensors, trained, export_type);
+    folder.mark_finished(settings, options);
+  });
   notify(fmt::format("Wrote {}.", folder.final_model().string()));
 }
 

@@ -1,11 +1,12 @@
 #pragma once
 
 #include "runtime/error.h"
+#include "runtime/world.h"
 #include "tools/run_options.h"
 
 namespace spillway {
 
 // `spillway train`. Whatever can be refused is refused before the first step.
-void train(const RunOptions& options, const Notify& notify);
+void train(const RunOptions& options, World& world, const Notify& notify);
 
 }  // namespace spillway
