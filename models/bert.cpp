@@ -12,7 +12,7 @@ constexpr const char* kTiedBias = "cls.predictions.bias";
 // Both halves of a layer end this way: the norm comes after the sum.
 ValueId output(const Layers& half, const ClassicConfig& config, ValueId x, ValueId residual) {
   const Layers layers = half.within("output");
-  const int64_t inputs = layers.graph.value(x).cols;
+  const int64_t inputs = whole_width(layers.graph, x);
   const ValueId sum =
       add_back_with_dropout(layers, declare_dense(layers, "dense", inputs, config.hidden, Sharding::kColumns, false), x,
                             config.residual_dropout, residual);
@@ -23,8 +23,8 @@ ValueId self_attention(const Layers& layer, const ClassicConfig& config, ValueId
   const Layers attention = layer.within("attention");
   const ValueId qkv = attention.within("self").widen(
       x, {{"query", config.hidden}, {"key", config.hidden}, {"value", config.hidden}}, true, Recompute::kProjections);
-  const ValueId mixed =
-      ops::attention(layer.graph, qkv, config.attention(false), {attention.prefix, config.attention_dropout});
+  const ValueId mixed = ops::attention(layer.graph, qkv, layer.share_of(config.attention(false)),
+                                       {attention.prefix, config.attention_dropout});
   return output(attention, config, mixed, x);
 }
 
@@ -72,9 +72,12 @@ Graph bert_graph(const ClassicConfig& config, GraphOptions options) {
   const Layers model{graph, "bert.", config.init_deviation};
 
   graph.begin_block("embedding");
+  graph.keep_tokens_whole(true);
   const ValueId words = graph.parameter({"bert.embeddings.word_embeddings.weight", {config.vocabulary, config.hidden}},
                                         {0, config.init_deviation, config.padding_id}, Sharding::kRows);
   ValueId x = embed(model.within("embeddings"), config, words);
+  graph.keep_tokens_whole(false);
+  x = graph.redistribute(x, Sharding::kReplicated);
 
   for (int index = 0; index < config.layers; ++index) {
     graph.begin_block(fmt::format("layer {}", index));

@@ -47,16 +47,21 @@ ValueId Layers::widen(ValueId x, const std::vector<Projection>& projections, boo
 }
 
 ValueId Layers::add_back(const std::string& name, ValueId x, bool bias, ValueId residual) const {
-  ops::Linear linear = declare_linear(*this, graph.value(x).cols * graph.mesh().size(Group::kTensor),
-                                      {{name, graph.value(residual).cols}}, bias, Sharding::kColumns);
+  ops::Linear linear =
+      declare_linear(*this, whole_width(graph, x), {{name, graph.value(residual).cols}}, bias, Sharding::kColumns);
+  return row_parallel(graph, x, linear, residual);
+}
+
+ValueId row_parallel(Graph& graph, ValueId x, ops::Linear linear, ValueId residual) {
   if (graph.mesh().size(Group::kTensor) == 1) {
     linear.residual = residual;
     return ops::linear(graph, x, linear);
   }
   // The bias and the residual count once, so they wait for the sum over the ranks.
   const std::vector<ValueId> biases = std::exchange(linear.biases, {});
-  const ValueId sum = graph.redistribute(ops::linear(graph, x, linear), Sharding::kReplicated);
-  return ops::add(graph, biases.empty() ? sum : ops::add_bias(graph, sum, biases.front()), residual);
+  ValueId sum = graph.redistribute(ops::linear(graph, x, linear), Sharding::kReplicated);
+  if (!biases.empty()) sum = ops::add_bias(graph, sum, biases.front());
+  return residual == kNoValue ? sum : ops::add(graph, sum, residual);
 }
 
 }  // namespace spillway

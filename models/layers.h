@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/graph.h"
+#include "runtime/ops/ops.h"
 
 namespace spillway {
 
@@ -33,5 +33,14 @@ struct Layers {
   // Projects to the residual's width and adds to it. Row-parallel.
   ValueId add_back(const std::string& name, ValueId x, bool bias, ValueId residual) const;
 };
+
+// Of a value that may be sharded by columns.
+inline int64_t whole_width(const Graph& graph, ValueId x) {
+  const Value& value = graph.value(x);
+  return value.sharding == Sharding::kColumns ? value.cols * graph.mesh().size(Group::kTensor) : value.cols;
+}
+
+// The product summed over the tensor ranks, plus the residual if there is one.
+ValueId row_parallel(Graph& graph, ValueId x, ops::Linear linear, ValueId residual);
 
 }  // namespace spillway

@@ -16,22 +16,27 @@ void add_tiles(Parameter& parameter, const Mesh& mesh, int segments) {
   const int64_t ranks = mesh.size(Group::kTensor);
   const int64_t rank = mesh.coordinate(Group::kTensor);
   Tile tile{static_cast<int>(parameter.parts.size()) - 1, cols, 0, rows, 0, cols, parameter.elements(), cols};
-  if (parameter.sharding == Sharding::kRows) {
-    // A vocabulary need not divide. Then the first ranks get one row more.
-    tile.row = rank * (rows / ranks) + std::min(rank, rows % ranks);
-    tile.rows = rows / ranks + (rank < rows % ranks ? 1 : 0);
-    parameter.spare_rows += ceil_div(rows, ranks) - tile.rows;
-  }
+  // A vocabulary need not divide. Then the first ranks get one more.
+  const auto cut = [&](int64_t& first, int64_t& count, int64_t elements_each) {
+    const int64_t whole = count;
+    first = rank * (whole / ranks) + std::min(rank, whole % ranks);
+    count = whole / ranks + (rank < whole % ranks ? 1 : 0);
+    parameter.spare_elements += (ceil_div(whole, ranks) - count) * elements_each;
+  };
+  if (parameter.sharding == Sharding::kRows) cut(tile.row, tile.rows, cols);
+  if (parameter.sharding != Sharding::kColumns) segments = 1;
   if (parameter.sharding == Sharding::kColumns) {
-    if (cols % (ranks * segments) != 0)
-      refuse("--tp {} does not divide the {} columns of {}", ranks, cols, parameter.parts.back().name);
-    tile.stride = cols / ranks;
-    tile.cols = tile.stride / segments;
-    tile.col = rank * tile.cols;
+    if (cols % (ranks * segments) != 0 && (!is_vector || segments > 1)) {
+      refuse("--tp {} does not divide the {} columns of {}", ranks, cols / segments, parameter.parts.back().name);
+    }
+    tile.cols /= segments;
+    cut(tile.col, tile.cols, 1);
+    tile.stride = tile.cols * segments;
   }
   parameter.rows = is_vector ? 1 : parameter.rows + tile.rows;
   parameter.cols = is_vector ? parameter.cols + tile.stride : tile.stride;
-  for (; tile.col < cols; tile.col += tile.cols * ranks, tile.offset += tile.cols) parameter.tiles.push_back(tile);
+  for (int segment = 0; segment < segments; ++segment, tile.col += cols / segments, tile.offset += tile.cols)
+    parameter.tiles.push_back(tile);
 }
 
 }  // namespace
@@ -98,12 +103,12 @@ void Graph::begin_block(std::string name) { blocks_.push_back(std::move(name)); 
 
 Sharding Graph::on_mesh(Sharding sharding) const {
   if (mesh().size(Group::kTensor) == 1) return Sharding::kReplicated;
-  return sharding == Sharding::kReplicated && mesh().splits_tokens() ? Sharding::kRows : sharding;
+  return sharding == Sharding::kReplicated && splits_tokens() ? Sharding::kRows : sharding;
 }
 
 // A weight that meets only some of the tokens gets only part of its gradient.
 Sharding Graph::weight_on_mesh(Sharding sharding) const {
-  return sharding == Sharding::kReplicated && mesh().splits_tokens() ? Sharding::kShared : on_mesh(sharding);
+  return sharding == Sharding::kReplicated && splits_tokens() ? Sharding::kShared : on_mesh(sharding);
 }
 
 ValueId Graph::redistribute(ValueId value, Sharding to) {

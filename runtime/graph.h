@@ -37,10 +37,10 @@ struct Parameter {
   bool trainable = true;
   std::vector<Tile> tiles;
   Group replicas = Group::kData;  // The ranks that hold the same share and see other data.
-  int64_t spare_rows = 0;         // Room for those that other ranks have more, so that all plan alike.
+  int64_t spare_elements = 0;     // Room for those that other ranks have more, so that all plan alike.
 
   int64_t elements() const { return rows * cols; }
-  int64_t reserved_elements() const { return (rows + spare_rows) * cols; }
+  int64_t reserved_elements() const { return elements() + spare_elements; }
   bool decays() const { return parts.front().shape.size() > 1; }
 };
 
@@ -116,6 +116,9 @@ class Graph {
   // parallelism, what would be replicated is sharded by rows instead.
   ValueId redistribute(ValueId value, Sharding to);
 
+  // While this is set, sequence parallelism leaves new values and weights alone. For ops that need whole rows.
+  void keep_tokens_whole(bool keep) { tokens_whole_ = keep; }
+
   // One tensor rank's share of `count` things. Refuses if they do not divide.
   int64_t share(int64_t count, std::string_view what) const;
 
@@ -131,6 +134,7 @@ class Graph {
   std::vector<TensorInfo> tensors() const;
 
  private:
+  bool splits_tokens() const { return mesh().splits_tokens() && !tokens_whole_; }
   Sharding on_mesh(Sharding sharding) const;
   Sharding weight_on_mesh(Sharding sharding) const;
 
@@ -140,6 +144,7 @@ class Graph {
   std::vector<Parameter> parameters_;
   std::vector<std::string> blocks_;
   int balance_losses_ = 0;
+  bool tokens_whole_ = false;
 };
 
 }  // namespace spillway

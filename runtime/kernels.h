@@ -49,9 +49,10 @@ struct Dropout {
   RandomKey key;
   int64_t first_token = 0;
   int64_t tokens = 1;
+  int64_t first_head = 0;
 
   SPILLWAY_INLINE RandomKey row_key(int64_t row) const {
-    return key.with(first_token + row % tokens).with(row / tokens);
+    return key.with(first_token + row % tokens).with(first_head + row / tokens);
   }
 
   SPILLWAY_INLINE float factor(RandomKey row, int64_t column) const {
@@ -220,7 +221,8 @@ class Kernels {
                               float balance_scale, Matrix logits_gradient) = 0;
   // Waits for the stream. The result is in host memory, and valid until the next call.
   virtual std::span<const int32_t> read_counts(std::span<const int32_t> counts) = 0;
-  virtual void write_counts(std::span<const int32_t> counts, int32_t* out) = 0;  // From host memory, which is free again on return.
+  virtual void write_counts(std::span<const int32_t> counts,
+                            int32_t* out) = 0;  // From host memory, which is free again on return.
   // Copies each token's row to its slots. The weights are not used.
   virtual void dispatch(Matrix x, const Slots& slots, Matrix sorted) = 0;
   // The weighted sum of each token's slots, plus the optional addend.

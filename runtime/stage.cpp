@@ -66,6 +66,11 @@ Stage stage_of(const TrainingGraph& graph) {
   };
   std::ranges::for_each(model.nodes(), follow);
   std::ranges::for_each(graph.backward, follow);
+  // A frozen tensor that nothing uses is still saved, so the first stage keeps it.
+  for (size_t id = 0; id < origins.size(); ++id) {
+    const Value& value = model.values()[id];
+    if (value.kind == Value::Kind::kWeight && origins[id] < 0) stage.holds[value.index] = mine == 0;
+  }
   return stage;
 }
 

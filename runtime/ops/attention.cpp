@@ -103,7 +103,8 @@ ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const 
   }
   const ValueId out = graph.activation("attention", shape.query_width(), graph.value(qkv).sharding);
   const ValueId statistics = graph.add_value({.name = graph.value(out).name + " statistics", .cols = shape.heads});
-  graph.add_node({std::make_shared<Attention>(shape, dropout, graph.type(), false),
+  const int64_t first_head = int64_t{shape.kv_heads} * graph.mesh().coordinate(Group::kTensor);
+  graph.add_node({std::make_shared<Attention>(shape, dropout.from_head(first_head), graph.type(), false),
                   {qkv, graph.input(Input::kRowStarts)},
                   {out, statistics}});
   return out;

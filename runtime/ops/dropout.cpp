@@ -9,10 +9,10 @@ namespace {
 // x, addend -> out. It is its own derivative.
 class DropoutOp final : public Op {
  public:
-  explicit DropoutOp(const DropoutSite& site) : site_(site) {}
+  DropoutOp(const DropoutSite& site, int token_share) : site_(site), token_share_(token_share) {}
   std::string_view name() const override { return "dropout"; }
   void run(const Launch& launch) const override {
-    launch.kernels.dropout(launch[0], site_.in(launch.batch), launch[1], launch[2]);
+    launch.kernels.dropout(launch[0], site_.in(launch.batch, token_share_ * launch[0].rows), launch[1], launch[2]);
   }
 
   void backward(Backward& backward, const Node& node) const override {
@@ -28,6 +28,7 @@ class DropoutOp final : public Op {
 
  private:
   DropoutSite site_;
+  int token_share_;  // Which run of the tokens this rank has, under sequence parallelism.
 };
 
 }  // namespace
@@ -39,13 +40,20 @@ DropoutSite::DropoutSite(std::string_view name, float rate) : rate_(rate) {
 
 Dropout DropoutSite::in(const MicroBatch& batch, int64_t first_token) const {
   return {batch.training ? rate_ : 0, batch.dropout_key.with(identity_.value), batch.first_token + first_token,
-          batch.tokens};
+          batch.tokens, first_head_};
+}
+
+DropoutSite DropoutSite::from_head(int64_t first_head) const {
+  DropoutSite site = *this;
+  site.first_head_ = first_head;
+  return site;
 }
 
 ValueId dropout(Graph& graph, ValueId x, const DropoutSite& site, ValueId residual) {
   if (site.rate() == 0 && residual == kNoValue) return x;
   const ValueId out = graph.activation("after dropout", graph.value(x).cols, graph.value(x).sharding);
-  graph.add_node({std::make_shared<DropoutOp>(site), {x, residual}, {out}});
+  const int share = graph.value(x).sharding == Sharding::kRows ? graph.mesh().coordinate(Group::kTensor) : 0;
+  graph.add_node({std::make_shared<DropoutOp>(site, share), {x, residual}, {out}});
   return out;
 }
 

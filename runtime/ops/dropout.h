@@ -15,12 +15,16 @@ class DropoutSite {
 
   float rate() const { return rate_; }
 
+  // The same site on a tensor rank whose heads start there, so that no layout changes a mask.
+  DropoutSite from_head(int64_t first_head) const;
+
   // For the micro-batch's tokens from `first_token` on. Evaluation drops nothing.
   Dropout in(const MicroBatch& batch, int64_t first_token = 0) const;
 
  private:
   float rate_ = 0;
   RandomKey identity_;
+  int64_t first_head_ = 0;
 };
 
 // x after dropout, plus the residual if there is one.

@@ -123,7 +123,7 @@ class HeadLoss final : public Op {
 void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) {
   const Parameter& parameter = graph.parameter_of(weight);
   const bool split = product_sharding(graph.value(x).sharding, parameter.sharding) == Sharding::kColumns;
-  const Head head{parameter.rows + parameter.spare_rows,
+  const Head head{parameter.reserved_elements() / parameter.cols,
                   parameter.cols,
                   graph.type(),
                   graph.gradient_type(),

@@ -21,7 +21,8 @@ class Block {
         query_row_(row_start + first_query),
         queries_(std::min(kQueriesABlock, length - first_query)),
         member_(member),
-        dropout_{piece.dropout.rate, piece.dropout.key.with(member), piece.dropout.first_token + query_row_, queries_} {
+        dropout_{piece.dropout.rate, piece.dropout.key.with(member), piece.dropout.first_token + query_row_, queries_,
+                 piece.dropout.first_head} {
     first_key_ = shape_.window > 0 ? std::max<int64_t>(0, first_query - shape_.window + 1) : 0;
     keys_ = (shape_.causal ? first_query + queries_ : length) - first_key_;
     band_ = {queries_, first_query - first_key_, shape_.window, shape_.causal ? 0 : keys_};

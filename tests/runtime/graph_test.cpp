@@ -18,11 +18,11 @@ TEST(Mesh, TensorRanksAreNeighboursAndStagesLieFarthestApart) {
   for (int stage = 0; stage < 2; ++stage) {
     for (int replica = 0; replica < 3; ++replica) {
       for (int part = 0; part < 4; ++part) {
-        const Mesh mesh(24, rank++, 4, 2);
-        EXPECT_EQ(mesh.size(Axis::kData), 3);
-        EXPECT_EQ(
-            std::tuple(mesh.coordinate(Axis::kPipeline), mesh.coordinate(Axis::kData), mesh.coordinate(Axis::kTensor)),
-            std::tuple(stage, replica, part));
+        const Mesh mesh({24, 4, 2}, rank++);
+        EXPECT_EQ(mesh.size(Group::kData), 3);
+        EXPECT_EQ(std::tuple(mesh.coordinate(Group::kPipeline), mesh.coordinate(Group::kData),
+                             mesh.coordinate(Group::kTensor)),
+                  std::tuple(stage, replica, part));
       }
     }
   }
@@ -30,9 +30,9 @@ TEST(Mesh, TensorRanksAreNeighboursAndStagesLieFarthestApart) {
 }
 
 TEST(Mesh, RefusesRanksThatDoNotMakeAGrid) {
-  EXPECT_THAT([] { Mesh(6, 0, 4, 1); }, ThrowsMessage<Refusal>(HasSubstr("6 ranks")));
-  EXPECT_THROW(Mesh(4, 0, 0, 1), Refusal);
-  EXPECT_THROW(Mesh(4, 4, 2, 2), Refusal);
+  EXPECT_THAT([] { Mesh({6, 4, 1}, 0); }, ThrowsMessage<Refusal>(HasSubstr("6 ranks")));
+  EXPECT_THROW(Mesh({4, 0, 1}, 0), Refusal);
+  EXPECT_THROW(Mesh({4, 2, 2}, 4), Refusal);
 }
 
 TEST(Sharding, TheTwoKindsOfEqualHaveDifferentGradients) {
