@@ -35,6 +35,11 @@ class Packer {
       if (storage.space != space || storage.fixed) continue;
       const size_t section = section_of(storage.begin);
       const int turn = program_.sections[section].turn;
+      // A result that is born above a full lower stack and lives on would keep the upper stack from coming down.
+      if (program_.buffers[storage.buffer].kind == BufferKind::kResult) {
+        storage.begin = program_.sections[section].begin;
+        storage.end = program_.sections[section].end - 1;
+      }
       if (storage.wraps() || storage.end >= program_.sections[section].end) {
         upper.push_back(&storage);
       } else {

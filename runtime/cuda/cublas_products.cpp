@@ -23,6 +23,12 @@ cudaDataType_t data_type(DType type) {
   return type == DType::kFp16 ? CUDA_R_16F : CUDA_R_32F;
 }
 
+bool has_happened(cudaEvent_t event) {
+  const cudaError_t status = cudaEventQuery(event);
+  if (status == cudaErrorNotReady) cudaGetLastError();  // Or the next launch would report it.
+  return status == cudaSuccess;
+}
+
 double flops_of(const Product& product) {
   return 2.0 * static_cast<double>(product.batch * product.out.rows * product.out.cols) *
          static_cast<double>(product.depth());
@@ -181,7 +187,7 @@ void CublasProducts::multiply(const Product& product) {
       candidate = choice.trials.size() % count;
       trial = &choice.trials.emplace_back(Trial{create_event(0), create_event(0), flops_of(product)});
       check(cudaEventRecord(trial->start.get(), stream_), "timing a product");
-    } else if (count > 1 && cudaEventQuery(choice.trials.back().end.get()) == cudaSuccess) {
+    } else if (count > 1 && has_happened(choice.trials.back().end.get())) {
       settle(choice);
     }
     const cublasStatus_t status = run(product, descriptors, choice.candidates[candidate]);
