@@ -79,9 +79,10 @@ void on_ranks(int ranks, const RankBody& body, const RankOptions& options) {
 }
 
 std::vector<std::string> mpirun(int ranks, const std::vector<std::string>& flags) {
-  std::vector<std::string> words = {"mpirun", "--allow-run-as-root", "--oversubscribe", "-n", std::to_string(ranks)};
-  words.insert(words.end(), {"--mca", "plm", "isolated", "--mca", "btl", "self,vader"});
-  words.insert(words.end(), {"--mca", "oob_tcp_if_include", "lo"});
+  // As variables, since Open MPI 5 passes over those that it does not know, but not over flags.
+  std::vector<std::string> words = {"env", "OMPI_MCA_plm=isolated", "OMPI_MCA_btl=self,vader",
+                                    "OMPI_MCA_oob_tcp_if_include=lo"};
+  words.insert(words.end(), {"mpirun", "--allow-run-as-root", "--oversubscribe", "-n", std::to_string(ranks)});
   words.insert(words.end(), flags.begin(), flags.end());
   return words;
 }

@@ -133,6 +133,9 @@ TEST(RankRefusal, OnOneRankEndsTheOthersInTheirCollective) {
 
 // As srun does by default, this launcher leaves the others running.
 TEST(RankFailureUnderALenientLauncher, ADeath) {
+  if (test::Command({"mpirun", "--version"}).wait().output.find(") 4.") == std::string::npos) {
+    GTEST_SKIP() << "only Open MPI 4's mpirun has this setting";
+  }
   const auto body = [](World& world) {
     world.all_gather("");
     if (world.rank() == 1) raise(SIGKILL);
