@@ -63,6 +63,14 @@ void Executor::run(const Schedule& schedule, int section, Phases phases, std::sp
 }
 
 void Executor::report(std::exception_ptr error) {
+  // Another stream may be in a collective that can now never finish, and then run() would not return.
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& failure) {
+    for (Communicator* group : communicators_) {
+      if (group != nullptr) group->report_failure(failure.what());
+    }
+  }
   const std::lock_guard lock(mutex_);
   if (!error_) error_ = std::move(error);
   changed_.notify_all();
