@@ -13,7 +13,8 @@ std::vector<ChunkMoves> chunk_moves(const Schedule& schedule) {
   std::vector<ChunkMoves> chunks;
   std::map<std::string_view, size_t> by_name;
   const auto in_chunk = [](const Buffer& buffer) {
-    return buffer.persistent() || buffer.kind == BufferKind::kGradient;
+    return buffer.kind == BufferKind::kWeight || buffer.kind == BufferKind::kGradient ||
+           buffer.kind == BufferKind::kState;
   };
   for (const Buffer& buffer : schedule.program.buffers) {
     if (in_chunk(buffer) && by_name.emplace(buffer.name, chunks.size()).second) chunks.push_back({buffer.name});
@@ -123,7 +124,7 @@ class Tracer {
 MemorySample Trace::peak(Space space) const {
   MemorySample peak;
   for (const TracedSection& section : sections) {
-    for (const MemorySample& sample : section.measured.value_or(section.predicted).memory(space)) {
+    for (const MemorySample& sample : section.actual().memory(space)) {
       if (sample.total() > peak.total()) peak = sample;
     }
   }

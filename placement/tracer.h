@@ -53,6 +53,8 @@ struct TracedSection {
   int shown = 0;
   Timeline predicted;
   std::optional<Timeline> measured;
+
+  const Timeline& actual() const { return measured ? *measured : predicted; }
 };
 
 // The copies of one chunk's weights, gradients and optimizer state.

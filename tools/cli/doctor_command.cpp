@@ -35,6 +35,7 @@ void doctor_command(Arguments arguments, const Notify& notify) {
   const std::unique_ptr<Backend> backend = on_gpu ? make_cuda_backend(false) : make_cpu_backend();
   const Survey survey = survey_machine(*backend, options, notify);
   fmt::print("{}", survey_text(survey));
+  std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
   if (profile.empty()) return;
   replace_file(profile, machine_profile_text(survey.machine));
   notify(fmt::format("Wrote {}.", profile.string()));

@@ -23,6 +23,7 @@ void report(const Job& job, const Plan& plan, Trace trace, int sequences, std::o
                            .sequence_length = job.step().sequence_length(),
                            .measured_peaks = peaks};
   fmt::print("{}", trace_text(report));
+  std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
   if (options.out.empty()) return job.notify()("--out FOLDER also writes a page and a Perfetto file.");
   const std::filesystem::path page = options.out / "trace.html";
   const std::filesystem::path perfetto = options.out / "trace.json";
@@ -49,7 +50,7 @@ void measure(Job& job) {
   TimedRun run(job, weights, data, announced_plan(job), {.timed = true});
   std::string times;
   for (int64_t step = 1; step < *job.options().steps; ++step) times += fmt::format(" {:.1f}", 1e3 * run.step());
-  job.notify()(fmt::format("Steps after the first, in ms:{}. The last is traced.", times));
+  job.notify()(fmt::format("Steps after the first, in ms:{}. Step {} is traced.", times, run.steps()));
   const Footprint peaks = run.peaks();
   report(job, run.plan(), run.trace(), sequences, peaks);
 }

@@ -35,6 +35,7 @@ void tune_command(Arguments arguments, const Notify& notify) {
   if (!options.out.empty()) prepare_report_folder(options.out);
   if (measured > 0) measure_best(job, tuning, measured);
   fmt::print("{}", json ? tuning_json(tuning) : tuning_text(tuning, rows));
+  std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
   if (options.out.empty()) return notify("--out FOLDER also writes a plot of speed against memory.");
   replace_file(options.out / "tune.svg", tuning_plot(tuning));
   notify(fmt::format("Wrote {}.", (options.out / "tune.svg").string()));

@@ -5,6 +5,7 @@
 namespace spillway {
 
 RunOptions TimedRun::complete(RunOptions options, int64_t default_steps) {
+  if (options.nproc > 1) refuse("steps are timed on one rank, not with --nproc {}; leave it out", *options.nproc);
   options.random_data |= options.data.empty();
   options.steps = options.steps.value_or(default_steps);
   if (*options.steps < 2) {
@@ -26,7 +27,7 @@ double TimedRun::step() {
   // An epoch's last step may be short, and so is left out.
   const int64_t steps_an_epoch = std::max<int64_t>(1, data_.sequences() / batch);
   for (bool whole = false; !whole;) {
-    const int64_t step = trainer_->progress().steps;
+    const int64_t step = steps();
     const std::vector<Sequence> sequences = data_.batch(step / steps_an_epoch, step % steps_an_epoch * batch, batch);
     const Stopwatch watch;
     const bool skipped = trainer_->step(sequences).skipped;

@@ -19,6 +19,7 @@ class TimedRun {
   // nor has one after a skipped step.
   double step();
 
+  int64_t steps() const { return trainer_->progress().steps; }
   const Plan& plan() const { return trainer_->plan(); }
   Trace trace() const;  // Of the last step, if the executor is timed.
   Footprint peaks() { return {memory_.device_peak(), memory_.host_peak()}; }

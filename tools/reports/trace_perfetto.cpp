@@ -27,14 +27,14 @@ class PerfettoWriter {
     }
     origin_ = 0;
     for (const TracedSection& section : report_.trace.sections) {
-      const Timeline& timeline = measured ? *section.measured : section.predicted;
+      const Timeline& timeline = measured ? section.actual() : section.predicted;
       add_slice(kMicroBatchTrack, describe(section), {0, timeline.seconds()}, {{"count", section.count}});
       add_work(timeline, section.predicted);
       add_stalls(timeline);
       add_memory(timeline, Space::kDevice);
       add_memory(timeline, Space::kHost);
       // Both processes start each micro-batch at the same time, so that they can be read side by side.
-      origin_ += std::max(section.predicted.seconds(), section.measured ? section.measured->seconds() : 0);
+      origin_ += std::max(section.predicted.seconds(), section.actual().seconds());
     }
   }
 

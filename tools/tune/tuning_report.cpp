@@ -79,9 +79,10 @@ std::string tuning_text(const Tuning& tuning, int rows) {
   for (int i = 0; i < std::ssize(ranked) && (i < rows || ranked[i].measured_seconds); ++i) {
     table.push_back(table_row(tuning, std::to_string(i + 1), ranked[i]));
   }
-  return fmt::format("Of {} settings, {} fit in {} on the device ({}) and {} on the host.\n\n{}\n{}", tuning.sweep.tried,
-                     tuning.sweep.fitted, format_bytes(tuning.budget.device), data::printable(tuning.machine),
-                     format_bytes(tuning.budget.host), format_table(table), verdict(tuning));
+  return fmt::format("Of {} settings, {} fit in {} on the device ({}) and {} on the host.\n\n{}\n{}",
+                     tuning.sweep.tried, tuning.sweep.fitted, format_bytes(tuning.budget.device),
+                     data::printable(tuning.machine), format_bytes(tuning.budget.host), format_table(table),
+                     verdict(tuning));
 }
 
 std::string tuning_json(const Tuning& tuning) {
