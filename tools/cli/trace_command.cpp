@@ -72,6 +72,7 @@ void trace_command(Arguments arguments, const Notify& notify) {
   }
   const Job job(options, Job::Purpose::kPlan, notify);
   const Plan plan = announced_plan(job);
+  if (options.pp > 1) notify("This shows the first stage of the pipeline; `spillway plan` shows each.");
   report(job, plan, trace_step(plan), options.batch, std::nullopt);
 }
 

@@ -25,6 +25,8 @@ void tune_command(Arguments arguments, const Notify& notify) {
   add_run_flags(flags, options);
   if (!flags.parse(arguments)) return;
   if (options.placement) refuse("tune compares both placements; leave out --placement");
+  if (options.zero) refuse("tune sweeps --shard-param-frac, which --zero {} fixes; leave it out", *options.zero);
+  if (options.pp > 1) refuse("tune cannot rank the stages of --pp {} together; `spillway plan` shows each", options.pp);
   if (measured > 0 && !options.machine.empty()) {
     refuse("--measure runs on this machine, and --machine names another; leave out one of them");
   }

@@ -42,8 +42,9 @@ class Sweeper {
   Point normal(Point point) const {
     point.optim = held_.offload_optim ? 0 : std::clamp(point.optim, 0, kWhole);
     point.param = held_.offload_param || fixed_.keep_gathered ? 0 : std::clamp(point.param, 0, kWhole);
-    const bool offloads_weights = !fixed_.keep_gathered && fractions(point).offload_param > 0;
-    point.shard = held_.shard_param || !offloads_weights ? 0 : std::clamp(point.shard, 0, kWhole);
+    const bool sharded = problem_.workload.graph().mesh().size(Group::kData) > 1;
+    const bool can_release = !fixed_.keep_gathered && (sharded || fractions(point).offload_param > 0);
+    point.shard = held_.shard_param || !can_release ? 0 : std::clamp(point.shard, 0, kWhole);
     return point;
   }
 
