@@ -119,11 +119,17 @@ Placer at_random(uint64_t seed, int micro_batch) {
 
 Recipe Recipe::of_fixture(const std::string& backend, const std::string& name) {
   Recipe recipe{.backend = backend,
-                .config = read_decoder_config(fixture("models/" + name)),
                 .weights = fixture("models/" + (name.starts_with("rope") ? "llama" : name)),
                 .step = {.batch = 8, .sequence_length = 208, .max_grad_norm = 0.1, .chunk_size = 4000},
                 .place = statically({}, 8)};
   recipe.trainer.optimizer = {.learning_rate = {3e-3}, .beta2 = 0.95, .epsilon = 1e-4, .weight_decay = 0.1};
+  if (name == "gpt2" || name == "bert") {
+    const ModelConfig model = read_model_config(recipe.weights);
+    recipe.model = model.graph;
+    recipe.config.tied_embeddings = model.tied_embeddings;
+  } else {
+    recipe.config = read_decoder_config(fixture("models/" + name));
+  }
   return recipe;
 }
 
