@@ -99,11 +99,8 @@ class Supervisor {
       ++started_;
       peer.link.send_output();
     } else {
-      if (!reported_status_) reported_status_ = report->status;
+      failures_.push_back(*report);
       if (!over_) over_.emplace();
-      if (!reasons_.insert(report->reason).second) return;
-      const std::string prefix = report->status == 2 ? "" : fmt::format("rank {}: ", report->rank);
-      std::fprintf(stderr, "spillway: %s%s\n", prefix.c_str(), report->reason.c_str());
     }
   }
 
@@ -127,8 +124,21 @@ class Supervisor {
     }
   }
 
+  // Each reason once, and with its rank only if it is that rank's own failure.
+  void print_failures() const {
+    std::set<std::string> printed;
+    for (const RankReport& failure : failures_) {
+      if (!printed.insert(failure.reason).second) continue;
+      const bool is_own =
+          failure.status != 2 && std::ranges::count(failures_, failure.reason, &RankReport::reason) == 1;
+      const std::string prefix = is_own ? fmt::format("rank {}: ", failure.rank) : "";
+      std::fprintf(stderr, "spillway: %s%s\n", prefix.c_str(), failure.reason.c_str());
+    }
+  }
+
   int conclude(int status) const {
-    if (reported_status_) return *reported_status_;
+    print_failures();
+    if (!failures_.empty()) return failures_.front().status;
     if (status == 0 || (status == 2 && started_ > 0)) return status;
     if (!first_gone_ || started_ < ranks_) {
       std::fprintf(stderr, "%sspillway: the job ended before all %d ranks had started\n", mpirun_.output().c_str(),
@@ -137,8 +147,7 @@ class Supervisor {
       std::fprintf(stderr, "spillway: rank %d was killed by signal %d (%s)%s\n", *first_gone_, status - 128,
                    strsignal(status - 128), status - 128 == SIGKILL ? ", as happens when memory runs out" : "");
     } else {
-      std::fprintf(stderr, "spillway: the job failed with status %d; rank %d was the first to stop\n", status,
-                   *first_gone_);
+      std::fprintf(stderr, "spillway: rank %d ended the job\n", *first_gone_);
     }
     return 1;
   }
@@ -152,8 +161,7 @@ class Supervisor {
   int started_ = 0;
   int gone_ = 0;
   std::optional<int> first_gone_;
-  std::optional<int> reported_status_;
-  std::set<std::string> reasons_;
+  std::vector<RankReport> failures_;
   std::optional<Stopwatch> over_;
 };
 

@@ -53,7 +53,7 @@ TEST_P(RankFailure, ADeath) {
 }
 
 TEST_P(RankFailure, AnExitWithStatus0) {
-  EXPECT_THAT(expect_end(*start([](Communicator&) { _exit(0); }), 1), HasSubstr("rank 1 was the first to stop"));
+  EXPECT_THAT(expect_end(*start([](Communicator&) { _exit(0); }), 1), HasSubstr("rank 1 ended the job"));
 }
 
 TEST_P(RankFailure, AnException) {
