@@ -9,6 +9,16 @@ namespace spillway {
 namespace {
 
 constexpr int64_t kElementsATask = 32768;
+constexpr int kElementsAStep = 64;
+constexpr int kElementsAhead = 512;
+
+// The hardware's prefetcher starts again at every page, and one core has five streams to keep going.
+template <class T>
+SPILLWAY_INLINE void prefetch_step(const T* at) {
+  for (size_t line = 0; line < kElementsAStep * sizeof(T); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(at) + kElementsAhead * sizeof(T) + line, 0, 2);
+  }
+}
 
 template <class Codec, class G>
 struct Elements {
@@ -19,12 +29,24 @@ struct Elements {
         key(span.weight_key),
         index(static_cast<uint32_t>(span.first_index + first)) {}
 
+  // Updates `count` elements. Moments that lie in memory are given, to be fetched ahead too.
   template <class Step>
-  SPILLWAY_INLINE void apply(int count, const Step& step) const {
+  SPILLWAY_INLINE void apply(int count, const Step& step, const float* first = nullptr,
+                             const float* second = nullptr) const {
+    for (int begin = 0; begin < count; begin += kElementsAStep) {
+      prefetch_step(weights + begin);
+      prefetch_step(gradients + begin);
+      if constexpr (Codec::kHasExtra) prefetch_step(extra + begin);
+      if (first != nullptr) {
+        prefetch_step(first + begin);
+        prefetch_step(second + begin);
+      }
+      const int end = std::min(count, begin + kElementsAStep);
 #pragma GCC ivdep
-    for (int i = 0; i < count; ++i) {
-      const float updated = step(i, Codec::load(weights, extra, i), widen(gradients[i]));
-      Codec::store(updated, key.bits(index + i), weights, extra, i);
+      for (int i = begin; i < end; ++i) {
+        const float updated = step(i, Codec::load(weights, extra, i), widen(gradients[i]));
+        Codec::store(updated, key.bits(index + i), weights, extra, i);
+      }
     }
   }
 
@@ -59,7 +81,9 @@ SPILLWAY_INLINE void update_range(const UpdateSpan& span, const UpdateCoefficien
       load_moments<1>(format, span.second_moments, at, count, second);
     }
     const Elements<Codec, G> elements(span, at);
-    elements.apply(count, [&](int i, float w, float g) { return adamw_step(c, w, g, first[i], second[i]); });
+    elements.apply(
+        count, [&](int i, float w, float g) { return adamw_step(c, w, g, first[i], second[i]); },
+        compact ? nullptr : first, second);
     if (!compact) continue;
     for (int i = 0; i < count; ++i) random[i] = span.moment_key.bits(elements.index + i);
     store_moments<0>(format, span.first_moments, at, count, first, random.data());

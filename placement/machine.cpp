@@ -48,7 +48,9 @@ int64_t device_reserve(const Machine& machine, int64_t pinned_bytes, bool with_r
   return machine.has_gpu ? (with_ranks ? 3072 : 1024) * kMiB + pinned_bytes / 512 : 0;
 }
 
-int64_t host_reserve(const Machine& machine) { return machine.has_gpu ? 1536 * kMiB : 384 * kMiB; }
+int64_t host_reserve(const Machine& machine, bool with_ranks) {
+  return machine.has_gpu ? (with_ranks ? 2048 : 960) * kMiB : 384 * kMiB;
+}
 
 double seconds_for(const Task& task, const Rates& rates, DType type) {
   const Cost& cost = task.cost;

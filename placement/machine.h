@@ -59,7 +59,7 @@ struct Budget {
 int64_t device_reserve(const Machine& machine, int64_t pinned_bytes, bool with_ranks = false);
 
 // The program, its libraries and its heap.
-int64_t host_reserve(const Machine& machine);
+int64_t host_reserve(const Machine& machine, bool with_ranks = false);
 
 // How long the task takes with the machine to itself.
 double seconds_for(const Task& task, const Rates& rates, DType type);

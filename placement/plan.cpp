@@ -102,7 +102,8 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
   const auto [arena, pool] = lowered_.space_bytes;
   const int64_t pinned = pool + ChunkManager::transfer_bytes(problem.workload.layout());
   const bool with_ranks = problem.workload.graph().mesh().ranks() > 1;
-  footprint_ = {arena + device_reserve(problem.machine, pinned, with_ranks), pinned + host_reserve(problem.machine)};
+  footprint_ = {arena + device_reserve(problem.machine, pinned, with_ranks),
+                pinned + host_reserve(problem.machine, with_ranks), pinned};
 }
 
 double Draft::step_seconds() const {

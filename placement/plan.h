@@ -9,6 +9,7 @@ namespace spillway {
 struct Footprint {
   int64_t device = 0;
   int64_t host = 0;
+  int64_t pinned = 0;  // The part of that which is not reserve.
 
   // By how many bytes the worst of the limits is passed; at most 0 if it fits.
   int64_t excess(const Budget& budget) const {

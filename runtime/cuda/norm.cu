@@ -84,12 +84,16 @@ __global__ void __launch_bounds__(1024) norm_backward_kernel(RunGrid grid, Norm 
     const Mine x = Mine::load(grid.run_of<T>(norm.x, run), width);
     const Mine dy = Mine::load(grid.run_of<T>(gradients.of_output, run), width);
     Mine dx = Mine::load(grid.run_of<T>(gradients.addend, run), gradients.addend.data ? width : 0);
-    float along = 0;
+    float2 sums{};
 #pragma unroll
-    for (int i = 0; i < N * kCount; ++i) along += dy[i] * weight[i] * x[i];
-    const float inverse = inverse_rms(x, grid.width, norm.epsilon);
+    for (int i = 0; i < N * kCount; ++i) {
+      sums.x += x[i] * x[i];
+      sums.y += dy[i] * weight[i] * x[i];
+    }
+    const auto [squares, along] = sum_row(sums);
+    const float inverse = 1 / sqrtf(squares / static_cast<float>(grid.width) + norm.epsilon);
     const float scale = width > 0 ? inverse : 0;  // An idle thread's is infinite where epsilon is 0.
-    const float projection = sum_row(along) / static_cast<float>(grid.width) * scale * scale;
+    const float projection = along / static_cast<float>(grid.width) * scale * scale;
 #pragma unroll
     for (int i = 0; i < N * kCount; ++i) {
       weight_gradient.set(i, weight_gradient[i] + dy[i] * x[i] * scale);

@@ -80,7 +80,8 @@ constexpr int kSoftmaxThreads = 128;
 
 void CudaKernels::cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) {
   with_vectors(logits.type, logits.cols % kWide == 0 && rows_aligned({logits}), [&]<class T, int N>() {
-    const int threads = logits.cols > 65536 ? 1024 : 512;
+    // The more threads a row has, the fewer rows share the cache.
+    const int threads = logits.cols >= 16384 ? 1024 : 256;
     cross_entropy_kernel<T, N><<<logits.rows, threads, 0, stream_>>>(logits, labels, scale, losses);
   });
   check_launch("cross-entropy");

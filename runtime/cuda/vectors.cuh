@@ -59,25 +59,39 @@ struct RowGrid {
   uint32_t vectors, threads, blocks_a_row, blocks;
 };
 
+template <class T>
+__device__ T exchange_lanes(T value, unsigned distance) {
+  return __shfl_xor_sync(~0U, value, distance);
+}
+
+__device__ inline float2 exchange_lanes(float2 value, unsigned distance) {
+  return {exchange_lanes(value.x, distance), exchange_lanes(value.y, distance)};
+}
+
 // Joins a value over the threads that share threadIdx.y, in a fixed order, and gives each the result. blockDim.x is a
 // power of two up to 32, or a multiple of 32 with blockDim.y of 1.
 template <class T, class Join>
 __device__ T join_row(T value, Join join) {
   __shared__ T of_warp[32];
   for (unsigned distance = min(blockDim.x, 32U) / 2; distance > 0; distance /= 2) {
-    value = join(value, __shfl_xor_sync(~0U, value, distance));
+    value = join(value, exchange_lanes(value, distance));
   }
   if (blockDim.x <= 32) return value;
   __syncthreads();  // The last call's readers are done.
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
   value = of_warp[0];
+#pragma unroll 4
   for (unsigned warp = 1; warp < blockDim.x / 32; ++warp) value = join(value, of_warp[warp]);
   return value;
 }
 
 __device__ inline float sum_row(float value) {
   return join_row(value, [](float a, float b) { return a + b; });
+}
+
+__device__ inline float2 sum_row(float2 values) {
+  return join_row(values, [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });
 }
 
 __device__ inline float largest_in_row(float value) {

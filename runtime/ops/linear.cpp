@@ -11,7 +11,7 @@ namespace {
 // A product hides most of its memory traffic. The rest is what makes small ones slower.
 Cost product_cost(const TaskShape& task, int64_t rows, int64_t cols) {
   return {.product_flops = 2.0 * static_cast<double>(task.extent.tokens * rows) * static_cast<double>(cols),
-          .bytes = 0.25 * static_cast<double>(task.operand_bytes)};
+          .bytes = 0.1 * static_cast<double>(task.operand_bytes)};
 }
 
 // out_gradient, addend, weights... -> x_gradient

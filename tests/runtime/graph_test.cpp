@@ -93,7 +93,8 @@ TEST(Autodiff, SaysWhyAModelCannotBeTrained) {
     graph.parameter({"spare", {4}}, {});
     ops::head_loss(graph, x, table);
   };
-  EXPECT_THAT(train(true, ops::head_loss), ThrowsMessage<Refusal>(HasSubstr("nothing to train")));
+  EXPECT_THAT(train(true, [](Graph& graph, ValueId x, ValueId table) { ops::head_loss(graph, x, table); }),
+              ThrowsMessage<Refusal>(HasSubstr("nothing to train")));
   EXPECT_THAT(train(false, [](Graph&, ValueId, ValueId) {}), ThrowsMessage<Error>(HasSubstr("end in its loss")));
   EXPECT_THAT(train(false, with_no_derivative), ThrowsMessage<Error>(HasSubstr("lambda has no derivative")));
   EXPECT_THAT(train(false, with_a_spare_weight), ThrowsMessage<Refusal>(HasSubstr("does not depend on spare")));

@@ -45,7 +45,6 @@ struct Figures {
     tokens_a_second = static_cast<double>(job.options().batch * job.step().sequence_length()) / plan.step_seconds;
     const double stalled = std::reduce(stalls.begin(), stalls.end());
     bound_by = kStreamRoles[stalled < 0.1 * plan.step_seconds ? 0 : std::ranges::max_element(stalls) - stalls.begin()];
-    pinned = plan.footprint.host - host_reserve(job.machine());
 
     const RunOptions& options = job.options();
     export_bytes =
@@ -62,7 +61,7 @@ struct Figures {
   std::array<double, kStreams> stalls;
   double tokens_a_second = 0;
   std::string bound_by;
-  int64_t pinned = 0;
+
   int64_t export_bytes = 0;
   int64_t checkpoint_bytes = 0;
 };
@@ -132,8 +131,9 @@ std::string memory_table(const Job& job, const Plan& plan, const Figures& figure
     return bytes_or_dash(bytes - std::reduce(peak.begin(), peak.begin() + static_cast<int>(BufferKind::kInput)));
   };
   const int64_t arena = plan.schedule.bytes_in(Space::kDevice);
-  row("tokens and slack", rest(Space::kDevice, arena), rest(Space::kHost, figures.pinned));
-  row("reserve", bytes_or_dash(plan.footprint.device - arena), format_bytes(host_reserve(job.machine())));
+  row("tokens and slack", rest(Space::kDevice, arena), rest(Space::kHost, plan.footprint.pinned));
+  row("reserve", bytes_or_dash(plan.footprint.device - arena),
+      format_bytes(plan.footprint.host - plan.footprint.pinned));
   row("in all", format_bytes(plan.footprint.device), format_bytes(plan.footprint.host));
   row("budget", format_bytes(job.problem().budget.device), format_bytes(job.problem().budget.host));
   return text;
@@ -182,7 +182,7 @@ std::string plan_text(const Job& job, const Plan& plan) {
       "  Update: {}; {:.0f}% of the state is uploaded ahead, during the backward pass\n"
       "  Offloaded or sharded weights: {} stay on the device for their backward pass; up to {} copies run ahead\n"
       "  Activations: {}\n",
-      summary(job, plan, figures), memory_table(job, plan, figures), format_bytes(figures.pinned),
+      summary(job, plan, figures), memory_table(job, plan, figures), format_bytes(plan.footprint.pinned),
       format_bytes(figures.export_bytes), format_bytes(figures.checkpoint_bytes),
       format_bytes_flag(least_device_bytes(job)), time_table(plan, figures), layout.chunks.size(),
       with_commas(layout.chunk_size), job.options().chunk_size ? "given" : "searched",
@@ -200,7 +200,7 @@ nlohmann::ordered_json stage_json(const Job& job, const Plan& plan) {
                                  {"parameters", figures.parameters},
                                  {"device_bytes", plan.footprint.device},
                                  {"host_bytes", plan.footprint.host},
-                                 {"pinned_bytes", figures.pinned},
+                                 {"pinned_bytes", plan.footprint.pinned},
                                  {"export_bytes", figures.export_bytes},
                                  {"checkpoint_bytes", figures.checkpoint_bytes},
                                  {"min_device_bytes", least_device_bytes(job)},

@@ -83,7 +83,7 @@ class PageData {
     const int64_t planned = of(report_.plan.footprint);
     return {{"peak", trace_.peak(space).bytes},
             {"planned", planned},
-            {"reserve", device ? planned - schedule_.bytes_in(space) : host_reserve(report_.machine)},
+            {"reserve", device ? planned - schedule_.bytes_in(space) : planned - report_.plan.footprint.pinned},
             {"budget", of(report_.budget)},
             {"measured", report_.measured_peaks ? Json(of(*report_.measured_peaks)) : Json()}};
   }
