@@ -18,12 +18,8 @@ class TracePageInBrowser : public ::testing::Test {
  protected:
   void SetUp() override {
     for (const char* name : {"chromium", "google-chrome"}) {
-      try {
-        if (test::Command({name, "--version"}).wait().status == 0) browser_ = name;
-      } catch (const Error&) {
-        continue;  // It is not installed.
-      }
-      if (!browser_.empty()) return;
+      browser_ = name;
+      if (test::Command({name, "--version"}).wait().status == 0) return;
     }
     GTEST_SKIP() << "neither chromium nor google-chrome is on the PATH";
   }
