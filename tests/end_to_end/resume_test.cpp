@@ -29,6 +29,19 @@ TEST_F(Resume, SevenAndThirteenStepsHaveTheBitsOfTwenty) {
   EXPECT_LT(column("parts3", "loss_scale")[6], 16777216) << "the scale had backed off before the stop";
 }
 
+TEST_F(Resume, DropoutGoesOnAsItWould) {
+  write_file(scratch_ / "model/config.json",
+             R"({"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64, "vocab_size": 96,)"
+             R"( "resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1})");
+  const std::string flags = "--from-scratch --eval-split 0.1";
+  run(train("whole", flags));
+  run(train("parts", flags + " --stop-after 7"));
+  run(train("parts", flags + " --offload-optim-frac 1 --recompute all"));
+  expect_same_result("parts", "whole");
+  run("export parts --out exported");
+  EXPECT_TRUE(files("exported") == files("whole/final"));
+}
+
 TEST_F(Resume, SavingChangesNoBitAndKeepsTheLast) {
   run(train("plain", "--save-every 0"));
   run(train("background", "--save-every 3 --keep-last 3"));

@@ -114,6 +114,7 @@ TEST_F(CheckpointDamage, FuzzedManifestsAreRefusedOrReadWithinBounds) {
       body.replace(round % 4 == 0 || digit == std::string::npos ? anywhere : digit, 1,
                    kWords[random() % kWords.size()]);
     }
+    fs::remove(folder_ / kManifestFile);  // Some file systems sync a file that is overwritten.
     write_file(folder_ / kManifestFile, seal_manifest(body));
     try {
       const CheckpointReader checkpoint(folder_);

@@ -1,7 +1,8 @@
 #include "tests/chunks/checkpoint/hand_cut.h"
 
+#include <fstream>
+
 #include "chunks/checkpoint/writer.h"
-#include "tests/support/files.h"
 
 namespace spillway::test {
 
@@ -42,9 +43,9 @@ void save_ranks(const std::filesystem::path& folder, const std::vector<RankState
 }
 
 void flip_byte(const std::filesystem::path& file, int64_t position) {
-  std::string content = read_file(file);
-  content.at(position) ^= 1;
-  write_file(file, content);
+  std::fstream stream(file, std::ios::in | std::ios::out | std::ios::binary);
+  const int byte = stream.seekg(position).get();
+  stream.seekp(position).put(static_cast<char>(byte ^ 1));
 }
 
 }  // namespace spillway::test
