@@ -47,7 +47,10 @@ struct Run {
     std::optional<StopSignal> signal;
     if (saves_regularly(options)) signal.emplace();
     take_steps_up_to(std::min(total_steps, options.stop_after.value_or(total_steps)));
-    if (step() == total_steps && !signalled()) return true;
+    if (step() == total_steps && !signalled()) {
+      save_at_end();
+      return true;
+    }
     if (!options.no_save) checkpoints.save_now(position);
     if (signalled()) fail("a signal stopped the run after step {}; the same command resumes it", step());
     job.notify()(fmt::format("Stopped after step {} of {}; without --stop-after {} the run goes on.", step(),
@@ -110,7 +113,6 @@ void train(const RunOptions& given, World& world, const Notify& notify) {
   RunLog log(job, folder, start.step(), steps);
   Run run{job, data, evaluator, *trainer, log, checkpoints, steps, position};
   if (!run.advance() || options.no_save) return;
-  run.save_at_end();
   read_on_first_rank(world, trainer->state(), Field::kWeight, [&](const TensorSource& trained) {
     export_model(job.model_folder(), folder.final_model(), tensors, trained, export_type);
     folder.mark_finished(settings, options);
