@@ -7,6 +7,6 @@
 namespace spillway {
 
 // `spillway train`. Whatever can be refused is refused before the first step.
-void train(const RunOptions& options, World& world, const Notify& notify);
+void train(const RunOptions& given, World& world, const Notify& notify);
 
 }  // namespace spillway
