@@ -52,7 +52,7 @@ class Flags {
   void size(const std::string& name, std::optional<int64_t>& target, const std::string& help);
 
   template <class Choice, class Target>
-  void choice(const std::string& name, Target& target, std::vector<std::pair<std::string, Choice>> choices,
+  void choice(const std::string& name, Target& target, const std::vector<std::pair<std::string, Choice>>& choices,
               const std::string& help) {
     std::string names;
     for (const auto& entry : choices) names += (names.empty() ? "" : "|") + entry.first;
