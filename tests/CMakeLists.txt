@@ -10,7 +10,7 @@ target_compile_options(spillway_test_support PUBLIC -O0) # Assertions compile th
 set_source_files_properties(support/table.cpp PROPERTIES COMPILE_OPTIONS -O2) # The references spend their time here.
 
 # One program a folder, named <folder>_tests, and a ctest label of the folder's name.
-foreach(folder runtime chunks placement optim models tools end_to_end)
+foreach(folder runtime chunks placement optim models tools parallel end_to_end)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(sources)
     add_executable(${folder}_tests ${sources})

@@ -1,0 +1,238 @@
+// Every layout must compute what one rank does.
+
+#include <algorithm>
+#include <cmath>
+
+#include "tests/parallel/layouts.h"
+
+namespace spillway::test {
+namespace {
+
+using Batches = std::vector<std::vector<Sequence>>;
+
+struct History {
+  std::vector<StepResult> steps;
+  std::vector<Tensors> gradients;
+  Tensors weights;
+  double evaluation = 0;
+};
+
+History train(const Recipe& recipe, const Batches& batches) {
+  Training training(recipe);
+  History history;
+  for (const std::vector<Sequence>& batch : batches) {
+    history.steps.push_back(training->step(batch));
+    history.gradients.push_back(recipe.step.max_grad_norm > 0 ? training.gradients() : Tensors{});
+  }
+  history.evaluation = training->evaluate(batches.front()).summed_loss;
+  history.weights = whole(training, Field::kWeight);
+  return history;
+}
+
+void expect_like_one_rank(World& world, const Recipe& recipe, const Batches& batches,
+                          const std::vector<Layout>& layouts) {
+  const History expected = train(recipe, batches);
+  for (const Layout& layout : layouts) {
+    SCOPED_TRACE(layout.name());
+    const History actual = train(layout.of(recipe, world), batches);
+    for (size_t step = 0; step < batches.size(); ++step) {
+      SCOPED_TRACE(fmt::format("step {}", step + 1));
+      const StepResult& result = actual.steps[step];
+      EXPECT_EQ(result.counts.targets, expected.steps[step].counts.targets);
+      EXPECT_NEAR(result.loss, expected.steps[step].loss, 1e-5);
+      EXPECT_NEAR(result.balance_loss.value_or(0), expected.steps[step].balance_loss.value_or(0), 1e-5);
+      EXPECT_NEAR(result.gradient_norm / expected.steps[step].gradient_norm, 1, 1e-5);
+      EXPECT_EQ(beyond_tolerance(actual.gradients[step], expected.gradients[step], 2e-5, 2e-7), "");
+    }
+    EXPECT_NEAR(actual.evaluation / expected.evaluation, 1, 1e-5);
+    EXPECT_EQ(beyond_tolerance(actual.weights, expected.weights, 0, 1e-5), "");
+  }
+}
+
+class Layouts : public RanksTest {
+ protected:
+  // No tensor group divides most of these token counts, and in the second step only one replica has a row.
+  const Rows rows_ = Rows::random({23, 7, 1, 13, 19, 2, 5, 9, 11}, 1);
+  const Batches batches_ = {rows_.packed({{0}, {1, 2, 3}, {4}, {5, 6}, {7}, {8}}), rows_.packed({{3}}),
+                            rows_.packed({{8}, {7}, {6}, {5}, {4}, {3}, {1}, {0}})};
+};
+ON_EACH_BACKEND(Layouts);
+
+TEST_P(Layouts, ADenseModelWithTiedEmbeddingsAndAnOddVocabulary) {
+  run_on(4, [&](World& world) {
+    expect_like_one_rank(world, llama(), batches_,
+                         {{.zero = 0},
+                          {.zero = 1},
+                          {.zero = 2},
+                          {.zero = 3},
+                          {.tp = 4},
+                          {.tp = 4, .sp = true},
+                          {.pp = 2, .zero = 3},
+                          {.tp = 2, .pp = 2, .sp = true}});
+    expect_like_one_rank(world, llama(5).with(statically({0.5, 0.5, 0.5}, 2)), batches_,
+                         {{.pp = 4}, {.tp = 2, .zero = std::nullopt}});
+  });
+}
+
+TEST_P(Layouts, ExpertsWithABalanceLoss) {
+  run_on(4, [&](World& world) {
+    expect_like_one_rank(world, mixtral(), batches_,
+                         {{.ep = 2, .zero = 0},
+                          {.ep = 4, .zero = 3},
+                          {.tp = 2, .sp = true},
+                          {.tp = 2, .ep = 2},
+                          {.pp = 2, .ep = 2, .zero = 1},
+                          {.tp = 2, .pp = 2, .ep = 2, .sp = true}});
+  });
+}
+
+// Four micro-batches a replica, so that the middle section repeats, on streams that pause at random.
+TEST_P(Layouts, EveryZeroStageGoesWithAnyPlacement) {
+  run_on(4, [&](World& world) {
+    for (int zero = 0; zero <= 3; ++zero) {
+      Recipe recipe = mixtral().with(at_random(zero + 1));
+      recipe.delayed = true;
+      expect_like_one_rank(world, recipe, batches_, {{.tp = 2, .ep = 1 + zero % 2, .sp = zero > 1, .zero = zero}});
+    }
+  });
+}
+
+TEST_P(Layouts, Dropout) {
+  run_on(4, [&](World& world) {
+    for (const auto graph : {gpt2_graph, bert_graph}) {
+      expect_like_one_rank(world, classic(graph, with_dropout()), batches_,
+                           {{.tp = 2, .zero = 3}, {.tp = 4, .sp = true}, {.pp = 2}});
+    }
+  });
+}
+
+TEST_P(Layouts, OtherNormsCountEachElementOnceAndNoClippingUpdatesAtOnce) {
+  run_on(4, [&](World& world) {
+    Recipe recipe = mixtral();
+    recipe.config.tied_embeddings = true;
+    recipe.step.norm_type = 3;
+    recipe.step.max_grad_norm = 0;
+    expect_like_one_rank(world, recipe, batches_,
+                         {{.zero = 0}, {.ep = 2, .zero = 3}, {.pp = 2, .zero = 1}, {.tp = 2, .pp = 2, .ep = 2}});
+    recipe.step.norm_type = INFINITY;
+    recipe.step.max_grad_norm = 0.01;
+    expect_like_one_rank(world, recipe, batches_, {{.tp = 2, .ep = 2}});
+  });
+}
+
+TEST_P(Layouts, UnevenRowsOverThreeRanksShareOneDivisor) {
+  run_on(3, [&](World& world) {
+    const Rows rows = Rows::of_fixtures();
+    Recipe recipe = Recipe::of_fixture(GetParam(), "qwen2").with(statically({1, 1, 0.5}, 2));
+    EXPECT_EQ(Training(Layout{}.of(recipe, world))->step(rows.unpacked()).counts.targets, 391);
+    expect_like_one_rank(world, recipe, {rows.unpacked(), rows.packed({{7}, {0, 6, 5, 1}, {}, {4, 3, 2}})},
+                         {{.zero = std::nullopt}});
+  });
+}
+
+TEST_P(Layouts, AMixtralBlockInFp16MatchesPlainDataParallelism) {
+  run_on(4, [&](World& world) {
+    Recipe recipe = mixtral(1).with(StateFormat{DType::kFp16, DType::kFp16, false, Moments::kNone});
+    recipe.config.hidden = 8;
+    recipe.step.batch = 4;
+    recipe.trainer.optimizer = {.learning_rate = {1}};
+    const Rows rows = Rows::random({7, 7, 7, 7}, 2);
+    const std::string mixture = "model.layers.0.block_sparse_moe.";
+    const auto run = [&](const Layout& layout) {
+      Forward model(layout.of(recipe, world));
+      // Equal logits choose the first two experts, so the others start unrouted.
+      model.training.load_weights({{mixture + "gate.weight", std::vector<float>(32)}});
+      std::vector<Tensors> seen;
+      for (int step = 0; step < 2; ++step) {
+        seen.push_back(model.logits(rows.unpacked()));
+        EXPECT_FALSE(model.training->step(rows.unpacked()).skipped);
+        seen.push_back(model.training.gradients());
+        seen.push_back(whole(model.training, Field::kWeight));
+      }
+      EXPECT_EQ(seen[1].at(mixture + "experts.3.w1.weight"), std::vector<float>(128));
+      EXPECT_NE(seen[1].at(mixture + "experts.1.w1.weight"), std::vector<float>(128));
+      return seen;
+    };
+    const std::vector<Tensors> expected = run({.zero = 0});
+    for (const int zero : {1, 2}) {
+      for (const int ep : {1, 2, 4}) {
+        const std::vector<Tensors> actual = run({.ep = ep, .zero = zero});
+        for (size_t i = 0; i < actual.size(); ++i) {
+          EXPECT_EQ(beyond_tolerance(actual[i], expected[i], 10 * roundoff(DType::kFp16)), "")
+              << "ZeRO " << zero << ", ep " << ep << ", result " << i;
+        }
+      }
+    }
+  });
+}
+
+// The mean cross-entropy of rows laid end to end.
+double loss_of(const std::vector<float>& logits, const std::vector<Sequence>& sequences, size_t vocabulary) {
+  double sum = 0;
+  int targets = 0;
+  const float* row = logits.data();
+  for (const Sequence& sequence : sequences) {
+    const std::span<const int32_t> labels = sequence.front().labels;
+    for (size_t next = 1; next <= labels.size(); ++next, row += vocabulary) {
+      if (next == labels.size() || labels[next] == kIgnoredLabel) continue;
+      double exponentials = 0;
+      for (size_t id = 0; id < vocabulary; ++id) exponentials += std::exp(double{row[id]});
+      sum += std::log(exponentials) - row[labels[next]];
+      ++targets;
+    }
+  }
+  return sum / targets;
+}
+
+TEST_P(Layouts, ASixteenLayerLlamaGivesTheSameLogits) {
+  run_on(4, [&](World& world) {
+    const std::string query = "model.layers.0.self_attn.q_proj.weight";
+    Rows rows;
+    rows.add({3, 49, 12, 13, 25, 38, 0}, {3, kIgnoredLabel, 12, 13, kIgnoredLabel, 38, 0});
+    rows.add({7, 8, 49}, {7, 8, 49});
+    rows.add({1, 2}, {1, 2});
+    Forward lone(llama(16));
+    const Tensors logits = lone.logits(rows.unpacked());
+    ASSERT_EQ(logits.at("logits").size(), 12U * 50);
+    const double loss = lone.training->step(rows.unpacked()).loss;
+    EXPECT_NEAR(loss_of(logits.at("logits"), rows.unpacked(), 50), loss, 1e-5);
+    for (const Layout& layout : {Layout{.tp = 4}, {.pp = 2, .zero = 3}, {.tp = 2, .sp = true}}) {
+      SCOPED_TRACE(layout.name());
+      Forward split(layout.of(llama(16), world));
+      EXPECT_EQ(beyond_tolerance(split.logits(rows.unpacked()), logits, 0, 1e-4), "");
+      EXPECT_NEAR(split.training->step(rows.unpacked()).loss, loss, 1e-5);
+      EXPECT_EQ(mismatch(Table(split.training->gradient(query)), Table(lone.training->gradient(query)), {0, 0, 1e-5}),
+                "");
+    }
+  });
+}
+
+TEST_P(Layouts, OneInfiniteGradientOnOneRankMakesAllSkip) {
+  run_on(4, [&](World& world) {
+    const std::string embedding = "model.embed_tokens.weight";
+    Rows rows;
+    for (int row = 0; row < 8; ++row) rows.add({1, row == 6 ? 49 : 2, 3}, {1, 2, 3});
+    for (const auto& [type, layout] : {std::pair{DType::kFp16, Layout{.ep = 2}}, {DType::kBf16, {.pp = 2}}}) {
+      SCOPED_TRACE(layout.name());
+      Recipe recipe = mixtral().with(StateFormat{type, type});
+      recipe.trainer.optimizer.learning_rate = {1e-2, LearningRateShape::kConstant, 4};
+      Training training(layout.of(recipe, world));
+      EXPECT_FALSE(training->step(rows.unpacked()).skipped);
+      const Tensors before = whole_state(training);
+      Tensors bad = {{embedding, before.at(embedding)}};
+      bad[embedding].back() = INFINITY;
+      training.load_weights(bad);
+      const StepResult skipped = training->step(rows.unpacked());
+      EXPECT_TRUE(skipped.skipped);
+      training.load_weights({{embedding, before.at(embedding)}});
+      EXPECT_EQ(first_difference(whole_state(training), before), "");
+      const StepResult next = training->step(rows.unpacked());
+      EXPECT_FALSE(next.skipped);
+      EXPECT_EQ(next.learning_rate, skipped.learning_rate);
+      EXPECT_EQ(next.loss_scale, type == DType::kFp16 ? 128 : 1);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace spillway::test
