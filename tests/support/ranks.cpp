@@ -47,6 +47,7 @@ std::string name_this_call() {
     report_exit(status, error.what());
   }
   if (status == 0) std::puts("[ a rank is done ]");
+  std::fflush(stdout);
   std::_Exit(status);
 }
 
