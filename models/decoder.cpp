@@ -39,9 +39,9 @@ ValueId gated_mlp(const Layers& layers, const DecoderConfig& config, ValueId x) 
 
 }  // namespace
 
-Graph decoder_graph(const DecoderConfig& config, GraphOptions options) {
+Graph decoder_graph(const DecoderConfig& config, GraphOptions options, const Lora& lora) {
   Graph graph(std::move(options));
-  const Layers model{graph, "model.", config.init_deviation};
+  const Layers model{graph, "model.", config.init_deviation, &lora};
   const Shape table_shape = {config.vocabulary, config.hidden};
 
   graph.begin_block("embedding");

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "runtime/ops/lora.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway {
@@ -21,6 +22,28 @@ ops::Linear declare_linear(const Layers& layers, int64_t inputs, const std::vect
   linear.biases = layers.graph.fused_parameters(
       biases, {}, sharding == Sharding::kRows ? Sharding::kColumns : Sharding::kReplicated);
   return linear;
+}
+
+// Adds the adapters, if any, of the projections of `x` that the last node has made. All their A's share one product.
+ValueId adapt(const Layers& layers, ValueId x, const std::vector<Projection>& projections, ValueId product) {
+  if (layers.lora == nullptr) return product;
+  Graph& graph = layers.graph;
+  const Lora& lora = *layers.lora;
+  const Recompute dropped_at = graph.nodes().back().dropped_at;
+  std::vector<TensorInfo> downs;
+  std::vector<ops::LowRankTerm> terms;
+  int64_t column = 0;
+  for (const Projection& projection : projections) {
+    if (const std::string name = layers.prefix + projection.name; lora.adapts(name)) {
+      downs.push_back({name + kLoraA, {lora.rank, graph.value(x).cols}});
+      terms.push_back({graph.parameter({name + kLoraB, {projection.width, lora.rank}}, {}), column});
+    }
+    column += projection.width;
+  }
+  if (terms.empty()) return product;
+  const ValueId down = ops::linear(graph, x, {"lora_A", graph.fused_parameters(downs, {}, {})});
+  const auto scale = static_cast<float>(lora.alpha / static_cast<double>(lora.rank));
+  return ops::add_low_rank(graph, product, down, terms, scale, dropped_at);
 }
 
 }  // namespace
@@ -43,13 +66,13 @@ ValueId Layers::widen(ValueId x, const std::vector<Projection>& projections, boo
   for (const Projection& projection : projections) graph.share(projection.width, "outputs of " + projection.name);
   ops::Linear linear = declare_linear(*this, graph.value(x).cols, projections, bias, Sharding::kRows);
   linear.dropped_at = dropped_at;
-  return ops::linear(graph, graph.redistribute(x, Sharding::kShared), linear);
+  return adapt(*this, x, projections, ops::linear(graph, graph.redistribute(x, Sharding::kShared), linear));
 }
 
 ValueId Layers::add_back(const std::string& name, ValueId x, bool bias, ValueId residual) const {
-  ops::Linear linear =
-      declare_linear(*this, whole_width(graph, x), {{name, graph.value(residual).cols}}, bias, Sharding::kColumns);
-  return row_parallel(graph, x, linear, residual);
+  const std::vector<Projection> projections = {{name, graph.value(residual).cols}};
+  const ops::Linear linear = declare_linear(*this, whole_width(graph, x), projections, bias, Sharding::kColumns);
+  return adapt(*this, x, projections, row_parallel(graph, x, linear, residual));
 }
 
 ValueId row_parallel(Graph& graph, ValueId x, ops::Linear linear, ValueId residual) {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "models/lora.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway {
@@ -18,8 +19,9 @@ struct Layers {
   Graph& graph;
   std::string prefix;
   float init_deviation = 0.02F;
+  const Lora* lora = nullptr;  // For widen() and add_back(), on one tensor rank.
 
-  Layers within(const std::string& name) const { return {graph, prefix + name + ".", init_deviation}; }
+  Layers within(const std::string& name) const { return {graph, prefix + name + ".", init_deviation, lora}; }
 
   // This tensor rank's heads.
   AttentionShape share_of(AttentionShape whole) const;

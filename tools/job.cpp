@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "chunks/random_weights.h"
+#include "models/decoder.h"
 #include "models/hf/config.h"
 #include "models/hf/export.h"
 #include "models/hf/weights.h"
@@ -45,9 +46,21 @@ Mesh mesh_of(const RunOptions& options, const World& world, Job::Purpose purpose
           imagined ? options.planned_stage * (ranks / options.pp) : world.rank()};
 }
 
+void complete_lora(RunOptions& options) {
+  if (options.lora_rank == 0) {
+    if (options.lora_alpha || !options.lora_target.empty()) {
+      refuse("--lora-alpha and --lora-target need --lora-rank, such as 16");
+    }
+    return;
+  }
+  if (options.tp > 1) refuse("--lora-rank does not work with --tp {}; use --pp or --zero 3 instead", options.tp);
+  options.lora_alpha = options.lora_alpha.value_or(2 * options.lora_rank);
+  options.lr = options.lr.value_or(2e-4);
+}
+
 }  // namespace
 
-Job::Job(RunOptions options, Purpose purpose, Notify notify, World* world)
+Job::Job(RunOptions options, Purpose purpose, Notify notify, World* world, const ModelConfig* own_model)
     : options_(std::move(options)),
       notify_(std::move(notify)),
       world_(world != nullptr ? *world : *lone_world_),
@@ -55,8 +68,13 @@ Job::Job(RunOptions options, Purpose purpose, Notify notify, World* world)
       threads_(Topology().cpus()) {
   if (options_.model.empty()) refuse("--model is needed: a Hugging Face folder or hub name");
   options_.placement = policy_of(options_);
+  complete_lora(options_);
   options_.lr = options_.lr.value_or(options_.from_scratch ? 3e-4 : 2e-5);
   fail_together(world_, [&] {
+    if (own_model != nullptr) {
+      config_ = *own_model;
+      return;
+    }
     model_folder_ = resolve_model(options_.model, purpose == Purpose::kRun && !options_.from_scratch, notify_);
     config_ = read_model_config(model_folder_);
   });
@@ -122,6 +140,24 @@ void Job::choose_budget() {
   }
 }
 
+Graph Job::build_graph() const {
+  const Lora lora{options_.lora_rank, options_.lora_alpha.value_or(0), options_.lora_target};
+  const auto is_frozen = [globs = options_.freeze, adapted = lora.rank > 0](const std::string& name) {
+    return (adapted && !is_adapter(name)) ||
+           std::ranges::any_of(globs, [&](const auto& glob) { return matches(glob, name); });
+  };
+  const GraphOptions options{
+      .type = *options_.precision, .gradient_type = *options_.grad_dtype, .mesh = mesh_, .is_frozen = is_frozen};
+  if (lora.rank == 0) return config_.graph(options);
+  if (!config_.architecture.ends_with("ForCausalLM")) {
+    refuse("--lora-rank works with Llama-like decoders, not with {}; --freeze trains part of any model",
+           config_.architecture);
+  }
+  Graph graph = decoder_graph(read_decoder_config(model_folder_), options, lora);
+  lora.check_targets(graph.tensors());
+  return graph;
+}
+
 void Job::build_step() {
   options_.precision = options_.precision.value_or(machine_.has_gpu ? DType::kBf16 : DType::kFp32);
   const int rank_batch = ceil_div(options_.batch, mesh_.size(Group::kData));
@@ -131,12 +167,7 @@ void Job::build_step() {
     refuse("--grad-dtype {} does not go with --precision {}; use fp32 or the working type",
            name_of(*options_.grad_dtype), name_of(*options_.precision));
   }
-  Graph graph =
-      config_.graph({.type = *options_.precision,
-                     .gradient_type = *options_.grad_dtype,
-                     .mesh = mesh_, .is_frozen = [globs = options_.freeze](const std::string& name) {
-                       return std::ranges::any_of(globs, [&](const auto& glob) { return matches(glob, name); });
-                     }});
+  Graph graph = build_graph();
   const std::vector<TensorInfo> tensors = graph.tensors();
   for (const std::string& glob : options_.freeze) {
     if (std::ranges::none_of(tensors, [&](const TensorInfo& tensor) { return matches(glob, tensor.name); })) {
@@ -203,12 +234,15 @@ Dataset Job::open_data() const {
 
 Job::Weights Job::open_weights() const {
   const Graph& graph = step_->graph();
+  const std::vector<TensorInfo> tensors = graph.tensors();
   if (options_.from_scratch) {
-    return {std::make_unique<RandomWeights>(graph.parameters(), options_.seed), configured_dtype(model_folder_)};
+    auto random = std::make_unique<RandomWeights>(graph.parameters(), options_.seed);
+    return {with_new_adapters(std::move(random), tensors, options_.seed), configured_dtype(model_folder_)};
   }
-  auto files = std::make_unique<WeightFiles>(model_folder_, graph.tensors(), config_.tied_embeddings, notify_);
+  auto files =
+      std::make_unique<WeightFiles>(model_folder_, without_adapters(tensors), config_.tied_embeddings, notify_);
   const DType type = files->stored_type();
-  return {std::move(files), type};
+  return {with_new_adapters(std::move(files), tensors, options_.seed), type};
 }
 
 std::unique_ptr<Trainer> Job::make_trainer(Plan plan, int64_t total_steps, ExecutorOptions executor) {

@@ -18,7 +18,9 @@ class Job {
 
   // To plan, only the model's config is needed, nothing is written, and the machine may be another.
   // To run on several ranks, each makes a job with the world, which must outlive it.
-  Job(RunOptions options, Purpose purpose, Notify notify, World* world = nullptr);
+  // `own_model` stands in for the folder that --model would name; open_weights() and open_data() then have none.
+  Job(RunOptions options, Purpose purpose, Notify notify, World* world = nullptr,
+      const ModelConfig* own_model = nullptr);
 
   // With the defaults for the device, the sequence length, the types, the learning rate and the policy filled in.
   const RunOptions& options() const { return options_; }
@@ -54,6 +56,7 @@ class Job {
   void choose_machine(Purpose purpose);
   void share_machine();
   void choose_budget();
+  Graph build_graph() const;
   void build_step();
 
   RunOptions options_;

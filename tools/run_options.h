@@ -24,6 +24,9 @@ struct RunOptions {
   bool from_scratch = false;
   uint64_t seed = 0;
   std::vector<std::string> freeze;
+  int64_t lora_rank = 0;  // 0 is no adapters.
+  std::optional<double> lora_alpha;
+  std::vector<std::string> lora_target;
 
   std::filesystem::path data;
   bool random_data = false;

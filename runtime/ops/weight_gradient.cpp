@@ -12,11 +12,16 @@ int64_t rows_a_piece(int64_t rows, int64_t cols) {
 
 }  // namespace
 
-void product_into(Kernels& kernels, Matrix out_gradient, Matrix x, const GradientSink& sink, Workspace workspace) {
+void product_into(Kernels& kernels, Matrix out_gradient, Matrix x, const GradientSink& sink, Workspace workspace,
+                  float scale) {
   const Matrix sum = sink.values;
   if (!sink.accumulate || sum.type == DType::kFp32) {
-    kernels.multiply(
-        {.a = out_gradient, .b = x, .out = sum, .transpose_a = true, .addend = sink.accumulate ? sum : Matrix{}});
+    kernels.multiply({.a = out_gradient,
+                      .b = x,
+                      .out = sum,
+                      .transpose_a = true,
+                      .scale = scale,
+                      .addend = sink.accumulate ? sum : Matrix{}});
     return;
   }
   // The plan is for the most rows that a rank has, and one row less may want longer pieces.
@@ -24,7 +29,8 @@ void product_into(Kernels& kernels, Matrix out_gradient, Matrix x, const Gradien
   const Matrix scratch = workspace.take(sum.type, std::min(rows_a_piece(sum.rows, sum.cols), room), sum.cols);
   for (int64_t first = 0; first < sum.rows; first += scratch.rows) {
     const Matrix term = scratch.row_range(0, std::min(scratch.rows, sum.rows - first));
-    kernels.multiply({.a = out_gradient.columns(first, term.rows), .b = x, .out = term, .transpose_a = true});
+    kernels.multiply(
+        {.a = out_gradient.columns(first, term.rows), .b = x, .out = term, .transpose_a = true, .scale = scale});
     kernels.accumulate(term, sum.row_range(first, term.rows), sink.key, first * sum.cols);
   }
 }

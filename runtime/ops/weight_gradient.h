@@ -6,8 +6,10 @@
 
 namespace spillway::ops {
 
-// sink (+)= out_gradient^T * x. An fp32 sum happens inside the product; a 16-bit one passes through the workspace.
-void product_into(Kernels& kernels, Matrix out_gradient, Matrix x, const GradientSink& sink, Workspace workspace);
+// sink (+)= scale * out_gradient^T * x. An fp32 sum happens inside the product; a 16-bit one passes through the
+// workspace.
+void product_into(Kernels& kernels, Matrix out_gradient, Matrix x, const GradientSink& sink, Workspace workspace,
+                  float scale = 1);
 int64_t product_into_workspace(DType gradient_type, int64_t rows, int64_t cols);
 double product_into_bytes(DType gradient_type, int64_t rows, int64_t cols);
 

@@ -39,6 +39,7 @@ WORKLOADS = {
     "W5": Workload("llama2-13b", 2048, 16, steps=4),
     "W6": Workload("qwen2.5-32b", 2048, 16, SMALL_STATE, steps=3),
     "W7": Workload("qwen3-30b-a3b", 2048, 16, SMALL_STATE, steps=4),
+    "lora": Workload("qwen2.5-32b", 2048, 16, "--lora-rank 16 --gpu-memory 24GiB", steps=3),
     "long": Workload("llama3-8b", 65536, 1, steps=2),
 }
 

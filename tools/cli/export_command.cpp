@@ -1,6 +1,8 @@
 #include "chunks/checkpoint/reader.h"
 #include "chunks/checkpoint/series.h"
+#include "models/hf/adapter.h"
 #include "models/hf/export.h"
+#include "models/lora.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/run_flags.h"
 #include "tools/train/checkpointing.h"
@@ -13,17 +15,34 @@ void export_command(Arguments arguments, const Notify& notify) {
   std::filesystem::path out;
   std::optional<DType> type;
   std::optional<int64_t> shard_bytes;
+  bool only_adapter = false;
   flags.text("checkpoint", "FOLDER", from, "A checkpoint, or a run's folder for its newest");
   flags.text("--out", "FOLDER", out, "Where the model goes");
   add_dtype_flag(flags, "--export-dtype", type, "Of the model (as the run would export it); fp32 is exact");
   flags.size("--max-shard-size", shard_bytes, "Of each safetensors file (5GB)");
+  flags.toggle("--adapter", only_adapter, "Of a LoRA run, write the PEFT adapter and not the merged model");
   if (!flags.parse(arguments)) return;
   if (from.empty() || out.empty()) refuse("name a checkpoint and a folder: `spillway export run --out model`");
+  if (only_adapter && (type || shard_bytes))
+    refuse("--adapter writes one fp32 file; leave out --export-dtype and --max-shard-size");
 
   const CheckpointReader checkpoint(find_checkpoint(from), kWeightsOnly);
-  export_model(checkpoint.folder() / kModelFilesFolder, out, checkpoint.manifest().tensors,
-               CheckpointSource(checkpoint, Field::kWeight), type.value_or(checkpoint.record().export_type),
-               shard_bytes.value_or(kDefaultShardBytes));
+  const std::vector<TensorInfo>& tensors = checkpoint.manifest().tensors;
+  const CheckpointSource trained(checkpoint, Field::kWeight);
+  const auto& settings = checkpoint.record().settings;
+  const bool adapted = settings.contains("lora-base");
+  const double alpha = adapted ? std::stod(settings.at("lora-alpha")) : 0;
+  if (only_adapter && !adapted) {
+    refuse("{} was trained without --lora-rank, so it has no adapter; leave out --adapter",
+           checkpoint.folder().string());
+  }
+  if (only_adapter) {
+    export_adapter(out, tensors, trained, alpha, settings.at("lora-base"));
+  } else {
+    export_model(checkpoint.folder() / kModelFilesFolder, out, without_adapters(tensors),
+                 *with_adapters_merged(trained, tensors, alpha), type.value_or(checkpoint.record().export_type),
+                 shard_bytes.value_or(kDefaultShardBytes));
+  }
   notify(fmt::format("Wrote {} from {}.", out.string(), checkpoint.folder().string()));
 }
 

@@ -23,6 +23,13 @@ void add_model_and_data(Flags& flags, RunOptions& o) {
   flags.integer("--seed", o.seed, 0, INT64_MAX, "For shuffling, random weights and stochastic rounding (0)");
 }
 
+void add_lora(Flags& flags, RunOptions& o) {
+  flags.group("LoRA");
+  flags.integer("--lora-rank", o.lora_rank, 0, 4096, "Freeze the model, and train adapters of this rank (0: none)");
+  flags.number("--lora-alpha", o.lora_alpha, 1e-6, 1e6, "Adapters are scaled by this over the rank (twice the rank)");
+  flags.repeated("--lora-target", "GLOB", "Adapt only these projections, such as q_proj; repeatable", o.lora_target);
+}
+
 void add_run(Flags& flags, RunOptions& o) {
   flags.group("The run");
   flags.text("--out", "FOLDER", o.out, "Where the metrics and the trained model go");
@@ -59,7 +66,7 @@ void add_optimizer(Flags& flags, RunOptions& o) {
   flags.choice<OptimizerKind>("--optimizer", o.optimizer,
                               {{"adamw", OptimizerKind::kAdamW}, {"sgd", OptimizerKind::kSgd}},
                               "As in PyTorch (adamw)");
-  flags.number("--lr", o.lr, 0, kLargest, "The peak learning rate (2e-5; 3e-4 from scratch)");
+  flags.number("--lr", o.lr, 0, kLargest, "The peak learning rate (2e-5; 2e-4 with LoRA; 3e-4 from scratch)");
   flags.choice<LearningRateShape>("--lr-schedule", o.lr_schedule,
                                   {{"constant", LearningRateShape::kConstant},
                                    {"linear", LearningRateShape::kLinear},
@@ -139,6 +146,7 @@ void add_device_flag(Flags& flags, std::optional<DeviceKind>& target) {
 
 void add_run_flags(Flags& flags, RunOptions& options) {
   add_model_and_data(flags, options);
+  add_lora(flags, options);
   add_run(flags, options);
   add_checkpoints(flags, options);
   add_evaluation(flags, options);

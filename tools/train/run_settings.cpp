@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "models/hf/config.h"
+#include "models/lora.h"
 #include "tools/data/hash.h"
 
 namespace spillway {
@@ -19,7 +20,7 @@ std::string model_fingerprint(const Job& job, const TensorSource& weights) {
   constexpr int64_t kElements = 64;
   data::Hash hash;
   hash.add(read_config_file(job.model_folder()).value().dump());
-  std::vector<TensorInfo> tensors = job.step().graph().tensors();
+  std::vector<TensorInfo> tensors = without_adapters(job.step().graph().tensors());
   std::ranges::sort(tensors, {}, &TensorInfo::name);
   for (size_t sample = 0; sample < kTensors && !job.options().from_scratch; ++sample) {
     const TensorInfo& tensor = tensors[sample * tensors.size() / kTensors];
@@ -43,6 +44,13 @@ std::string frozen_set(const Graph& graph) {
   return fmt::format("{} and {} more (fingerprint {:016x})", names[0], names.size() - 1, hash.value());
 }
 
+std::string lora_targets(std::vector<std::string> globs) {
+  std::ranges::sort(globs);
+  std::string text;
+  for (const std::string& glob : globs) text += (text.empty() ? "" : " ") + glob;
+  return text.empty() ? "left out" : text;
+}
+
 }  // namespace
 
 RunSettings run_settings(const Job& job, const Dataset& data, const TensorSource& weights) {
@@ -51,6 +59,9 @@ RunSettings run_settings(const Job& job, const Dataset& data, const TensorSource
   const RunOptions& o = job.options();
   return {{"model", model_fingerprint(job, weights)},
           {"freeze", frozen_set(job.step().graph())},
+          {"lora-rank", std::to_string(o.lora_rank)},
+          {"lora-alpha", exactly(o.lora_alpha.value_or(0))},
+          {"lora-target", lora_targets(o.lora_target)},
           {"data", fmt::format("{} rows with fingerprint {}", data.stats().rows, data.fingerprint())},
           {"eval-split", exactly(o.eval_split.value_or(0))},
           {"seq-len", std::to_string(job.step().sequence_length())},

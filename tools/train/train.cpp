@@ -1,6 +1,8 @@
 #include "tools/train/train.h"
 
+#include "models/hf/adapter.h"
 #include "models/hf/export.h"
+#include "models/lora.h"
 #include "runtime/units.h"
 #include "tools/reports/plan_report.h"
 #include "tools/train/checkpointing.h"
@@ -68,6 +70,13 @@ struct Run {
   }
 };
 
+// A hub name, or a path that holds from any folder.
+std::string base_model_name(const RunOptions& options) {
+  std::error_code no_folder;
+  const std::filesystem::path folder = std::filesystem::canonical(options.model, no_folder);
+  return no_folder ? options.model : folder.string();
+}
+
 }  // namespace
 
 void train(const RunOptions& given, World& world, const Notify& notify) {
@@ -92,10 +101,11 @@ void train(const RunOptions& given, World& world, const Notify& notify) {
   notify(plan_summary(job, plan));
 
   const std::vector<TensorInfo> tensors = job.step().graph().tensors();
+  const std::vector<TensorInfo> base = without_adapters(tensors);
   const DType export_type = options.export_dtype.value_or(weights.stored_type);
   on_first_rank(world, [&] {
     folder.clear_leftovers();
-    if (!options.no_save) check_export(job.model_folder(), folder.final_model(), tensors, export_type);
+    if (!options.no_save) check_export(job.model_folder(), folder.final_model(), base, export_type);
     check_disk_for_run(job, plan, folder.checkpoints(), steps - start.step(), export_type);
     folder.create();
   });
@@ -108,15 +118,21 @@ void train(const RunOptions& given, World& world, const Notify& notify) {
   });
   notify(fmt::format("Ready after {}.", format_seconds(since_launch.seconds())));
 
-  Checkpointing checkpoints(job, *trainer, folder,
-                            {.export_type = export_type, .settings = with_length(settings, options, steps)}, steps);
+  RunSettings recorded = with_length(settings, options, steps);
+  if (options.lora_alpha) recorded["lora-base"] = base_model_name(options);  // For exports; a resume does not check it.
+  Checkpointing checkpoints(job, *trainer, folder, {.export_type = export_type, .settings = recorded}, steps);
   RunLog log(job, folder, start.step(), steps);
   Run run{job, data, evaluator, *trainer, log, checkpoints, steps, position};
   if (!run.advance() || options.no_save) return;
+  const std::filesystem::path adapter = folder.path() / "adapter";
   read_on_first_rank(world, trainer->state(), Field::kWeight, [&](const TensorSource& trained) {
-    export_model(job.model_folder(), folder.final_model(), tensors, trained, export_type);
+    const double alpha = options.lora_alpha.value_or(0);
+    if (options.lora_alpha) export_adapter(adapter, tensors, trained, alpha, base_model_name(options));
+    export_model(job.model_folder(), folder.final_model(), base, *with_adapters_merged(trained, tensors, alpha),
+                 export_type);
     folder.mark_finished(settings, options);
   });
+  if (options.lora_alpha) notify(fmt::format("Wrote {}.", adapter.string()));
   notify(fmt::format("Wrote {}.", folder.final_model().string()));
 }
 
