@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "runtime/units.h"
+#include "tools/cache_folder.h"
 #include "tools/data/hash.h"
 #include "tools/data/python.h"
 #include "tools/data/source.h"
@@ -88,16 +89,6 @@ class Recipe {
   uint64_t tokenizer_ = 0;
 };
 
-// Empty if the environment names none.
-fs::path cache_folder() {
-  constexpr std::pair<const char*, const char*> kPlaces[] = {
-      {"SPILLWAY_CACHE", "tokens"}, {"XDG_CACHE_HOME", "spillway/tokens"}, {"HOME", ".cache/spillway/tokens"}};
-  for (const auto& [variable, below] : kPlaces) {
-    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0') return fs::path(value) / below;
-  }
-  return {};
-}
-
 // Ranks and other runs wait here for the one that tokenizes. The kernel frees the lock when its holder dies.
 std::optional<File> lock(const fs::path& path, const Notify& notify) {
   std::error_code ignored;
@@ -120,7 +111,7 @@ std::optional<TokenFile> read_cached(const fs::path& path) {
 }
 
 TokenFile through_cache(const Recipe& recipe, const Notify& notify) {
-  const fs::path folder = cache_folder();
+  const fs::path folder = cache_folder().empty() ? fs::path() : cache_folder() / "tokens";
   const std::string stem = folder / recipe.cache_key();
   const fs::path entry = stem + ".tokens";
   if (auto cached = folder.empty() ? std::nullopt : read_cached(entry)) return *cached;
