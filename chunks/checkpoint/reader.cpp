@@ -13,6 +13,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Threads take blocks out of order, which defeats the kernel's own read-ahead, and the disk would idle while they
+// decode.
+constexpr int64_t kReadAheadBytes = 64 * kMiB;
+
 // A file that is missing or cannot be read is damage like any other.
 template <class Body>
 auto as_damage(const Body& body) {
@@ -69,6 +73,7 @@ void CheckpointReader::read_block(size_t piece, int64_t block, BlockCache::Bytes
   const File& file = files_.at(saved.file);
   const int64_t position = saved.position + block * kChecksumBlockBytes;
   bytes.resize(std::min(kChecksumBlockBytes, saved.held.bytes() - block * kChecksumBlockBytes));
+  file.read_ahead(position + kReadAheadBytes, std::ssize(bytes));
   as_damage([&] { file.read(position, bytes); });
   bytes_read_ += std::ssize(bytes);
   if (checksum_of(bytes) == saved.checksums[block]) return;

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 #include <utility>
@@ -112,6 +113,13 @@ void File::start_sync(int64_t offset, int64_t bytes) {
 void File::sync() {
   // EINVAL: this file system has nothing to sync, as some say of folders.
   if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno("write", path_);
+}
+
+void File::read_ahead(int64_t offset, int64_t bytes) const {
+  constexpr int64_t kPiece = 128 * kKiB;  // Linux cuts a request at the device's window, which may be this small.
+  for (int64_t at = offset; at < offset + bytes; at += kPiece) {
+    posix_fadvise(descriptor_, at, std::min(kPiece, offset + bytes - at), POSIX_FADV_WILLNEED);
+  }
 }
 
 void File::drop_cached_pages() const { posix_fadvise(descriptor_, 0, 0, POSIX_FADV_DONTNEED); }

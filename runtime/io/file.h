@@ -37,6 +37,8 @@ class File {
   // Returns once all that was written is durable. Some file systems report a full disk only here.
   void sync();
 
+  // Only a hint: starts bringing a range from the disk, without waiting for it.
+  void read_ahead(int64_t offset, int64_t bytes) const;
   // Only a hint: the next read comes from the disk, if the file was synced.
   void drop_cached_pages() const;
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs the benchmark workloads through `spillway train`, and prints a line of figures for each.
 
-tools/bench/workloads.py W1 W2 [--steps 6] [--program build/bin/spillway] [--flags="--recompute all"]
+tools/bench/workloads.py W1 W2 [--steps 6] [--peers] [--program build/bin/spillway] [--flags="--recompute all"]
 """
 
 import argparse
@@ -14,6 +14,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from peers import installed_peers
 
 HERE = Path(__file__).resolve().parent
 GIB = 2**30
@@ -42,6 +44,9 @@ WORKLOADS = {
     "lora": Workload("qwen2.5-32b", 2048, 16, "--lora-rank 16 --gpu-memory 24GiB", steps=3),
     "long": Workload("llama3-8b", 65536, 1, steps=2),
 }
+
+
+PEERS_FIT = ("W1", "W2")  # The others need more than the peers can do on a host of 128 GiB.
 
 
 def flags_of(workload: Workload, extra: str) -> list[str]:
@@ -75,6 +80,7 @@ def measure(program: str, workload: Workload, steps: int, extra: str) -> str:
         lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
     plan = json.loads(subprocess.run([program, "plan", *flags, "--json"], check=True, stdout=subprocess.PIPE).stdout)
     steady = [line for line in lines if "loss" in line][min(WARM_UP_STEPS, steps - 1) :]
+    losses = [line["loss"] for line in lines if "loss" in line]
     seconds = statistics.median(line["step_seconds"] for line in steady)
     tokens = statistics.median(line["tokens"] / line["step_seconds"] for line in steady)
     return (
@@ -82,8 +88,14 @@ def measure(program: str, workload: Workload, steps: int, extra: str) -> str:
         f"step {seconds:.3f} s (planned {plan['step_seconds']:.3f}); "
         f"GPU {steady[-1]['device_peak_bytes'] / GIB:.2f} GiB (planned {plan['device_bytes'] / GIB:.2f}); "
         f"host {steady[-1]['host_peak_bytes'] / GIB:.2f} GiB (planned {plan['host_bytes'] / GIB:.2f}); "
-        f"first step done after {first_step:.1f} s"
+        f"first step done after {first_step:.1f} s; loss {losses[0]:.2f} to {losses[-1]:.2f}"
     )
+
+
+def measure_peer(peer: str, workload: Workload) -> str:
+    shape = ["--model", str(HERE / "models" / workload.model), f"--seq-len={workload.seq_len}", f"--batch={workload.batch}"]
+    done = subprocess.run([sys.executable, str(HERE / "peers.py"), peer, *shape], stdout=subprocess.PIPE, text=True)
+    return done.stdout.splitlines()[-1] if done.returncode == 0 else f"failed with exit status {done.returncode}"
 
 
 def main() -> int:
@@ -92,6 +104,7 @@ def main() -> int:
     parser.add_argument("--program", default=str(HERE.parents[1] / "build/bin/spillway"))
     parser.add_argument("--steps", type=int, help=f"the median is taken over those after the first {WARM_UP_STEPS}")
     parser.add_argument("--flags", default="", help="more flags for spillway train, such as --data FILE")
+    parser.add_argument("--peers", action="store_true", help=f"beside {' and '.join(PEERS_FIT)}, those that are installed")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]}")
@@ -103,6 +116,8 @@ def main() -> int:
             figures = f"failed with exit status {error.returncode}"
             failures += 1
         print(f"{name}: {figures}", flush=True)
+        for peer in installed_peers() if args.peers and name in PEERS_FIT else ():
+            print(f"{name}, {peer}: {measure_peer(peer, WORKLOADS[name])}", flush=True)
     return 1 if failures else 0
 
 
