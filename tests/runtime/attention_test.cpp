@@ -239,7 +239,7 @@ TEST_P(FusedAttention, TakesFullSizeLayersInThePlannedWorkspace) {
       for (const Route route : {Route::kFused, Route::kPlain}) {
         batch.run(route, false);
         batch.run(route, true);
-        gradients.push_back(device().download(batch.qkv_gradient.row_range(batch.qkv.rows - 2200, 400)));
+        gradients.push_back(device().download(batch.qkv_gradient));
       }
       EXPECT_LT(relative_distance(gradients[0], gradients[1]), 2 * roundoff(DType::kBf16));
       device().release();

@@ -91,7 +91,8 @@ std::unique_ptr<test::Command> start_with_fault_on_rank_2(void (*fault)(), doubl
 
 TEST(RankFailureInStartUp, ADeath) {
   const auto job = start_with_fault_on_rank_2([] { raise(SIGKILL); });
-  EXPECT_THAT(expect_end(*job, 1), HasSubstr("rank 2 was killed by signal 9"));
+  // The words are mpirun's if the death came before every rank had started.
+  EXPECT_THAT(expect_end(*job, 1), testing::ContainsRegex("rank 2 (was killed by|with PID .* exited on) signal 9"));
 }
 
 TEST(RankFailureInStartUp, AStall) {

@@ -143,7 +143,7 @@ TEST_F(TokenRows, CountWhatTruncationTakes) {
 TEST_F(TokenRows, RefuseAFileWithNoTargetLeft) {
   options.seq_len = 2;
   EXPECT_THAT(refusal(R"({"input_ids": [1, 2, 3], "labels": [-100, -100, 3]})"), HasSubstr("raise --seq-len"));
-  EXPECT_THAT(refusal(R"({"input_ids": [1, 2], "labels": [1, -100]})"), HasSubstr("has a target"));
+  EXPECT_THAT(refusal(R"({"input_ids": [1, 2], "labels": [3, -100]})"), HasSubstr("has a target"));
   options.causal = false;
   EXPECT_EQ(Dataset::open(options, notify).stats().targets, 1);
 }

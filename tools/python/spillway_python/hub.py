@@ -77,6 +77,9 @@ def download(name: str, with_weights: bool, notify: Notify) -> Path:
     notify(f"downloading the weights of {name}")
     fetch(name, [glob.escape(file) for file in files], notify, revision=folder.name)
     for file in files:
-        if not (folder / file).exists():
-            raise Refusal(f"{name} has no {file}; pickled weights are never loaded, so convert them to safetensors")
+        if not (folder / file).exists():  # Without a connection, the hub's client may answer from its cache.
+            raise Refusal(
+                f"the weights of {name} cannot be downloaded: it has no {file}, or the hub is out of reach; "
+                "pickled weights are never loaded, so convert those to safetensors"
+            )
     return folder
