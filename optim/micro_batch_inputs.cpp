@@ -32,7 +32,10 @@ BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_le
 }
 
 MicroBatchInputs::MicroBatchInputs(const Extent& extent, bool masked_lm, int64_t token_multiple)
-    : stride_(input_stride(extent) / 4), token_multiple_(token_multiple), words_(kInputs * stride_), label_shift_(masked_lm ? 0 : 1) {}
+    : stride_(input_stride(extent) / 4),
+      token_multiple_(token_multiple),
+      words_(kInputs * stride_),
+      label_shift_(masked_lm ? 0 : 1) {}
 
 void MicroBatchInputs::fill(std::span<const Sequence> sequences) {
   int32_t* ids = array(Input::kIds);
@@ -52,7 +55,8 @@ void MicroBatchInputs::fill(std::span<const Sequence> sequences) {
     }
   }
   real_tokens_ = tokens();
-  for (const int32_t filler = 0; rows_ == 0 || tokens() % token_multiple_ != 0;) append({{&filler, 1}, {&kIgnoredLabel, 1}});
+  for (const int32_t filler = 0; rows_ == 0 || tokens() % token_multiple_ != 0;)
+    append({{&filler, 1}, {&kIgnoredLabel, 1}});
   int32_t* order = array(Input::kOrder);
   std::iota(order, order + tokens(), 0);
   std::sort(order, order + tokens(), [&](int32_t a, int32_t b) { return std::pair(ids[a], a) < std::pair(ids[b], b); });

@@ -6,7 +6,10 @@
 
 namespace spillway {
 
-// Measures what the cost model needs, in about three seconds and 2 GiB on each side (a tenth of that without a GPU).
+// The most that a process holds while it probes a GPU, on either side. Without a GPU it is a tenth.
+constexpr int64_t kProbeBytes = int64_t{3} << 30;
+
+// Measures what the cost model needs, in about three seconds.
 Rates probe_rates(Backend& backend);
 
 // Parameters a second of the CPU's update alone, over `elements` parameters: the median of `repeats` passes.

@@ -53,13 +53,14 @@ std::byte* Trainer::at_home(const Schedule& schedule, BufferId buffer) const {
 }
 
 void Trainer::prepare_update(double gradient_factor) {
-  step_.pending_update() = {
-      update_coefficients(options_.optimizer, step_.format().moments, progress_.updates, gradient_factor, progress_.updates_before_moments),
-      step_key().with(kForUpdate)};
+  step_.pending_update() = {update_coefficients(options_.optimizer, step_.format().moments, progress_.updates,
+                                                gradient_factor, progress_.updates_before_moments),
+                            step_key().with(kForUpdate)};
 }
 
 // Returns this rank's part of the summed losses.
-Trainer::Totals Trainer::run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, MicroBatch common) {
+Trainer::Totals Trainer::run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences,
+                                           MicroBatch common) {
   const Program& program = schedule.program;
   const Mesh& mesh = step_.graph().mesh();
   const auto replicas = static_cast<size_t>(mesh.size(Group::kData));
@@ -157,7 +158,8 @@ StepResult Trainer::step(std::span<const Sequence> sequences) {
                          plan_.schedule.program.buffers[step_.norm_shares()].bytes / sizeof(double));
   totals.norm_share = join_shares(shares, step_.options().norm_type);
   totals = over_ranks(totals);
-  if (const int layers = step_.graph().balance_losses(); layers > 0) result.balance_loss = totals.balance_loss / (layers * tokens);
+  if (const int layers = step_.graph().balance_losses(); layers > 0)
+    result.balance_loss = totals.balance_loss / (layers * tokens);
   result.loss = totals.loss / targets;
   result.gradient_norm = norm_from_share(totals.norm_share, step_.options().norm_type) / scale.scale;
   result.skipped = !std::isfinite(result.gradient_norm);

@@ -24,7 +24,7 @@ struct TrainerOptions {
 // With the tensors, all that a run needs to go on. Random numbers follow from the seed and the step.
 struct TrainerProgress {
   int64_t steps = 0;
-  int64_t updates = 0;  // The steps that were not skipped.
+  int64_t updates = 0;                 // The steps that were not skipped.
   int64_t updates_before_moments = 0;  // Above 0 after a resume without moments.
   LossScale loss_scale;
 };
@@ -35,7 +35,7 @@ struct StepResult {
   double learning_rate = 0;
   double loss_scale = 1;
   BatchCounts counts;
-  bool skipped = false;  // A gradient was not finite, so the state and the learning rate stood still.
+  bool skipped = false;                // A gradient was not finite, so the state and the learning rate stood still.
   std::optional<double> balance_loss;  // Of a model with experts, before its weight. It is no part of `loss`.
 };
 

@@ -35,7 +35,7 @@ void choose_offloaded_state(const Workload& workload, const Knobs& knobs, Placem
   }
   double total = 0;
   for (const Slice& slice : layout.slices) total += static_cast<double>(slice.elements);
-  const auto assign = [&](auto next, auto end, double share, UpdatePath path) {
+  const auto assign = [&](auto next, const auto& end, double share, UpdatePath path) {
     for (double left = share * total; next != end && left > 0.5; ++next) {
       if (placement.slices[*next] != UpdatePath::kResident) continue;
       placement.slices[*next] = path;

@@ -41,7 +41,7 @@ struct MicroBatch {
   bool training = false;                // Evaluation has no dropout.
   RandomKey dropout_key;                // Of this seed and step.
   int64_t first_token = 0;              // Among the step's, so that no way of cutting the step changes its dropout.
-  int64_t filler_tokens = 0;  // The last tokens, a row each, which count for nothing.
+  int64_t filler_tokens = 0;            // The last tokens, a row each, which count for nothing.
 };
 
 // An operand with its address.

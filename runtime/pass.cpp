@@ -129,8 +129,10 @@ class PassBuilder {
     if (value.kind == Value::Kind::kLosses) {
       const int64_t tokens = program_.extent.tokens;
       const int64_t first = bindings_.slot * (tokens + graph_.balance_losses());
-      Operand losses = value.index > 0 ? flat_operand(bindings_.losses, access, value.type, 1, first + tokens + value.index - 1)
-                                       : Operand{bindings_.losses, access, 4 * first, 4 * tokens, value.type, Operand::kRowAToken, 1};
+      Operand losses =
+          value.index > 0
+              ? flat_operand(bindings_.losses, access, value.type, 1, first + tokens + value.index - 1)
+              : Operand{bindings_.losses, access, 4 * first, 4 * tokens, value.type, Operand::kRowAToken, 1};
       losses.slot = bindings_.slot;
       return losses;
     }

@@ -48,11 +48,8 @@ class Verifier {
     const int count = phases == kUpdatePhase ? 1 : (sections == 3 ? 4 : sections);
     for (int index = 0; index < count; ++index) run_section(program_.section_for(index, count), phases);
     const bool passed = (phases & kPassPhase) != 0;
-    for_each_buffer(
-        [&](const Buffer& buffer) {
-          return buffer.persistent() || (passed && buffer.outlasts_step);
-        },
-        &Verifier::expect_at_home);
+    for_each_buffer([&](const Buffer& buffer) { return buffer.persistent() || (passed && buffer.outlasts_step); },
+                    &Verifier::expect_at_home);
   }
 
  private:

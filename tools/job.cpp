@@ -9,6 +9,7 @@
 #include "models/hf/config.h"
 #include "models/hf/export.h"
 #include "models/hf/weights.h"
+#include "optim/probe.h"
 #include "placement/auto_policy.h"
 #include "runtime/units.h"
 #include "tools/data/hub.h"
@@ -109,7 +110,9 @@ void Job::choose_machine(Purpose purpose) {
   }
   const bool on_gpu = options_.device == DeviceKind::kCuda;
   backend_ = on_gpu ? make_cuda_backend(options_.deterministic, world_.local_rank()) : make_cpu_backend();
-  const bool measures = on_gpu && purpose == Purpose::kRun && world_.rank() == 0;
+  const bool has_room =
+      std::min(options_.gpu_memory.value_or(kProbeBytes), options_.host_memory.value_or(kProbeBytes)) >= kProbeBytes;
+  const bool measures = on_gpu && has_room && purpose == Purpose::kRun && world_.rank() == 0;
   machine_ = this_machine(*backend_, measures ? Probing::kIfNotCached : Probing::kNever, notify_);
   host_limit_source_ = host_memory_limit().source;
 }

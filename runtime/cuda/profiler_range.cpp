@@ -4,6 +4,7 @@
 
 namespace spillway {
 
+// NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): names are literals, and a copy would allocate.
 ProfilerRange::ProfilerRange(std::string_view name) { nvtxRangePushA(name.data()); }
 
 ProfilerRange::~ProfilerRange() { nvtxRangePop(); }

@@ -69,8 +69,8 @@ class ShareCounts final : public Op {
   Traffic traffic_;
 };
 
-// slots, every rank's counts -> slots. Outward, they go from their tokens' rank to their experts' rank. Each direction is
-// the other's derivative.
+// slots, every rank's counts -> slots. Outward, they go from their tokens' rank to their experts' rank. Each direction
+// is the other's derivative.
 class AllToAll final : public Op {
  public:
   AllToAll(const Traffic& traffic, int64_t row_bytes, int top_k, bool outward)
@@ -79,7 +79,8 @@ class AllToAll final : public Op {
   std::optional<Communication> communication() const override { return Communication{Group::kExpert}; }
 
   Cost cost(const TaskShape& task) const override {
-    const auto bytes = static_cast<double>(task.extent.tokens * top_k_ * row_bytes_) / traffic_.mesh().size(Group::kTensor);
+    const auto bytes =
+        static_cast<double>(task.extent.tokens * top_k_ * row_bytes_) / traffic_.mesh().size(Group::kTensor);
     return sending(bytes * (traffic_.ranks() - 1) / traffic_.ranks(), traffic_.mesh(), Group::kExpert);
   }
 
@@ -90,18 +91,20 @@ class AllToAll final : public Op {
     std::array<Message, kMostExperts> expert_side;
     const std::array<int32_t, kMostExperts> arriving = traffic_.arrivals(launch.kernels, launch[1]);
     for (int64_t i = 0, slot = 0; i < traffic_.experts(); slot += arriving[i++]) {
-      expert_side[i] = {static_cast<int>(i % traffic_.ranks()), at_experts.data + slot * row_bytes_, arriving[i] * row_bytes_};
+      expert_side[i] = {static_cast<int>(i % traffic_.ranks()), at_experts.data + slot * row_bytes_,
+                        arriving[i] * row_bytes_};
     }
     std::array<Message, kMostExperts> token_side;
     const int me = traffic_.mesh().coordinate(Group::kExpert);
     const std::span<const int32_t> counts = launch.kernels.read_counts({launch[1].row<int32_t>(me), experts});
     for (int64_t expert = 0, slot = 0; expert < traffic_.experts(); slot += counts[expert++]) {
       const Run run = traffic_.sent_by(me, counts[expert]);
-      token_side[expert] = {static_cast<int>(expert / traffic_.experts_a_rank()), at_tokens.data + (slot + run.first) * row_bytes_,
-                            run.count * row_bytes_};
+      token_side[expert] = {static_cast<int>(expert / traffic_.experts_a_rank()),
+                            at_tokens.data + (slot + run.first) * row_bytes_, run.count * row_bytes_};
     }
     // What the other tensor ranks get back is zero here, so the result is partial.
-    if (!outward_ && traffic_.mesh().size(Group::kTensor) > 1) launch.kernels.fill(at_tokens.data, at_tokens.bytes(), 0);
+    if (!outward_ && traffic_.mesh().size(Group::kTensor) > 1)
+      launch.kernels.fill(at_tokens.data, at_tokens.bytes(), 0);
     launch.group(Group::kExpert)
         .exchange(std::span(outward_ ? token_side : expert_side).first(experts),
                   std::span(outward_ ? expert_side : token_side).first(experts), launch.cuda_stream);
@@ -131,12 +134,15 @@ HeldSlots send_to_experts(Graph& graph, ValueId slots, const Routes& routes) {
   // At worst, every token of every rank chooses this rank's experts.
   HeldSlots held{.counts = graph.add_value({.name = name + " here", .cols = traffic.experts_a_rank(), .fixed_rows = 1}),
                  .slots_a_token = traffic.ranks() * std::min(routes.top_k, traffic.experts_a_rank()),
-                 .all_counts = graph.add_value({.name = name + " of all", .cols = traffic.experts(), .fixed_rows = traffic.ranks()})};
+                 .all_counts = graph.add_value(
+                     {.name = name + " of all", .cols = traffic.experts(), .fixed_rows = traffic.ranks()})};
   graph.add_node({std::make_shared<ShareCounts>(traffic), {routes.counts}, {held.all_counts, held.counts}});
   const int64_t width = graph.value(slots).cols / routes.top_k;
   held.slots = graph.activation("arrived", width * held.slots_a_token, Sharding::kReplicated);
   graph.add_node({std::make_shared<AllToAll>(traffic, width * size_of(graph.type()), routes.top_k, true),
-                  {slots, held.all_counts}, {held.slots}, Recompute::kMlp});
+                  {slots, held.all_counts},
+                  {held.slots},
+                  Recompute::kMlp});
   return held;
 }
 
@@ -145,9 +151,12 @@ ValueId return_from_experts(Graph& graph, const HeldSlots& held, const Routes& r
   const Traffic traffic(graph.mesh(), static_cast<int>(graph.value(routes.counts).cols));
   const int64_t width = graph.value(held.slots).cols / held.slots_a_token;
   const bool partial = graph.mesh().size(Group::kTensor) > 1;
-  const ValueId out = graph.activation("returned", width * routes.top_k, partial ? Sharding::kPartial : Sharding::kReplicated);
+  const ValueId out =
+      graph.activation("returned", width * routes.top_k, partial ? Sharding::kPartial : Sharding::kReplicated);
   graph.add_node({std::make_shared<AllToAll>(traffic, width * size_of(graph.type()), routes.top_k, false),
-                  {held.slots, held.all_counts}, {out}, Recompute::kMlp});
+                  {held.slots, held.all_counts},
+                  {out},
+                  Recompute::kMlp});
   return out;
 }
 

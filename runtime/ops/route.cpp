@@ -7,14 +7,16 @@ namespace {
 
 // All three ops start with logits, weights and experts.
 Routing routing_of(const Launch& launch, const Router& router, int64_t tokens) {
-  return {launch[0].row_range(0, tokens), router.top_k, router.normalise, launch.data<float>(1), launch.data<int32_t>(2)};
+  return {launch[0].row_range(0, tokens), router.top_k, router.normalise, launch.data<float>(1),
+          launch.data<int32_t>(2)};
 }
 
 // Fillers are routed like any token, but are no part of the balance loss.
 int64_t real_tokens(const Launch& launch) { return launch.batch.tokens - launch.batch.filler_tokens; }
 
 RowStarts real_rows(const Launch& launch) {
-  return {launch.data<int32_t>(3), std::ssize(launch.batch.row_starts) - 1 - launch.batch.filler_tokens, launch.batch.extent.longest_row};
+  return {launch.data<int32_t>(3), std::ssize(launch.batch.row_starts) - 1 - launch.batch.filler_tokens,
+          launch.batch.extent.longest_row};
 }
 
 // logits, weights, experts, row starts -> summed loss. An op of its own, so that recomputation does not repeat it.

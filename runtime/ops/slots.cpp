@@ -17,7 +17,8 @@ class SlotOp : public Op {
   int64_t slots_in_use(const Launch& launch, size_t counts_operand) const {
     const Matrix counts = launch[counts_operand];
     if (!counts) return sorted(launch, 0).rows;
-    const std::span<const int32_t> each = launch.kernels.read_counts({counts.row<int32_t>(0), static_cast<size_t>(counts.cols)});
+    const std::span<const int32_t> each =
+        launch.kernels.read_counts({counts.row<int32_t>(0), static_cast<size_t>(counts.cols)});
     return std::reduce(each.begin(), each.end(), int64_t{0});
   }
 
@@ -103,8 +104,8 @@ class SlotSwiglu final : public SlotOp {
  public:
   using SlotOp::SlotOp;
   std::string_view name() const override { return "swiglu"; }
-  
-void run(const Launch& launch) const override {
+
+  void run(const Launch& launch) const override {
     const int64_t slots = slots_in_use(launch, 1);
     if (slots > 0) launch.kernels.swiglu(sorted(launch, 0).row_range(0, slots), sorted(launch, 2).row_range(0, slots));
   }

@@ -19,6 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kDiskBlock = 4 * kMiB;
 constexpr int kDiskThreads = 4;
+constexpr int64_t kMostPlainBytes = 8 * kGiB;  // Enough to find the disk's rate.
 
 struct Cost {
   double seconds = 0;
@@ -96,8 +97,7 @@ class Bench {
     std::string note = fmt::format("The {} that the plan leaves of the host's budget hold no copy, so saves wait.\n",
                                    format_bytes(spare_bytes_));
     if (snapshot_bytes(state()) <= spare_bytes_) {
-      measure_background("Background save: stall", true);
-      measure_background("  if its memory is not got ahead", false);
+      measure_background();
       note.clear();
     }
     return fmt::format("A checkpoint of {}\n{}{}", format_bytes(bytes), format_table(rows_), note);
@@ -115,15 +115,15 @@ class Bench {
   }
 
   void measure_rates(int64_t bytes) {
-    const auto rate = [&](double seconds) {
-      return fmt::format("{:.2f} GB/s", static_cast<double>(bytes) / seconds / 1e9);
-    };
+    const int64_t plain_bytes = std::min(bytes, kMostPlainBytes);
     const auto add = [&](const char* disk, double disk_time, const char* ours, const Cost& cost) {
-      rows_.push_back({disk, format_seconds(disk_time), rate(disk_time)});
-      rows_.push_back({ours, format_seconds(cost.seconds), rate(cost.seconds),
-                       fmt::format("{:.0f}%", 100 * disk_time / cost.seconds), format_bytes(cost.added_bytes)});
+      const double disk_rate = static_cast<double>(plain_bytes) / disk_time;
+      const double rate = static_cast<double>(bytes) / cost.seconds;
+      rows_.push_back({disk, format_seconds(disk_time), fmt::format("{:.2f} GB/s", disk_rate / 1e9)});
+      rows_.push_back({ours, format_seconds(cost.seconds), fmt::format("{:.2f} GB/s", rate / 1e9),
+                       fmt::format("{:.0f}%", 100 * rate / disk_rate), format_bytes(cost.added_bytes)});
     };
-    const auto [writing, reading] = disk_seconds(series_.folder() / "plain", bytes);
+    const auto [writing, reading] = disk_seconds(series_.folder() / "plain", plain_bytes);
     add("The disk: plain writes", writing, "Save, through a buffer", cost_of([&] { saver_.save(state(), {}); }));
     for (const fs::directory_entry& file : fs::directory_iterator(series_.path_of(0))) {
       File::open(file).drop_cached_pages();
@@ -134,22 +134,21 @@ class Bench {
   }
 
   // The stall includes the pending update, which a save must finish first.
-  void measure_background(const char* title, bool prepared) {
+  void measure_background() {
     const int64_t before = resident_bytes();
-    if (prepared) saver_.prepare(snapshot_bytes(state()));
+    saver_.prepare(snapshot_bytes(state()));
     step();
     while (saver_.is_preparing()) step();
     const Stopwatch clock;
     saver_.save_in_background(state(), {});
-    rows_.push_back({title, format_seconds(clock.seconds()), "", "", format_bytes(resident_bytes() - before)});
+    rows_.push_back(
+        {"Background save: stall", format_seconds(clock.seconds()), "", "", format_bytes(resident_bytes() - before)});
     std::vector<double> steps = {step()};
     for (saver_.poll(); saver_.is_writing(); saver_.poll()) steps.push_back(step());
     std::ranges::sort(steps);
-    if (prepared) {
-      rows_.push_back({"  until it is committed", format_seconds(clock.seconds())});
-      rows_.push_back({"  the median step meanwhile", format_seconds(steps[steps.size() / 2])});
-      rows_.push_back({"  a step otherwise", format_seconds(usual_step_)});
-    }
+    rows_.push_back({"  until it is committed", format_seconds(clock.seconds())});
+    rows_.push_back({"  the median step meanwhile", format_seconds(steps[steps.size() / 2])});
+    rows_.push_back({"  a step otherwise", format_seconds(usual_step_)});
     fs::remove_all(series_.path_of(0));
   }
 
