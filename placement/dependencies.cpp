@@ -71,10 +71,15 @@ WorkGraph derive_dependencies(const Lowered& lowered, const Section& section, co
       deriver.touch(up ? Space::kDevice : Space::kHost, lowered.address(next->to), next->bytes, true);
     }
   };
+  int last_call = -1;
   for (int index = section.begin; index < section.end; ++index) {
     add_transfers(index, false);
     const Task& task = lowered.program.tasks[index];
     deriver.begin(task.stream(), index, lowered.task_seconds[index]);
+    if (task.op->communication()) {
+      if (last_call >= 0 && graph.work[last_call].stream != task.stream()) graph.work.back().follows = last_call;
+      last_call = static_cast<int>(graph.work.size()) - 1;
+    }
     const Location* location = &lowered.operands[lowered.first_operand[index]];
     for (const Operand& operand : task.operands) {
       if (operand.buffer != kNoBuffer) {

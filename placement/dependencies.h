@@ -13,6 +13,7 @@ struct Work {
   double seconds = 0;
   int first_dependency = 0;
   int end_dependency = 0;
+  int follows = -1;  // See Instruction::follows.
 
   bool is_copy() const { return stream == kUploadStream || stream == kDownloadStream; }
 };

@@ -41,6 +41,10 @@ class Emitter {
           instruction.waits[other] = awaited[work.stream][other] = emitted_as[dependency];
         }
       }
+      if (work.follows >= 0) {
+        instruction.follows = emitted_as[work.follows];
+        schedule_.instructions[instruction.follows].records = true;
+      }
       for (const int producer : instruction.waits) {
         if (producer >= 0) schedule_.instructions[producer].records = true;
       }

@@ -25,13 +25,20 @@ std::array<double, kStreams> speeds(const Running& running, const Rates& rates) 
 class Simulator {
  public:
   explicit Simulator(const WorkGraph& graph)
-      : work_(graph.work), first_follower_(work_.size() + 1), waiting_(work_.size()), remaining_after_(work_.size()) {
+      : work_(graph.work),
+        first_follower_(work_.size() + 1),
+        waiting_(work_.size()),
+        next_call_(work_.size(), -1),
+        remaining_after_(work_.size()) {
     std::vector<std::pair<int, int>> edges;
     Running last = kNoInstructions;
     for (int i = 0; i < std::ssize(work_); ++i) {
       for (const int dependency : graph.dependencies_of(work_[i])) edges.emplace_back(dependency, i);
       if (!work_[i].is_copy() && last[work_[i].stream] >= 0) edges.emplace_back(last[work_[i].stream], i);
       last[work_[i].stream] = i;
+      if (work_[i].follows < 0) continue;
+      next_call_[work_[i].follows] = i;
+      ++waiting_[i];
     }
     for (const auto& [from, to] : edges) {
       ++first_follower_[from];
@@ -60,6 +67,10 @@ class Simulator {
         left[stream] = work_[next].seconds;
         result.spans[next].start = result.seconds;
         result.order.push_back(next);
+        if (next_call_[next] >= 0 && --waiting_[next_call_[next]] == 0) {
+          make_ready(next_call_[next]);
+          stream = -1;  // Its stream may have been passed.
+        }
       }
       const std::array<double, kStreams> speed = speeds(running, rates);
       int first = -1;
@@ -92,6 +103,7 @@ class Simulator {
   std::vector<int> first_follower_;
   std::vector<int> followers_;
   std::vector<int> waiting_;
+  std::vector<int> next_call_;           // What waits for each item to start, and not to end.
   std::vector<double> remaining_after_;  // The longest chain of work that waits for each item: its urgency.
   std::array<std::priority_queue<std::pair<double, int>>, kStreams> ready_;
 };

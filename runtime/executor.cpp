@@ -112,15 +112,19 @@ void Executor::issue_all(StreamId stream) {
   }
 }
 
+bool Executor::await_issue(int instruction) {
+  const StreamId stream = job_.schedule->instructions[instruction].stream;
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return error_ || issued_[stream] >= instruction; });
+  return !error_;
+}
+
 bool Executor::await(StreamId stream, const Instruction& instruction) {
+  if (instruction.follows >= 0 && !await_issue(instruction.follows)) return false;
   for (int other = 0; other < kStreams; ++other) {
     const int awaited = instruction.waits[other];
     if (awaited < 0) continue;
-    {
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return error_ || issued_[other] >= awaited; });
-      if (error_) return false;
-    }
+    if (!await_issue(awaited)) return false;
     if (other == kHostStream) continue;
     if (stream == kHostStream) {
       done_events_[awaited]->synchronize();

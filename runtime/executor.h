@@ -54,6 +54,7 @@ class Executor {
 
   void serve(StreamId stream);
   void issue_all(StreamId stream);
+  bool await_issue(int instruction);  // False after an error, like the next.
   bool await(StreamId stream, const Instruction& instruction);
   void launch(StreamId stream, const Instruction& instruction);
   void mark(StreamId stream, Event& event, double& host_time);

@@ -30,6 +30,10 @@ struct Instruction {
   std::array<int, kStreams> waits = kNoInstructions;  // On each other stream, the instruction that must be done first.
   bool records = false;                               // An event follows it.
 
+  // The collective before this one, if that is on another stream: it must be issued first, though it need not be done.
+  // CUDA loads a kernel only once the GPU has drained, so ranks that issue collectives in different orders deadlock.
+  int follows = -1;
+
   bool is_copy() const { return task < 0; }
   Space from_space() const { return stream == kUploadStream ? Space::kHost : Space::kDevice; }
   Space to_space() const { return stream == kUploadStream ? Space::kDevice : Space::kHost; }

@@ -1,6 +1,7 @@
 #include "runtime/verifier.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/error.h"
 #include "runtime/range_map.h"
@@ -110,6 +111,15 @@ class Verifier {
     }
   }
 
+  // Every rank must issue its collectives in the program's order.
+  void check_call_order(const Instruction& call, int last_call) const {
+    if (last_call < 0) return;
+    const Instruction& last = schedule_.instructions[last_call];
+    if (last.task > call.task || (last.stream != call.stream && (call.follows != last_call || !last.records))) {
+      reject("it may be issued out of turn with the collective of instruction {}", last_call);
+    }
+  }
+
   void run_section(int section, Phases phases) {
     for_each_buffer([](const Buffer& buffer) { return buffer.kind == BufferKind::kInput; }, &Verifier::write_at_home);
     const Section& tasks = program_.sections[section];
@@ -118,6 +128,7 @@ class Verifier {
     const int begin = schedule_.section_starts[section];
     std::array<Clock, kStreams> streams{};
     for (Clock& clock : streams) clock.fill(serial_);
+    int last_call = -1;
     for (current_ = begin; current_ < schedule_.section_starts[section + 1]; ++current_) {
       const Instruction& instruction = schedule_.instructions[current_];
       advance(streams[instruction.stream], instruction, begin);
@@ -129,6 +140,9 @@ class Verifier {
         reject("its task runs twice or in the wrong section");
       }
       ran[instruction.task - tasks.begin] = true;
+      if (program_.tasks[instruction.task].op->communication()) {
+        check_call_order(instruction, std::exchange(last_call, current_));
+      }
       if (instruction.phases != program_.tasks[instruction.task].phases) reject("it is not in its task's phase");
       if ((instruction.phases & phases) != 0) run_task(instruction);
     }

@@ -6,6 +6,7 @@
 
 #include "placement/choices.h"
 #include "placement/simulator.h"
+#include "tests/support/tiny_schedule.h"
 
 namespace spillway {
 namespace {
@@ -28,7 +29,7 @@ class Sketch {
   }
 
   Task& task(int visit, const std::vector<std::pair<BufferId, Access>>& uses) {
-    Task& task = program.tasks.emplace_back(Task{.visit = visit});
+    Task& task = program.tasks.emplace_back(Task{.op = &op, .visit = visit});
     for (const auto& [id, access] : uses) task.operands.push_back({id, access, 0, program.buffers[id].bytes});
     return task;
   }
@@ -42,6 +43,7 @@ class Sketch {
     return result;
   }
 
+  test::LambdaOp op;
   Program program;
 };
 

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 
 #include "runtime/host.h"
@@ -56,6 +57,19 @@ TEST_P(Executors, ReplaysAScheduleInOrder) {
     ASSERT_EQ(weight(), step + 1);
   }
   EXPECT_EQ(meanwhiles, 100);
+}
+
+TEST_P(Executors, IssuesAnInstructionAfterTheOneThatItFollows) {
+  start();
+  std::atomic<int> issued = 0;
+  tiny_.at(TinySchedule::kIncrement).follows = TinySchedule::kDouble;
+  tiny_.twice.body = [&](const Launch&) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    ++issued;
+  };
+  tiny_.increment.body = [&](const Launch&) { EXPECT_EQ(issued++, 1); };
+  run();
+  EXPECT_EQ(issued, 2);
 }
 
 TEST_P(Executors, RunsOnlyThePhaseThatIsAskedFor) {

@@ -46,6 +46,7 @@ TEST(Verifier, NamesTheInstructionAndItsFault) {
       {[](T& t) { t.at(T::kIncrement).phases = kPassPhase; }, "not in its task's phase"},
       {[](T& t) { t.at(T::kIncrement).stream = kComputeStream; }, "wrong stream"},
       {[](T& t) { t.at(T::kDownload).stream = kComputeStream; }, "not on a copy stream"},
+      {[](T& t) { t.twice.talks = t.increment.talks = Communication{}; }, "out of turn"},
       {[](T& t) { t.at(T::kIncrement) = t.at(T::kDouble); }, "runs twice"},
       {[](T& t) { t.at(T::kIncrement) = t.at(T::kDownload); }, "never runs"},
       {[](T& t) { t.schedule.addresses[1] = 128; }, "right version of the weights of w"},

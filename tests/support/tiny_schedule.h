@@ -12,8 +12,10 @@ class LambdaOp final : public Op {
  public:
   std::string_view name() const override { return "lambda"; }
   void run(const Launch& launch) const override { body(launch); }
+  std::optional<Communication> communication() const override { return talks; }
 
   std::function<void(const Launch&)> body;
+  std::optional<Communication> talks;
 };
 
 // The host holds a weight at 0 and a result at kBytes. The device doubles the weight into the result, and once the

@@ -93,7 +93,12 @@ def measure(program: str, workload: Workload, steps: int, extra: str) -> str:
 
 
 def measure_peer(peer: str, workload: Workload) -> str:
-    shape = ["--model", str(HERE / "models" / workload.model), f"--seq-len={workload.seq_len}", f"--batch={workload.batch}"]
+    shape = [
+        "--model",
+        str(HERE / "models" / workload.model),
+        f"--seq-len={workload.seq_len}",
+        f"--batch={workload.batch}",
+    ]
     done = subprocess.run([sys.executable, str(HERE / "peers.py"), peer, *shape], stdout=subprocess.PIPE, text=True)
     return done.stdout.splitlines()[-1] if done.returncode == 0 else f"failed with exit status {done.returncode}"
 
@@ -104,7 +109,9 @@ def main() -> int:
     parser.add_argument("--program", default=str(HERE.parents[1] / "build/bin/spillway"))
     parser.add_argument("--steps", type=int, help=f"the median is taken over those after the first {WARM_UP_STEPS}")
     parser.add_argument("--flags", default="", help="more flags for spillway train, such as --data FILE")
-    parser.add_argument("--peers", action="store_true", help=f"beside {' and '.join(PEERS_FIT)}, those that are installed")
+    parser.add_argument(
+        "--peers", action="store_true", help=f"beside {' and '.join(PEERS_FIT)}, those that are installed"
+    )
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]}")
