@@ -18,7 +18,25 @@ namespace fe = cudnn_frontend;
 using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 using Pointers = std::unordered_map<int64_t, void*>;
 
-enum Uid : uint8_t { kQ = 1, kK, kV, kOut, kStatistics, kDOut, kDQ, kDK, kDV, kQueryLengths, kKeyLengths, kOffsets };
+// The frontend numbers its own tensors from 1, and would take our pointer for one that has the same number.
+enum Uid : uint16_t {
+  kQ = 1000,
+  kK,
+  kV,
+  kOut,
+  kStatistics,
+  kDQ,
+  kDK,
+  kDV,
+  kDOut,
+  kQueryLengths,
+  kKeyLengths,
+  kOffsets
+};
+
+// A tensor and its gradient share a table of offsets. The tables are numbered from kOffsets on.
+constexpr int kOffsetTables = kDQ - kQ;
+int table_of(Uid tensor) { return (tensor - kQ) % kOffsetTables; }
 
 // All that a cuDNN graph depends on. Few values occur, which matters: each graph is compiled when it is first used.
 struct Layout {
@@ -34,6 +52,17 @@ struct Layout {
 
   auto operator<=>(const Layout&) const = default;
   bool packed() const { return packed_tokens > 0; }
+
+  // For packed rows cuDNN sums the queries' gradient at the queries' own offsets, in a workspace that it sizes by the
+  // gradient's stride. So each gradient must lie as its input does, and as matrices apart they need the least room.
+  bool heads_apart(bool backward) const { return backward && packed(); }
+
+  RowWidth width_of(int table, bool backward) const {
+    if (table == table_of(kStatistics)) return kHeadCount;
+    if (table == table_of(kOut)) return kQueryWidth;
+    if (!heads_apart(backward)) return kQkvWidth;
+    return table == table_of(kQ) ? kQueryWidth : kKeyWidth;
+  }
 };
 
 Layout layout_of(const AttentionPiece& piece) {
@@ -58,20 +87,23 @@ Layout layout_of(const AttentionPiece& piece) {
 
 class GraphBuilder {
  public:
-  explicit GraphBuilder(const Layout& layout) : layout_(layout) {
+  GraphBuilder(const Layout& layout, bool backward) : layout_(layout), backward_(backward) {
     graph_->set_io_data_type(layout.type == DType::kBf16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
-    q_ = input(kQ, layout.heads, kQkvWidth);
-    k_ = input(kK, layout.kv_heads, kQkvWidth);
-    v_ = input(kV, layout.kv_heads, kQkvWidth);
+    q_ = input(kQ, layout.heads);
+    k_ = input(kK, layout.kv_heads);
+    v_ = input(kV, layout.kv_heads);
   }
 
+  std::shared_ptr<fe::graph::Graph> build() { return backward_ ? backward() : forward(); }
+
+ private:
   std::shared_ptr<fe::graph::Graph> forward() {
     auto attributes = fe::graph::SDPA_attributes().set_generate_stats(true);
     configure(attributes);
     const auto [out, statistics] = graph_->sdpa(q_, k_, v_, attributes);
-    shape_heads(out->set_output(true), kOut, layout_.heads, kQueryWidth);
+    shape_heads(out->set_output(true), kOut, layout_.heads);
     shape_statistics(statistics->set_output(true));
     return graph_;
   }
@@ -79,21 +111,19 @@ class GraphBuilder {
   std::shared_ptr<fe::graph::Graph> backward() {
     fe::graph::SDPA_backward_attributes attributes;
     configure(attributes);
-    const bool packed = layout_.packed();
-    if (packed)
+    if (layout_.packed()) {
       attributes.set_max_total_seq_len_q(layout_.packed_tokens).set_max_total_seq_len_kv(layout_.packed_tokens);
+    }
     fe::graph::Tensor_attributes statistics;
     shape_statistics(statistics);
-    const auto [dq, dk, dv] =
-        graph_->sdpa_backward(q_, k_, v_, input(kOut, layout_.heads, kQueryWidth),
-                              input(kDOut, layout_.heads, kQueryWidth), graph_->tensor(statistics), attributes);
-    shape_heads(dq->set_output(true), kDQ, layout_.heads, packed ? kQueryWidth : kQkvWidth);
-    shape_heads(dk->set_output(true), kDK, layout_.kv_heads, packed ? kKeyWidth : kQkvWidth);
-    shape_heads(dv->set_output(true), kDV, layout_.kv_heads, packed ? kKeyWidth : kQkvWidth);
+    const auto [dq, dk, dv] = graph_->sdpa_backward(q_, k_, v_, input(kOut, layout_.heads), input(kDOut, layout_.heads),
+                                                    graph_->tensor(statistics), attributes);
+    shape_heads(dq->set_output(true), kDQ, layout_.heads);
+    shape_heads(dk->set_output(true), kDK, layout_.kv_heads);
+    shape_heads(dv->set_output(true), kDV, layout_.kv_heads);
     return graph_;
   }
 
- private:
   template <class Attributes>
   void configure(Attributes& attributes) {
     attributes.set_attn_scale(1 / std::sqrt(static_cast<float>(layout_.head_size))).set_causal_mask(layout_.causal);
@@ -112,44 +142,61 @@ class GraphBuilder {
                               .set_data_type(type));
   }
 
-  void pack(fe::graph::Tensor_attributes& tensor, RowWidth width) {
+  void pack(fe::graph::Tensor_attributes& tensor, Uid uid) {
     if (!layout_.packed()) return;
-    Tensor& offsets = offsets_[width];
-    if (!offsets) offsets = table(int64_t{kOffsets} + width, layout_.rows + 1, fe::DataType_t::INT64);
+    Tensor& offsets = offsets_[table_of(uid)];
+    if (!offsets) offsets = table(int64_t{kOffsets} + table_of(uid), layout_.rows + 1, fe::DataType_t::INT64);
     tensor.set_ragged_offset(offsets);
   }
 
-  void shape_heads(fe::graph::Tensor_attributes& tensor, Uid uid, int64_t heads, RowWidth width) {
+  void shape_heads(fe::graph::Tensor_attributes& tensor, Uid uid, int64_t heads) {
+    const RowWidth width = layout_.width_of(table_of(uid), backward_);
     const int64_t stride = (width == kQkvWidth ? layout_.heads + 2 * layout_.kv_heads : heads) * layout_.head_size;
     tensor.set_uid(uid)
         .set_dim({layout_.rows, heads, layout_.length, layout_.head_size})
         .set_stride({layout_.length * stride, layout_.head_size, stride, 1});
-    pack(tensor, width);
+    pack(tensor, uid);
   }
 
   void shape_statistics(fe::graph::Tensor_attributes& tensor) {
     const int64_t heads = layout_.heads;
     tensor.set_uid(kStatistics).set_data_type(fe::DataType_t::FLOAT).set_dim({layout_.rows, heads, layout_.length, 1});
     tensor.set_stride({heads * layout_.length, layout_.packed() ? 1 : layout_.length, layout_.packed() ? heads : 1, 1});
-    pack(tensor, kHeadCount);
+    pack(tensor, kStatistics);
   }
 
-  Tensor input(Uid uid, int64_t heads, RowWidth width) {
+  Tensor input(Uid uid, int64_t heads) {
     fe::graph::Tensor_attributes tensor;
-    shape_heads(tensor, uid, heads, width);
+    shape_heads(tensor, uid, heads);
     return graph_->tensor(tensor);
   }
 
   Layout layout_;
+  bool backward_;
   std::shared_ptr<fe::graph::Graph> graph_ = std::make_shared<fe::graph::Graph>();
-  std::array<Tensor, RowTables::kWidths> offsets_;
+  std::array<Tensor, kOffsetTables> offsets_;
   Tensor q_, k_, v_;
 };
 
-void point_at_heads(Pointers& pointers, Uid first, const AttentionShape& shape, Matrix qkv) {
-  pointers[first] = qkv.data;
-  pointers[first + 1] = qkv.columns(shape.query_width(), 0).data;
-  pointers[first + 2] = qkv.columns(shape.query_width() + shape.key_width(), 0).data;
+using Heads = std::array<Matrix, 3>;  // Queries, keys and values.
+
+Heads heads_of(const AttentionShape& shape, Matrix qkv) {
+  return {qkv.columns(0, shape.query_width()), qkv.columns(shape.query_width(), shape.key_width()),
+          qkv.columns(shape.query_width() + shape.key_width(), shape.key_width())};
+}
+
+// Matrices of the same shapes, one after another in `room`, each with as many rows to spare as it has.
+Heads laid_apart(const Heads& heads, Matrix room) {
+  Heads apart;
+  for (size_t i = 0; i < heads.size(); ++i) {
+    apart[i] = {room.data, room.type, heads[i].rows, heads[i].cols};
+    room.data += room.rows * heads[i].cols * size_of(room.type);
+  }
+  return apart;
+}
+
+void point_at(const Heads& heads, Uid first, Pointers& pointers) {
+  for (int i = 0; i < std::ssize(heads); ++i) pointers[first + i] = heads[i].data;
 }
 
 }  // namespace
@@ -168,44 +215,48 @@ class CudnnAttention::State {
     const fe::graph::Graph* graph = find(layout, false, workspace.rest().size());
     if (graph == nullptr) return false;
 
+    const bool apart = layout.heads_apart(backward);
+    Heads inputs = heads_of(shape, piece.qkv);
+    Heads gradients = heads_of(shape, piece.qkv_gradient);
+    if (apart) {
+      gradients = laid_apart(inputs, workspace.take(layout.type, layout.packed_tokens, shape.qkv_width()));
+      inputs = laid_apart(inputs, piece.qkv_gradient);  // Which is free until the end.
+    }
+    if (backward) graph = find(layout, true, workspace.rest().size());
+    if (graph == nullptr) return false;
+    if (apart) copy(heads_of(shape, piece.qkv), inputs);
+
     Pointers pointers = {{kOut, piece.out.data}, {kStatistics, piece.statistics.data}};
-    point_at_heads(pointers, kQ, shape, piece.qkv);
-    std::vector<Matrix> compact;
+    point_at(inputs, kQ, pointers);
     if (backward) {
       pointers[kDOut] = piece.out_gradient.data;
-      point_at_heads(pointers, kDQ, shape, piece.qkv_gradient);
-      // With packed rows cuDNN sizes its workspace by the gradients' stride, so they are made compact and then moved.
-      for (int uid = kDQ; layout.packed() && uid <= kDV; ++uid) {
-        const int64_t width = uid == kDQ ? shape.query_width() : shape.key_width();
-        compact.push_back(workspace.take(layout.type, layout.packed_tokens, width).row_range(0, piece.qkv.rows));
-        pointers[uid] = compact.back().data;
-      }
-      graph = find(layout, true, workspace.rest().size());
-      if (graph == nullptr) return false;
+      point_at(gradients, kDQ, pointers);
     }
     if (layout.packed()) {
       write_row_tables(piece, tables, stream_);
       pointers[kQueryLengths] = pointers[kKeyLengths] = tables->lengths;
-      for (int width = 0; width < RowTables::kWidths; ++width) pointers[kOffsets + width] = tables->offsets[width];
+      for (int table = 0; table < kOffsetTables; ++table) {
+        pointers[kOffsets + table] = tables->offsets[layout.width_of(table, backward)];
+      }
       // Before 9.18, what the workspace held could turn into NaN.
       if (backward && cudnnGetVersion() < 91800) kernels_.fill(workspace.rest().data(), graph->get_workspace_size(), 0);
     }
     if (fe::error_t status = graph->execute(handle(), pointers, workspace.rest().data()); status.is_bad()) {
       fail("cuDNN's attention failed: {}", status.get_message());
     }
-    int64_t column = 0;
-    for (const Matrix& part : compact) {
-      kernels_.copy(part, piece.qkv_gradient.columns(column, part.cols));
-      column += part.cols;
-    }
+    if (apart) copy(gradients, heads_of(shape, piece.qkv_gradient));
     return true;
   }
 
  private:
+  void copy(const Heads& from, const Heads& to) {
+    for (size_t i = 0; i < from.size(); ++i) kernels_.copy(from[i], to[i]);
+  }
+
   const fe::graph::Graph* find(const Layout& layout, bool backward, size_t workspace_bytes) {
     const auto [entry, is_new] = graphs_.try_emplace({layout, backward});
     if (is_new) {
-      const auto graph = backward ? GraphBuilder(layout).backward() : GraphBuilder(layout).forward();
+      const auto graph = GraphBuilder(layout, backward).build();
       if (graph->build(handle(), {fe::HeurMode_t::A}).is_good()) entry->second = graph;
     }
     const fe::graph::Graph* graph = entry->second.get();
