@@ -56,7 +56,10 @@ TEST_P(Products, AddendAndBias) {
         }
         call.out = where == kInPlace ? call.addend : device().blank(out_type, 19, cols, view);
         kernels().multiply(call);
-        EXPECT_EQ(mismatch(device().download(call.out), expected, rounded(out_type)), "")
+        Tolerance tolerance = rounded(out_type);
+        // Some of cuBLASLt's kernels round the product before they add to it, as a separate addition would.
+        if (on_gpu()) tolerance.of_largest += roundoff(out_type);
+        EXPECT_EQ(mismatch(device().download(call.out), expected, tolerance), "")
             << "addend " << int{where} << ", bias " << biased;
       }
     });
