@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "placement/lowering.h"
+#include "placement/occupancy.h"
 
 namespace spillway {
 namespace {
@@ -13,10 +14,7 @@ namespace {
 class Packer {
  public:
   explicit Packer(const Program& program)
-      : program_(program),
-        floor_(program.tasks.size()),
-        ceiling_(program.tasks.size()),
-        loose_by_span_(span_of(floor_.size()) + 1) {}
+      : program_(program), floor_(program.tasks.size()), ceiling_(program.tasks.size()), loose_(program.tasks.size()) {}
 
   int64_t pack(std::vector<Storage>& storages, Space space) {
     std::vector<std::vector<Storage*>> lower(program_.sections.size());
@@ -55,9 +53,6 @@ class Packer {
   }
 
  private:
-  // Loose storages are indexed by spans of this many tasks.
-  static size_t span_of(size_t task) { return task / 16; }
-
   size_t section_of(int task) const {
     size_t section = 0;
     while (task >= program_.sections[section].end) ++section;
@@ -91,23 +86,7 @@ class Packer {
   }
 
   void fit(Storage& storage) {
-    taken_.clear();
-    for (size_t span = span_of(storage.begin); span <= span_of(storage.end); ++span) {
-      for (const Storage* other : loose_by_span_[span]) {
-        const bool first_meeting = span == span_of(std::max(other->begin, storage.begin));
-        if (first_meeting && other->begin <= storage.end && storage.begin <= other->end) {
-          taken_.emplace_back(other->address - base_, other->bytes);
-        }
-      }
-      loose_by_span_[span].push_back(&storage);
-    }
-    std::ranges::sort(taken_);
-    int64_t offset = highest(floor_, storage);
-    for (const auto& [start, bytes] : taken_) {
-      if (offset + storage.bytes <= start) break;
-      offset = std::max(offset, start + bytes);
-    }
-    place(storage, offset);
+    place(storage, loose_.take(storage.begin, storage.end, storage.bytes, highest(floor_, storage)));
   }
 
   void place(Storage& storage, int64_t offset) {
@@ -120,8 +99,7 @@ class Packer {
   int64_t height_ = 0;
   std::vector<int64_t> floor_;    // At each task, the top of the lower stack,
   std::vector<int64_t> ceiling_;  // and the depth of the upper.
-  std::vector<std::vector<const Storage*>> loose_by_span_;
-  std::vector<std::pair<int64_t, int64_t>> taken_;
+  Occupancy loose_;
 };
 
 }  // namespace
