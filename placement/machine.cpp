@@ -49,7 +49,7 @@ int64_t device_reserve(const Machine& machine, int64_t pinned_bytes, bool with_r
 }
 
 int64_t host_reserve(const Machine& machine, bool with_ranks) {
-  return machine.has_gpu ? (with_ranks ? 2048 : 960) * kMiB : 384 * kMiB;
+  return machine.has_gpu ? (with_ranks ? 2048 : 720) * kMiB : 384 * kMiB;
 }
 
 double seconds_for(const Task& task, const Rates& rates, DType type) {

@@ -4,12 +4,14 @@
 
 #include "chunks/chunk_manager.h"
 #include "placement/simulator.h"
+#include "runtime/units.h"
 #include "runtime/verifier.h"
 
 namespace spillway {
 namespace {
 
 constexpr double kSecondsBetweenSections = 300e-6;  // The streams drain, and their threads wake again.
+constexpr int64_t kHeapBytesATask = 48 * kKiB;      // How the process grows with the program, measured on 16 cores.
 
 class Emitter {
  public:
@@ -106,8 +108,9 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
   const auto [arena, pool] = lowered_.space_bytes;
   const int64_t pinned = pool + ChunkManager::transfer_bytes(problem.workload.layout());
   const bool with_ranks = problem.workload.graph().mesh().ranks() > 1;
+  const int64_t heap = problem.machine.has_gpu ? kHeapBytesATask * std::ssize(lowered_.program.tasks) : 0;
   footprint_ = {arena + device_reserve(problem.machine, pinned, with_ranks),
-                pinned + host_reserve(problem.machine, with_ranks), pinned};
+                pinned + heap + host_reserve(problem.machine, with_ranks), pinned};
 }
 
 double Draft::step_seconds() const {
