@@ -9,6 +9,10 @@ target_compile_definitions(spillway_test_support PRIVATE
 target_compile_options(spillway_test_support PUBLIC -O0) # Assertions compile three times as fast unoptimised.
 set_source_files_properties(support/table.cpp PROPERTIES COMPILE_OPTIONS -O2) # The references spend their time here.
 
+# Stands in for NVIDIA's driver where a test puts its folder on the library path.
+add_library(fake_driver SHARED fake_driver/driver.cpp)
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY fake_driver)
+
 # One program a folder, named <folder>_tests, and a ctest label of the folder's name.
 foreach(folder runtime chunks placement optim models tools parallel end_to_end)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
@@ -20,3 +24,7 @@ foreach(folder runtime chunks placement optim models tools parallel end_to_end)
                          PROPERTIES LABELS ${folder} TIMEOUT 600)
   endif()
 endforeach()
+
+add_dependencies(runtime_tests fake_driver)
+set_property(SOURCE runtime/ranks/gpu_choice_test.cpp PROPERTY COMPILE_DEFINITIONS
+             SPILLWAY_FAKE_DRIVER="${CMAKE_CURRENT_BINARY_DIR}/fake_driver")

@@ -7,6 +7,8 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <memory>
+#include <optional>
 #include <sstream>
 #include <vector>
 
@@ -19,29 +21,37 @@ namespace {
 
 constexpr const char* kChosen = "SPILLWAY_GPU_IS_CHOSEN";
 
-int count_gpus() {
-  int count = 0;
-  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
-  cudaGetLastError();
-  return 0;
-}
-
-bool cuda_has_started() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  if (driver != nullptr) dlclose(driver);
-  return driver != nullptr;
-}
-
-// CUDA reads the order of the GPUs once, when it starts, and counting them starts it.
-int count_gpus_in_a_child() {
-  const pid_t child = fork();
-  if (child == 0) std::_Exit(count_gpus());
-  int status = 0;
-  while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR) {
+// The driver is asked directly, since any call to CUDA's runtime would start it. That it is loaded says nothing:
+// cuBLASLt loads it before main().
+class Driver {
+ public:
+  // Nothing before CUDA has started.
+  std::optional<int> gpus() const {
+    int count = 0;
+    return call("cuDeviceGetCount", &count) ? std::optional(count) : std::nullopt;
   }
-  if (child < 0 || !WIFEXITED(status)) fail("the process that counts the GPUs failed");
-  return WEXITSTATUS(status);
-}
+
+  // CUDA reads the order of the GPUs once, when it starts, and counting them starts it.
+  int gpus_seen_by_a_child() const {
+    if (!library_) return 0;
+    const pid_t child = fork();
+    if (child == 0) std::_Exit(call("cuInit", 0U) ? gpus().value_or(0) : 0);
+    int status = 0;
+    while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR) {
+    }
+    if (child < 0 || !WIFEXITED(status)) fail("the process that counts the GPUs failed");
+    return WEXITSTATUS(status);
+  }
+
+ private:
+  template <class Argument>
+  bool call(const char* name, Argument argument) const {
+    void* function = library_ ? dlsym(library_.get(), name) : nullptr;
+    return function != nullptr && reinterpret_cast<int (*)(Argument)>(function)(argument) == 0;
+  }
+
+  std::unique_ptr<void, int (*)(void*)> library_{dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NODELETE), dlclose};
+};
 
 // The others stay visible, which NCCL needs to reach their memory.
 void put_first(int index, int count) {
@@ -59,8 +69,9 @@ void put_first(int index, int count) {
 
 std::string choose_gpu(int local_rank) {
   if (local_rank != 0 && std::getenv(kChosen) == nullptr) {
-    const bool too_late = cuda_has_started();
-    const int count = too_late ? count_gpus() : count_gpus_in_a_child();
+    const Driver driver;
+    const bool too_late = driver.gpus().has_value();
+    const int count = too_late ? driver.gpus().value() : driver.gpus_seen_by_a_child();
     if (count > 0 && local_rank % count != 0) {
       if (too_late) fail("CUDA started before local rank {} chose its GPU; call join_world first", local_rank);
       put_first(local_rank % count, count);
