@@ -1,3 +1,6 @@
 spillway_folder(optim)
 target_link_libraries(spillway_optim PUBLIC spillway_placement)
-set_source_files_properties(update.cpp PROPERTIES COMPILE_OPTIONS "$<$<NOT:$<BOOL:${SPILLWAY_SANITIZE}>>:-O3>;-fno-trapping-math")
+set_property(SOURCE update.cpp PROPERTY COMPILE_OPTIONS -fno-trapping-math)
+if(NOT SPILLWAY_SANITIZE)
+  set_property(SOURCE update.cpp APPEND PROPERTY COMPILE_OPTIONS -O3)
+endif()
