@@ -82,6 +82,38 @@ TEST_P(Library, AdaptersStartAsInPeft) {
   EXPECT_NEAR(most * std::sqrt(48), 0.95, 0.05);
 }
 
+TEST_P(Library, StateDictsCarryARunOverToAnotherPlacementShardByShard) {
+  TrainingSettings settings = adapted();
+  Training first(fixture("models/llama"), settings);
+  for (int step = 0; step < 2; ++step) first.step(fixture_rows());
+  settings.seed = 1;
+  settings.policy = [](const MemoryProblem& problem) {
+    const MemoryChoice::Chunk offloaded{MemoryChoice::Home::kHost, MemoryChoice::Update::kHost};
+    return MemoryChoice{std::vector(problem.chunks.size(), offloaded), 8};
+  };
+  Training second(fixture("models/llama"), settings);
+  for (const StatePart part : {StatePart::kWeights, StatePart::kFirstMoments, StatePart::kSecondMoments}) {
+    int shards = 0;
+    first.for_each_state_shard(part, 4096, [&](NamedTensors shard) {
+      ++shards;
+      const UnmatchedKeys keys = second.load_state_dict(part, std::move(shard), false);
+      EXPECT_FALSE(keys.missing.empty());
+      EXPECT_TRUE(keys.unexpected.empty());
+    });
+    EXPECT_GT(shards, 1);
+    EXPECT_TRUE(second.state_dict(part) == first.state_dict(part));
+  }
+  EXPECT_EQ(first.state_dict().size(), first.tensor_names().size());
+  second.set_steps(first.steps());
+  for (Training* training : {&first, &second}) training->step(fixture_rows());
+  const std::string name = "model.layers.1.mlp.down_proj.lora_B.weight";
+  EXPECT_THAT(second.tensor(name), Pointwise(FloatNear(1e-6), first.tensor(name)));
+
+  const NamedTensors stray = {{"stray", {{1}, {0}}}};
+  EXPECT_THAT([&] { second.load_state_dict(StatePart::kWeights, stray); },
+              ThrowsMessage<Refusal>(HasSubstr("Unexpected: stray")));
+}
+
 TEST_P(Library, RefusesBadRowsNamesAndPolicies) {
   const auto refused = [](const char* text) { return ThrowsMessage<Refusal>(HasSubstr(text)); };
   TrainingSettings settings = adapted();

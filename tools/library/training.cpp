@@ -42,6 +42,19 @@ RunOptions options_of(const std::string& model, const TrainingSettings& settings
   return options;
 }
 
+Field field_of(StatePart part) {
+  if (part == StatePart::kWeights) return Field::kWeight;
+  return part == StatePart::kFirstMoments ? Field::kFirstMoment : Field::kSecondMoment;
+}
+
+// Between the installed header's dicts and those of chunks/, with no copy of the values.
+template <class To, class From>
+To moved_into(From from) {
+  To to;
+  for (auto& [name, tensor] : from) to[name] = {std::move(tensor.shape), std::move(tensor.values)};
+  return to;
+}
+
 }  // namespace
 
 class Training::State {
@@ -62,6 +75,10 @@ class Training::State {
     const auto found = std::ranges::find(tensors, name, &TensorInfo::name);
     if (found == tensors.end()) refuse("there is no tensor {}; their names are like {}", name, tensors.back().name);
     return *found;
+  }
+
+  std::vector<TensorInfo> tensors_in(StatePart part) const {
+    return tensors_with(field_of(part), job.step().graph().parameters(), job.step().format());
   }
 
   TraceReport report() const {
@@ -135,7 +152,32 @@ void Training::set_tensor(const std::string& name, std::span<const float> values
     refuse("{} has {} elements, but {} were given", name, element_count(tensor.shape), values.size());
   }
   const StateDict dict = {{name, {tensor.shape, {values.begin(), values.end()}}}};
-  load_state_dict(state_->trainer->state(), Field::kWeight, {&tensor, 1}, dict);
+  spillway::load_state_dict(state_->trainer->state(), Field::kWeight, {&tensor, 1}, dict);
+}
+
+NamedTensors Training::state_dict(StatePart part) {
+  const FieldSource source(state_->trainer->state(), field_of(part));
+  return moved_into<NamedTensors>(get_state_dict(source, state_->tensors_in(part)));
+}
+
+void Training::for_each_state_shard(StatePart part, int64_t max_bytes, const std::function<void(NamedTensors)>& visit) {
+  const FieldSource source(state_->trainer->state(), field_of(part));
+  spillway::for_each_state_shard(source, state_->tensors_in(part), max_bytes,
+                                 [&](StateDict shard) { visit(moved_into<NamedTensors>(std::move(shard))); });
+}
+
+UnmatchedKeys Training::load_state_dict(StatePart part, NamedTensors tensors, bool strict) {
+  KeyMismatch keys = spillway::load_state_dict(state_->trainer->state(), field_of(part), state_->tensors_in(part),
+                                               moved_into<StateDict>(std::move(tensors)),
+                                               strict ? Strictness::kStrict : Strictness::kLenient);
+  return {std::move(keys.missing), std::move(keys.unexpected)};
+}
+
+int64_t Training::steps() const { return state_->trainer->progress().steps; }
+
+void Training::set_steps(int64_t steps) {
+  if (steps < 0) refuse("the count of steps is {}; give 0 or more", steps);
+  state_->trainer->restore({.steps = steps, .updates = steps});
 }
 
 std::vector<float> Training::gradient(const std::string& name) const {

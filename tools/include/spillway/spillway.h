@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -100,6 +101,23 @@ struct TokenRow {
   std::vector<int32_t> labels;  // In line with the ids, with -100 for no target. Left out, they are the ids.
 };
 
+struct WholeTensor {
+  std::vector<int64_t> shape;
+  std::vector<float> values;
+
+  bool operator==(const WholeTensor&) const = default;
+};
+
+using NamedTensors = std::map<std::string, WholeTensor>;
+
+// Every tensor has a weight, which is at the master's precision. Those that are trained also have AdamW's moments.
+enum class StatePart : uint8_t { kWeights, kFirstMoments, kSecondMoments };
+
+struct UnmatchedKeys {
+  std::vector<std::string> missing;  // These keep their values.
+  std::vector<std::string> unexpected;
+};
+
 // A model in training, with all its memory. Tensors pass whole, as fp32 in row-major order.
 class Training {
  public:
@@ -116,7 +134,19 @@ class Training {
   std::vector<float> tensor(const std::string& name);
   void set_tensor(const std::string& name, std::span<const float> values);
 
-  // Of the last step's loss, before clipping. Read it before tensor() or set_tensor(), which finish that step's update.
+  NamedTensors state_dict(StatePart part = StatePart::kWeights);
+
+  // The same in pieces of at most `max_bytes`, of which one exists at a time. A larger tensor comes alone.
+  void for_each_state_shard(StatePart part, int64_t max_bytes, const std::function<void(NamedTensors)>& visit);
+
+  // A wrong shape is refused, and so are unmatched keys if `strict`. Nothing has changed after a refusal.
+  UnmatchedKeys load_state_dict(StatePart part, NamedTensors tensors, bool strict = true);
+
+  // The steps so far, which AdamW's bias correction and the random numbers follow. Set it when you load moments.
+  int64_t steps() const;
+  void set_steps(int64_t steps);
+
+  // Of the last step's loss, before clipping. Read it before any weight or moment, which finishes that step's update.
   std::vector<float> gradient(const std::string& name) const;
 
   // The planned peaks in bytes, which the run never passes.
