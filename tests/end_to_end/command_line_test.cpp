@@ -164,6 +164,7 @@ TEST_F(CommandLine, WhatDoesNotFitIsRefusedBeforeAnythingIsAllocated) {
         policy));
     EXPECT_EQ(result.status, 2);
     EXPECT_THAT(result.err, ::testing::ContainsRegex("needs [0-9.]+ GiB .* \\(--gpu-memory\\) is"));
+    EXPECT_THAT(result.err, ::testing::ContainsRegex("of host memory for it, set by (free memory|the cgroup limit)"));
     EXPECT_LT(result.peak_bytes, kGiB);
     EXPECT_FALSE(std::filesystem::exists(folder_ / "run"));
   }

@@ -1,4 +1,5 @@
 #include <csignal>
+#include <fstream>
 #include <random>
 #include <thread>
 
@@ -6,6 +7,7 @@
 #include "runtime/io/json.h"
 #include "tests/end_to_end/resume_support.h"
 #include "tests/runtime/io/file_size_limit.h"
+#include "tests/support/command.h"
 
 namespace spillway::test {
 namespace {
@@ -105,6 +107,34 @@ TEST_F(ResumeFaults, ASignalSavesTheStepAndExits) {
   EXPECT_EQ(history("run"), history("whole"));
   EXPECT_TRUE(files(fmt::format("run/checkpoints/step-{}", newest())) ==
               files(fmt::format("whole/checkpoints/step-{}", newest())));
+}
+
+TEST_F(ResumeFaults, ARankThatDiesInASaveEndsTheJobAndLosesNoCommittedStep) {
+  const std::string flags = "--steps 1000000 --nproc 2 --save-every 1 --no-background-save";
+  Command job({"sh", "-c", R"(cd "$1" && exec "$0" $2)", program_path(), scratch_.path(), train("run", flags)});
+  ASSERT_TRUE(job.await_output("Saved"));
+  std::vector<int> second_rank = job.survivors();
+  std::erase_if(second_rank, [](int process) {
+    std::ifstream environment(fmt::format("/proc/{}/environ", process));
+    for (std::string variable; std::getline(environment, variable, '\0');) {
+      if (variable == "OMPI_COMM_WORLD_RANK=1") return false;
+    }
+    return true;
+  });
+  ASSERT_EQ(second_rank.size(), 1);
+  const auto is_saving = [&] {
+    return fs::exists(scratch_ / fmt::format("run/checkpoints/.step-{}.spillway-partial", newest() + 1));
+  };
+  while (!is_saving()) ASSERT_EQ(kill(second_rank[0], 0), 0);
+  const int64_t committed = newest();
+  kill(second_rank[0], SIGKILL);
+  const Outcome outcome = job.wait();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.output, HasSubstr("rank 1"));
+  EXPECT_THAT(job.survivors(), testing::IsEmpty());
+  ASSERT_GE(newest(), committed);
+  EXPECT_THAT(run(train("run", fmt::format("--steps 1000000 --stop-after {}", newest() + 1))),
+              AllOf(HasSubstr("Resuming from"), testing::Not(HasSubstr("passing over"))));
 }
 
 // Each kill waits for a stage of the next save, and then for a seeded time.

@@ -84,7 +84,8 @@ void add_optimizer(Flags& flags, RunOptions& o) {
 void add_precision(Flags& flags, RunOptions& o) {
   flags.group("Precision");
   add_dtype_flag(flags, "--precision", o.precision, "Of weights and activations (bf16 on a GPU, fp32 on the CPU)");
-  add_dtype_flag(flags, "--grad-dtype", o.grad_dtype, "Of gradients (the precision up to --batch 16, then fp32)");
+  add_dtype_flag(flags, "--grad-dtype", o.grad_dtype,
+                 "Of gradients (the precision up to 16 sequences a rank, then fp32)");
   flags.number("--loss-scale", o.loss_scale, 1, kLargest, "The first scale of fp16's dynamic scaling (65536)");
   flags.toggle("--no-master-weights", o.no_master_weights, "Keep no fp32 weights, and round updates stochastically");
   flags.choice<Moments>("--moments", o.moments,
