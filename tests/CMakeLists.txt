@@ -3,7 +3,7 @@ include(GoogleTest)
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(spillway_test_support STATIC ${support_sources})
-target_link_libraries(spillway_test_support PUBLIC spillway_tools GTest::gmock nlohmann_json::nlohmann_json)
+target_link_libraries(spillway_test_support PUBLIC spillway_optim spillway_models GTest::gmock nlohmann_json::nlohmann_json)
 target_compile_definitions(spillway_test_support PRIVATE
   SPILLWAY_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures" SPILLWAY_PROGRAM="$<TARGET_FILE:spillway>")
 target_compile_options(spillway_test_support PUBLIC -O0) # Assertions compile three times as fast unoptimised.
@@ -19,7 +19,10 @@ foreach(folder runtime chunks placement optim models tools parallel end_to_end)
   if(sources)
     add_executable(${folder}_tests ${sources})
     target_link_libraries(${folder}_tests PRIVATE spillway_test_support GTest::gtest_main)
-    add_dependencies(${folder}_tests spillway)
+    if(folder MATCHES "runtime|tools|parallel|end_to_end") # The others can be built, and sanitized, without tools/.
+      target_link_libraries(${folder}_tests PRIVATE spillway_tools)
+      add_dependencies(${folder}_tests spillway)
+    endif()
     gtest_discover_tests(${folder}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                          PROPERTIES LABELS ${folder} TIMEOUT 600)
   endif()

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "models/hf/config.h"
-#include "runtime/io/safetensors_reader.h"
 #include "tests/runtime/io/refusal.h"
 #include "tests/support/backend_test.h"
+#include "tests/support/expected.h"
 #include "tests/support/files.h"
 #include "tests/support/training.h"
 
@@ -13,23 +13,6 @@ namespace spillway::test {
 namespace {
 
 constexpr std::array kFamilies = {"mixtral", "qwen3_moe", "gpt2", "bert"};
-constexpr double kGradientError = 2e-5;  // Of a tensor's largest element, between two fp32 computations.
-constexpr double kGradientNoise = 2e-8;
-
-Tensors expected_of(const std::string& family, const std::string& prefix) {
-  const SafetensorsReader file(fixture("models/" + family + "/expected.safetensors"));
-  Tensors tensors;
-  for (const StoredTensor& tensor : file.tensors()) {
-    if (tensor.name.starts_with(prefix)) tensors[tensor.name.substr(prefix.size())] = file.read_all(tensor.name);
-  }
-  return tensors;
-}
-
-Table joined(const Tensors& tensors) {
-  std::vector<float> all;
-  for (const auto& [name, values] : tensors) all.insert(all.end(), values.begin(), values.end());
-  return Table(all);
-}
 
 bool is_zero(const std::vector<float>& values) { return std::ranges::count(values, 0.0F) == std::ssize(values); }
 

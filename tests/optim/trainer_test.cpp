@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/io/safetensors_reader.h"
 #include "tests/support/backend_test.h"
+#include "tests/support/expected.h"
 #include "tests/support/files.h"
 #include "tests/support/training.h"
 
@@ -17,24 +17,6 @@ using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
 constexpr const char* kEmbedding = "model.embed_tokens.weight";
-constexpr double kGradientError = 2e-5;  // Of a tensor's largest element, between two fp32 computations.
-constexpr double kGradientNoise = 2e-8;
-
-// What transformers computed, of the names with that prefix.
-Tensors expected_of(const std::string& model, const std::string& prefix) {
-  const SafetensorsReader file(fixture("models/" + model + "/expected.safetensors"));
-  Tensors tensors;
-  for (const StoredTensor& tensor : file.tensors()) {
-    if (tensor.name.starts_with(prefix)) tensors[tensor.name.substr(prefix.size())] = file.read_all(tensor.name);
-  }
-  return tensors;
-}
-
-Table joined(const Tensors& tensors) {
-  std::vector<float> all;
-  for (const auto& [name, values] : tensors) all.insert(all.end(), values.begin(), values.end());
-  return Table(all);
-}
 
 class Trainers : public BackendTest {
  protected:
