@@ -109,6 +109,13 @@ TEST_F(ResumeFaults, ASignalSavesTheStepAndExits) {
               files(fmt::format("whole/checkpoints/step-{}", newest())));
 }
 
+TEST_F(ResumeFaults, ARunOutlivesTheReaderOfItsOutput) {
+  Command job({"sh", "-c", R"(cd "$1" && "$0" $2 2>&1 | true)", program_path(), scratch_.path(), train("run")});
+  job.wait();
+  EXPECT_EQ(newest(), 20);
+  EXPECT_TRUE(fs::exists(scratch_ / "run/final/model.safetensors"));
+}
+
 TEST_F(ResumeFaults, ARankThatDiesInASaveEndsTheJobAndLosesNoCommittedStep) {
   const std::string flags = "--steps 1000000 --nproc 2 --save-every 1 --no-background-save";
   Command job({"sh", "-c", R"(cd "$1" && exec "$0" $2)", program_path(), scratch_.path(), train("run", flags)});

@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "tools/cli/commands.h"
 #include "tools/cli/run_flags.h"
 #include "tools/launch.h"
@@ -10,6 +12,7 @@ void train_command(Arguments arguments, const Notify& notify) {
   RunOptions options;
   add_run_flags(flags, options);
   if (!flags.parse(arguments)) return;
+  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the run must still get to save.
   if (options.nproc) launch_ranks(*options.nproc);
   const std::unique_ptr<World> world = join_world({options.timeout, notify, options.device != DeviceKind::kCpu});
   train(

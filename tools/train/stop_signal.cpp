@@ -1,36 +1,50 @@
 #include "tools/train/stop_signal.h"
 
 #include <atomic>
+#include <chrono>
 
 namespace spillway {
 namespace {
 
-// A handler takes no argument of ours, so this is all that it can reach.
-std::atomic<bool>& flag() {
-  static constinit std::atomic<bool> received = false;
-  return received;
+using Clock = std::chrono::steady_clock;
+
+// timeout(1) and launchers pass one Ctrl-C on twice, to the process and to its group.
+constexpr std::chrono::seconds kSamePress{1};
+
+// When the first signal came. A handler takes no argument of ours, so this is all that it can reach.
+std::atomic<Clock::time_point>& first_signal() {
+  static constinit std::atomic<Clock::time_point> time{};
+  return time;
 }
 
-void handle(int number, int flags, struct sigaction& earlier) {
+void on_signal(int number) {
+  Clock::time_point first{};
+  if (first_signal().compare_exchange_strong(first, Clock::now())) return;
+  if (number != SIGINT || Clock::now() - first < kSamePress) return;
+  std::signal(SIGINT, SIG_DFL);
+  std::raise(SIGINT);
+}
+
+void handle(int number, struct sigaction& earlier) {
   struct sigaction action = {};
-  action.sa_handler = [](int /*number*/) { flag() = true; };
-  action.sa_flags = SA_RESTART | flags;
+  action.sa_handler = on_signal;
+  action.sa_flags = SA_RESTART;
   sigaction(number, &action, &earlier);
 }
 
 }  // namespace
 
 StopSignal::StopSignal() {
-  handle(SIGINT, static_cast<int>(SA_RESETHAND), earlier_interrupt_);
-  handle(SIGTERM, 0, earlier_terminate_);  // Schedulers and launchers may each send one.
+  handle(SIGINT, earlier_interrupt_);
+  handle(SIGTERM, earlier_terminate_);
 }
 
 StopSignal::~StopSignal() {
   sigaction(SIGINT, &earlier_interrupt_, nullptr);
   sigaction(SIGTERM, &earlier_terminate_, nullptr);
-  flag() = false;
+  first_signal() = Clock::time_point{};
 }
 
-bool StopSignal::received() { return flag(); }
+bool StopSignal::received() { return first_signal().load() != Clock::time_point{}; }
 
 }  // namespace spillway

@@ -4,7 +4,7 @@
 
 namespace spillway {
 
-// While it lives, SIGTERM and Ctrl-C only ask the run to stop after its step. A second Ctrl-C ends the process at once.
+// While it lives, SIGTERM and Ctrl-C only ask the run to stop after its step. A later Ctrl-C ends the process at once.
 class StopSignal {
  public:
   StopSignal();

@@ -1,0 +1,32 @@
+#include "tools/train/stop_signal.h"
+
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <thread>
+
+namespace spillway {
+namespace {
+
+TEST(StopSignal, TakesACtrlCThatArrivesTwiceForOne) {
+  {
+    const StopSignal stop;
+    EXPECT_FALSE(StopSignal::received());
+    for (const int number : {SIGINT, SIGINT, SIGTERM}) std::raise(number);
+    EXPECT_TRUE(StopSignal::received());
+  }
+  EXPECT_FALSE(StopSignal::received());
+}
+
+TEST(StopSignalDeathTest, ALaterCtrlCEndsTheProcess) {
+  const auto press_twice = [] {
+    const StopSignal stop;
+    std::raise(SIGINT);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1100));
+    std::raise(SIGINT);
+  };
+  EXPECT_EXIT(press_twice(), testing::KilledBySignal(SIGINT), "");
+}
+
+}  // namespace
+}  // namespace spillway
