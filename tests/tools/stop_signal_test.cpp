@@ -18,6 +18,18 @@ TEST(StopSignal, TakesACtrlCThatArrivesTwiceForOne) {
   EXPECT_FALSE(StopSignal::received());
 }
 
+TEST(StopSignal, TakesAHangupUnlessItIsIgnored) {
+  const auto earlier = std::signal(SIGHUP, SIG_DFL);
+  for (const bool ignored : {false, true}) {
+    std::signal(SIGHUP, ignored ? SIG_IGN : SIG_DFL);
+    const StopSignal stop;
+    std::raise(SIGHUP);
+    EXPECT_EQ(StopSignal::received(), !ignored);
+  }
+  EXPECT_TRUE(ignores_hangup());
+  std::signal(SIGHUP, earlier);
+}
+
 TEST(StopSignalDeathTest, ALaterCtrlCEndsTheProcess) {
   const auto press_twice = [] {
     const StopSignal stop;

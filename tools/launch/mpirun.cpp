@@ -89,11 +89,13 @@ void Mpirun::start(int ranks, const std::vector<std::string>& command) {
   if (process_ < 0) fail("cannot start mpirun: {}", std::generic_category().message(errno));
   if (process_ > 0) return;
   setpgid(0, 0);  // Out of reach of Ctrl-C, at which it would kill the ranks.
-  signal(SIGTERM, SIG_DFL);
-  prctl(PR_SET_PDEATHSIG, SIGTERM);
-  sigset_t none;
-  sigemptyset(&none);
-  sigprocmask(SIG_SETMASK, &none, nullptr);
+  signal(SIGINT, SIG_DFL);
+  prctl(PR_SET_PDEATHSIG, SIGINT);
+  // A service manager sends SIGTERM to every process, and mpirun must not kill the ranks while they save.
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  sigaddset(&blocked, SIGTERM);
+  sigprocmask(SIG_SETMASK, &blocked, nullptr);
   const int output = open(log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
   dup2(output, STDOUT_FILENO);
   dup2(output, STDERR_FILENO);

@@ -15,6 +15,7 @@
 #include "runtime/stopwatch.h"
 #include "tools/launch/link.h"
 #include "tools/launch/mpirun.h"
+#include "tools/train/stop_signal.h"
 
 namespace spillway {
 namespace {
@@ -29,9 +30,11 @@ int take_signals() {
   struct sigaction action {};
   action.sa_handler = [](int number) { tgkill(getpid(), getpid(), number); };
   action.sa_flags = SA_RESTART;
-  for (const int number : {SIGTERM, SIGINT, SIGTSTP, SIGCHLD}) sigaddset(&signals, number);
+  std::vector numbers = {SIGTERM, SIGINT, SIGTSTP, SIGCHLD};
+  if (!ignores_hangup()) numbers.push_back(SIGHUP);
+  for (const int number : numbers) sigaddset(&signals, number);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  for (const int number : {SIGTERM, SIGINT, SIGTSTP, SIGCHLD}) sigaction(number, &action, nullptr);
+  for (const int number : numbers) sigaction(number, &action, nullptr);
   return signalfd(-1, &signals, SFD_CLOEXEC);
 }
 
@@ -119,7 +122,7 @@ class Supervisor {
     } else if (started_ >= ranks_) {
       signal_ranks(signal);
     } else {  // There is nothing to save yet.
-      mpirun_.send_signal(SIGTERM);
+      mpirun_.send_signal(SIGINT);
       if (!over_) over_.emplace();
     }
   }

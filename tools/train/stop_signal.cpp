@@ -34,7 +34,15 @@ void handle(int number, struct sigaction& earlier) {
 
 }  // namespace
 
+bool ignores_hangup() {
+  struct sigaction action = {};
+  sigaction(SIGHUP, nullptr, &action);
+  return action.sa_handler == SIG_IGN;
+}
+
 StopSignal::StopSignal() {
+  sigaction(SIGHUP, nullptr, &earlier_hangup_);
+  if (!ignores_hangup()) handle(SIGHUP, earlier_hangup_);
   handle(SIGINT, earlier_interrupt_);
   handle(SIGTERM, earlier_terminate_);
 }
@@ -42,6 +50,7 @@ StopSignal::StopSignal() {
 StopSignal::~StopSignal() {
   sigaction(SIGINT, &earlier_interrupt_, nullptr);
   sigaction(SIGTERM, &earlier_terminate_, nullptr);
+  sigaction(SIGHUP, &earlier_hangup_, nullptr);
   first_signal() = Clock::time_point{};
 }
 

@@ -4,7 +4,11 @@
 
 namespace spillway {
 
-// While it lives, SIGTERM and Ctrl-C only ask the run to stop after its step. A later Ctrl-C ends the process at once.
+// As under nohup.
+bool ignores_hangup();
+
+// While it lives, SIGTERM, Ctrl-C and a closed terminal only ask the run to stop after its step. A later Ctrl-C ends
+// the process at once.
 class StopSignal {
  public:
   StopSignal();
@@ -17,6 +21,7 @@ class StopSignal {
  private:
   struct sigaction earlier_interrupt_ = {};
   struct sigaction earlier_terminate_ = {};
+  struct sigaction earlier_hangup_ = {};
 };
 
 }  // namespace spillway

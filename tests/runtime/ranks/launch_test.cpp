@@ -43,6 +43,23 @@ TEST_P(LaunchSignal, ReachesEveryRankAndLeavesItTimeToSave) {
   EXPECT_THAT(outcome.output, HasSubstr("saved"));
 }
 
+TEST(Launch, SigtermToEveryProcessLeavesTheRanksTimeToSave) {
+  const auto job = test::start_ranks(2, [](World& world) {
+    static std::atomic<bool> received = false;
+    signal(SIGTERM, [](int) { received = true; });
+    announce_ready(world);
+    while (!received) std::this_thread::sleep_for(10ms);
+    std::this_thread::sleep_for(2500ms);
+    world.all_gather("");
+    std::puts("saved");
+  });
+  ASSERT_TRUE(job->await_output("ready"));
+  for (const int process : job->survivors()) kill(process, SIGTERM);  // As systemd stops a service.
+  const test::Outcome outcome = job->wait();
+  EXPECT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_THAT(outcome.output, HasSubstr("saved"));
+}
+
 TEST(Launch, KillingItKillsTheRanks) {
   const auto job = test::start_ranks(3, [](World& world) {
     signal(SIGTERM, SIG_IGN);
