@@ -13,7 +13,7 @@ namespace {
 int64_t longest_slice(const ChunkLayout& layout) {
   int64_t total = 0;
   for (const Chunk& chunk : layout.chunks) total += chunk.trainable ? chunk.elements : 0;
-  return round_up(std::min(layout.chunk_size, std::max(int64_t{1} << 24, total / 512)), kBlockElements);
+  return round_up(std::clamp(layout.chunk_size, total / 2048, std::max(int64_t{1} << 24, total / 512)), kBlockElements);
 }
 
 // Takes this rank's shard of a chunk that so far is whole.

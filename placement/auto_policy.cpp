@@ -186,6 +186,15 @@ class Search {
   std::set<Knobs> tried_;
 };
 
+std::string smaller_requests(const Workload& workload, const FixedChoices& fixed) {
+  std::string flags = fixed.keep_gathered ? "leaving out --keep-gathered, " : "";
+  if (fixed.micro_batch.value_or(1) > 1) flags += "a smaller --micro-batch, ";
+  if (std::ranges::all_of(workload.layout().chunks, &Chunk::trainable)) {
+    flags += "--moments int8, --no-master-weights, --max-grad-norm 0, --lora-rank, ";
+  }
+  return flags + "--freeze, a shorter --seq-len, more ranks";
+}
+
 }  // namespace
 
 // The device's budget plays no part here, so a refusal's figure is the one that the next attempt finds.
@@ -224,12 +233,14 @@ Placement AutoPolicy::choose(const PlacementProblem& problem) const {
   Placement placement = leanest(problem);
   const Footprint need = Draft(problem, placement).footprint();
   if (need.fits(problem.budget)) return placement;
-  refuse(
-      "even the leanest placement {}. It fits with --gpu-memory {} --host-memory {}. These need less: {}--moments "
-      "int8, "
-      "--no-master-weights, --max-grad-norm 0, --freeze, a shorter --seq-len",
-      describe_excess(need, problem.budget), format_bytes_flag(need.device), format_bytes_flag(need.host),
-      fixed_.micro_batch.value_or(1) > 1 ? "a smaller --micro-batch, " : "");
+  // What the host could not take counts against the device above, though more host memory is easier to find.
+  const Footprint roomy = least_footprint({problem.workload, problem.machine, {.device = problem.budget.device}});
+  const bool host_would_do =
+      problem.machine.has_gpu && need.device > problem.budget.device && roomy.device <= problem.budget.device;
+  refuse("even the leanest placement {}. It fits with --gpu-memory {} --host-memory {}{}. These need less: {}",
+         describe_excess(need, problem.budget), format_bytes_flag(need.device), format_bytes_flag(need.host),
+         host_would_do ? fmt::format(", or on this GPU with --host-memory {}", format_bytes_flag(roomy.host)) : "",
+         smaller_requests(problem.workload, fixed_));
 }
 
 }  // namespace spillway

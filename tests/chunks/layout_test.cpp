@@ -89,8 +89,9 @@ TEST(ChunkLayout, SlicesCoverEachTrainableElementOnceFromTheStartOfABlock) {
   for (const int64_t chunk_size : {100000, 527872, 1 << 30}) {
     const ChunkLayout layout(parameters_of(sizes), chunk_size);
     Sizes covered(sizes.size());
+    EXPECT_LE(layout.slices.size(), 2048 + layout.chunks.size()) << "however small the chunks, planning stays quick";
     for (const Slice& slice : layout.slices) {
-      EXPECT_LE(slice.elements, round_up(std::min<int64_t>(chunk_size, 1 << 24), kBlockElements));
+      EXPECT_LE(slice.elements, chunk_size > 1 << 24 ? 1 << 24 : 1'060'000);  // A 2,048th of all.
       for (const Segment& segment : slice.segments) {
         ASSERT_EQ(segment.first, covered[segment.parameter]);
         ASSERT_EQ(segment.offset % kBlockElements, 0);

@@ -159,6 +159,13 @@ TEST_F(Policies, AnAutomaticRefusalNamesBudgetsThatFit) {
   }
 }
 
+TEST_F(Policies, WhenTheHostIsTooSmallARefusalSaysWhatHostWouldDo) {
+  const std::string message = refusal_of(AutoPolicy(), within({3 * kGiB, 4 * kGiB}));
+  std::smatch found;
+  ASSERT_TRUE(std::regex_search(message, found, std::regex(R"(on this GPU with --host-memory (\w+))"))) << message;
+  plan(AutoPolicy(), {3 * kGiB, parse_bytes(found.str(1))});
+}
+
 TEST_F(Policies, TheLeastDeviceBudgetIsEnoughToTheByte) {
   for (const int64_t host : {64 * kGiB, 7 * kGiB}) {
     plan(AutoPolicy(), {AutoPolicy().least_footprint(within({.host = host})).device, host});
