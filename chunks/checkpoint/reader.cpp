@@ -116,7 +116,8 @@ void CheckpointReader::verify() const {
 }
 
 void CheckpointReader::require_tensors(std::span<const TensorInfo> tensors) const {
-  constexpr std::string_view kRemedy = "give the model that it was saved from";
+  constexpr std::string_view kRemedy =
+      "give the --model and --lora-* flags that it was saved with, or export it and train the export";
   std::set<std::string> names;
   for (const TensorInfo& tensor : tensors) {
     const auto found = tensors_.find(tensor.name);

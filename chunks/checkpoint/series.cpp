@@ -72,7 +72,8 @@ fs::path find_checkpoint(const fs::path& path) {
   for (const CheckpointSeries& series : {CheckpointSeries(path), CheckpointSeries(path / kSeriesFolder)}) {
     if (const std::vector<int64_t> steps = series.steps(); !steps.empty()) return series.path_of(steps.front());
   }
-  refuse("{} is neither a checkpoint, with a {}, nor a run that has one", path.string(), kManifestFile);
+  refuse("{} is neither a checkpoint, with a {}, nor a run that has one; a model folder is for --model", path.string(),
+         kManifestFile);
 }
 
 }  // namespace spillway

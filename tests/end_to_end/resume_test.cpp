@@ -66,6 +66,18 @@ TEST_F(Resume, AFinishedRunSaysSoAndChangesNothing) {
   }
 }
 
+TEST_F(Resume, AChangeThatNoStepWouldFollowIsRefused) {
+  const std::string flags = "--lora-rank 4 --lr-schedule constant ";
+  const std::string change = "--lora-alpha 32 --allow-change lora-alpha";
+  run(train("run", flags));
+  const Files before = files("run");
+  EXPECT_THAT(run(train("run", flags + change), 2), AllOf(HasSubstr("--lora-alpha was"), HasSubstr("Raise --steps")));
+  EXPECT_TRUE(files("run") == before);
+  run(train("run", flags + change + " --steps 21"));
+  run("export run --out merged");
+  EXPECT_TRUE(files("merged") == files("run/final"));
+}
+
 TEST_F(Resume, ALostExportIsWrittenAgainWithoutTraining) {
   run(train("run"));
   fs::copy(scratch_ / "run", scratch_ / "copy", fs::copy_options::recursive);
@@ -128,6 +140,15 @@ TEST_F(Resume, WithoutMomentsItGoesOnAsANewRunFromTheWeightsWould) {
   EXPECT_TRUE(files("new/final") == files("unsaved/final"));
 }
 
+// Moments of zero under an old bias correction would make steps several times too large.
+TEST_F(Resume, UnfreezingGoesOnAsANewRunFromTheWeightsWould) {
+  const std::string flags = "--lr-schedule constant --warmup 0 --batch 8 --no-shuffle ";
+  run(train("run", flags + "--steps 6 --stop-after 3 --freeze *.q_proj.*"));
+  run(train("new", flags + "--steps 3 --init-from run"));
+  EXPECT_THAT(run(train("run", flags + "--steps 6 --allow-change freeze")), HasSubstr("start again from zero"));
+  EXPECT_TRUE(files("new/final") == files("run/final"));
+}
+
 TEST_F(Resume, ACheckpointCanBeInsistedOn) {
   EXPECT_THAT(run(train("run", "--require-checkpoint"), 2), HasSubstr("run/checkpoints has none"));
   EXPECT_FALSE(fs::exists(scratch_ / "run"));
@@ -148,6 +169,21 @@ TEST_F(Resume, ExportAndInspectNeedOnlyTheCheckpoint) {
               AllOf(HasSubstr("22,112 elements in 35 tensors"), HasSubstr("BF16"), HasSubstr("-00002-of-")));
   EXPECT_THAT(run("inspect run/checkpoints/step-20 --verify --tensors"),
               AllOf(HasSubstr("step 20, 22,112 parameters"), HasSubstr("every byte verifies"), HasSubstr("lm_head")));
+}
+
+TEST_F(Resume, RoundingFrozenTensorsIsSaid) {
+  const auto warning = HasSubstr("frozen tensors are rounded from fp32 to bf16");
+  EXPECT_THAT(run(train("frozen", "--steps 1 --precision bf16 --freeze lm_head.*")), warning);
+  EXPECT_THAT(run(train("trained", "--steps 1 --precision bf16")), testing::Not(warning));
+}
+
+TEST_F(Resume, ExportReplacesAModelOnlyOnRequest) {
+  run(train("run"));
+  const Files original = files("model");
+  EXPECT_THAT(run("export run --out model", 2), HasSubstr("--overwrite"));
+  EXPECT_TRUE(files("model") == original);
+  run("export run --out model --overwrite");
+  EXPECT_TRUE(files("model") == files("run/final"));
 }
 
 // Every later release must pass this with the fixture as it is.

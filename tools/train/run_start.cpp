@@ -62,7 +62,10 @@ void RunStart::open_newest() {
   while (tried_ < candidates_.size()) {
     try {
       checkpoint_ = std::make_unique<CheckpointReader>(series_.path_of(candidates_[tried_]), fields);
-      return accept_checkpoint();
+      accept_checkpoint();
+      // All tensors share one bias correction, which is right only if their moments have one age.
+      if (lacks_moments()) checkpoint_ = std::make_unique<CheckpointReader>(checkpoint_->folder(), kWeightsOnly);
+      return;
     } catch (const DamagedCheckpoint& damage) {
       pass_over(damage);
     }
@@ -98,6 +101,10 @@ void RunStart::check_settings() {
   std::string changes;
   std::string flags;
   for (const std::string& name : changed_settings(before, now)) {
+    if (step_ == total_steps_ && name != "steps") {
+      refuse("{}, but {} is the run's last step. Raise --steps or --epochs, or start another --out with --init-from",
+             describe_change(name, before, now), checkpoint_->folder().string());
+    }
     if (std::ranges::count(job_.options().allow_change, name) > 0) {
       job_.notify()(fmt::format("As allowed, {}.", describe_change(name, before, now)));
     } else {
@@ -110,17 +117,21 @@ void RunStart::check_settings() {
          checkpoint_->folder().string(), changes, flags);
 }
 
+bool RunStart::lacks_moments() const {
+  return std::ranges::any_of(
+      tensors_with(Field::kFirstMoment, job_.step().graph().parameters(), job_.step().format()),
+      [&](const TensorInfo& tensor) { return !checkpoint_->has(Field::kFirstMoment, tensor.name); });
+}
+
 void RunStart::restore_progress(Trainer& trainer) const {
   TrainerProgress progress = recorded_progress(checkpoint_->record());
   if (progress.loss_scale.dynamic != trainer.progress().loss_scale.dynamic) {
     progress.loss_scale = trainer.progress().loss_scale;
   }
-  const std::vector<TensorInfo> wanted =
-      tensors_with(Field::kFirstMoment, job_.step().graph().parameters(), job_.step().format());
-  const auto lacking = std::ranges::count_if(
-      wanted, [&](const TensorInfo& tensor) { return !checkpoint_->has(Field::kFirstMoment, tensor.name); });
-  if (lacking > 0) job_.notify()(fmt::format("warning: the moments of {} tensors start again from zero", lacking));
-  if (lacking == std::ssize(wanted)) progress.updates_before_moments = progress.updates;
+  if (lacks_moments()) {
+    job_.notify()("warning: the moments of all tensors start again from zero");
+    progress.updates_before_moments = progress.updates;
+  }
   trainer.restore(progress);
 }
 

@@ -30,6 +30,7 @@ class RunStart {
   void accept_checkpoint();
   void check_settings();
   void pass_over(const DamagedCheckpoint& damage);
+  bool lacks_moments() const;
   void restore_progress(Trainer& trainer) const;
 
   const Job& job_;
