@@ -11,7 +11,7 @@ Mesh::Mesh(const MeshShape& shape, int rank) : shape_(shape), rank_(rank) {
   if (std::min({shape.ranks, shape.tensor, shape.pipeline, shape.expert}) < 1)
     refuse("every size of a mesh must be at least 1");
   if (const int replica = shape.tensor * shape.pipeline; shape.ranks % replica != 0) {
-    refuse("{} ranks do not divide into --tp {} times --pp {}; {} ranks would", shape.ranks, shape.tensor,
+    refuse("{} ranks do not divide into --tp {} times --pp {}; {} ranks would (--nproc)", shape.ranks, shape.tensor,
            shape.pipeline, round_up(shape.ranks, replica));
   }
   if (const int stage = shape.ranks / shape.pipeline; stage % shape.expert != 0) {

@@ -100,7 +100,12 @@ void Job::choose_machine(Purpose purpose) {
   if (!options_.machine.empty()) {
     if (purpose == Purpose::kRun) refuse("--machine plans for another machine, so nothing can run with it");
     machine_ = read_machine_profile(options_.machine);
-    options_.device = machine_.has_gpu ? DeviceKind::kCuda : DeviceKind::kCpu;
+    const DeviceKind device = machine_.has_gpu ? DeviceKind::kCuda : DeviceKind::kCpu;
+    if (options_.device.value_or(device) != device) {
+      refuse("--machine {} describes {}, and --device names the other; leave out one", options_.machine,
+             machine_.has_gpu ? "a GPU" : "a CPU");
+    }
+    options_.device = device;
     return;
   }
   if (!options_.device) {
@@ -135,7 +140,8 @@ void Job::choose_budget() {
     return asked && !backend_ ? *asked : std::min(asked.value_or(there), there);
   };
   budget_ = {limit(options_.gpu_memory, machine_.device_bytes), limit(options_.host_memory, machine_.host_bytes)};
-  if (!machine_.has_gpu && backend_) budget_.together = machine_.host_bytes;
+  const bool resized = !backend_ && (options_.gpu_memory || options_.host_memory);
+  if (!machine_.has_gpu && !resized) budget_.together = machine_.host_bytes;
   for (const auto& [flag, asked, got] : {std::tuple("--gpu-memory", options_.gpu_memory, budget_.device),
                                          std::tuple("--host-memory", options_.host_memory, budget_.host)}) {
     if (asked > got)
@@ -171,6 +177,9 @@ void Job::build_step() {
            name_of(*options_.grad_dtype), name_of(*options_.precision));
   }
   Graph graph = build_graph();
+  if (options_.ep > 1 && std::ranges::count(graph.parameters(), Group::kExpertData, &Parameter::replicas) == 0) {
+    refuse("--ep {} splits experts, and this model has none; leave it out", options_.ep);
+  }
   const std::vector<TensorInfo> tensors = graph.tensors();
   for (const std::string& glob : options_.freeze) {
     if (std::ranges::none_of(tensors, [&](const TensorInfo& tensor) { return matches(glob, tensor.name); })) {

@@ -60,6 +60,9 @@ std::string machine_profile_text(const Machine& machine) {
 
 Machine read_machine_profile(const std::string& file_or_name) {
   if (file_or_name == kReferenceMachineName) return reference_machine();
+  if (std::error_code absent; !std::filesystem::exists(file_or_name, absent)) {
+    refuse("--machine {} is neither {} nor a file from `spillway doctor --save`", file_or_name, kReferenceMachineName);
+  }
   const Json json = Json::read(file_or_name);
   json["version"].integer(1, kProfileVersion);
   constexpr int64_t kMostBytes = int64_t{1} << 60;

@@ -34,8 +34,7 @@ void export_adapter(const std::filesystem::path& out, const std::vector<TensorIn
   }
   writer.finish();
   std::filesystem::rename(partial, out / "adapter_model.safetensors");
-  replace_file(out / "adapter_config.json",
-               config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
+  replace_file(out / kAdapterConfigFile, config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
 } catch (const std::filesystem::filesystem_error& error) {
   fail("cannot write the adapter to {}: {}", out.string(), error.code().message());
 }

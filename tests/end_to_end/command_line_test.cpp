@@ -75,6 +75,9 @@ TEST_F(CommandLine, ABadFlagIsRefusedWithItsNameAndValue) {
       {"--freeze *", {"nothing to train"}},
       {"--random-data", {"--data", "--random-data"}}};
   for (const auto& [flags, parts] : cases) expect_refusal(kTrain + flags, parts);
+  expect_refusal("plan --model llama --nproc 2 --ep 2", {"--ep 2", "has none"});
+  expect_refusal("plan --model llama --machine a100", {"--machine a100", "h100", "doctor --save"});
+  expect_refusal("plan --model llama --machine h100 --device cpu", {"--machine h100", "--device"});
   expect_refusal("train --device cpu --data rows.jsonl --out run", {"--model"});
   expect_refusal("train --device cpu --data rows.jsonl --model llama", {"--out"});
 }
@@ -121,6 +124,16 @@ freeze = [
   EXPECT_EQ(plan("--config run.toml")["chunk_size"].number(), 4000);
   EXPECT_EQ(bytes("--config run.toml"), bytes(flags + " --freeze lm_head.* --freeze *.bias"));
   EXPECT_LT(bytes("--config run.toml"), bytes("--config run.toml --freeze lm_head.*"));
+}
+
+TEST_F(CommandLine, AConfigFileMeansTheSameHoweverItWasSaved) {
+  const auto lines = [](const char* end) { return fmt::format("# A comment.{0}chunk-size = 4000{0}", end); };
+  std::string utf16 = "\xff\xfe";
+  for (const char letter : lines("\r\n")) utf16 += {letter, '\0'};
+  for (const std::string& text : {lines("\r"), lines("\r\n"), "\xef\xbb\xbf" + lines("\n"), utf16}) {
+    write_file(folder_ / "run.toml", text);
+    EXPECT_EQ(plan("--model llama --device cpu --config run.toml")["chunk_size"].number(), 4000) << text;
+  }
 }
 
 TEST_F(CommandLine, AFaultInAConfigFileIsRefusedWithTheFileAndTheKey) {

@@ -1,6 +1,7 @@
 #include "chunks/checkpoint/reader.h"
 #include "chunks/checkpoint/series.h"
 #include "models/hf/adapter.h"
+#include "models/hf/config.h"
 #include "models/hf/export.h"
 #include "models/lora.h"
 #include "tools/cli/commands.h"
@@ -16,15 +17,23 @@ void export_command(Arguments arguments, const Notify& notify) {
   std::optional<DType> type;
   std::optional<int64_t> shard_bytes;
   bool only_adapter = false;
+  bool overwrite = false;
   flags.text("checkpoint", "FOLDER", from, "A checkpoint, or a run's folder for its newest");
   flags.text("--out", "FOLDER", out, "Where the model goes");
   add_dtype_flag(flags, "--export-dtype", type, "Of the model (as the run would export it); fp32 is exact");
   flags.size("--max-shard-size", shard_bytes, "Of each safetensors file (5GB)");
   flags.toggle("--adapter", only_adapter, "Of a LoRA run, write the PEFT adapter and not the merged model");
+  flags.toggle("--overwrite", overwrite, "Replace a model or adapter that is in --out");
   if (!flags.parse(arguments)) return;
   if (from.empty() || out.empty()) refuse("name a checkpoint and a folder: `spillway export run --out model`");
   if (only_adapter && (type || shard_bytes))
     refuse("--adapter writes one fp32 file; leave out --export-dtype and --max-shard-size");
+  // It could be the model that the run started from, which a checkpoint does not name.
+  std::error_code absent;
+  if (!overwrite && std::filesystem::exists(out / (only_adapter ? kAdapterConfigFile : kConfigFile), absent)) {
+    refuse("--out {} holds {} already; choose another folder, or give --overwrite", out.string(),
+           only_adapter ? "an adapter" : "a model");
+  }
 
   const CheckpointReader checkpoint(find_checkpoint(from), kWeightsOnly);
   const std::vector<TensorInfo>& tensors = checkpoint.manifest().tensors;

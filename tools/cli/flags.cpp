@@ -5,9 +5,8 @@
 #include <numeric>
 #include <set>
 
-#include "runtime/io/file.h"
-#include "runtime/io/json.h"
 #include "runtime/units.h"
+#include "tools/data/text_input.h"
 
 namespace spillway {
 namespace {
@@ -30,6 +29,19 @@ std::optional<T> whole_number(std::string text) {
   T value{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
+}
+
+// As UTF-8 with \n line ends, however it was saved.
+std::string read_config(const std::string& path) {
+  const data::File file = data::File::open(path);
+  if (file.size() > kMiB) {
+    refuse("{} has {}, above the limit of {}; check that it is the right file", path, format_bytes(file.size()),
+           format_bytes(kMiB));
+  }
+  data::TextInput input(file);
+  std::string text;
+  for (std::string more; !(more = input.next()).empty();) text += more;
+  return text;
 }
 
 // Drops comments and puts each array on one line. CLI11 takes a # within quotes for a comment, and cannot read an array
@@ -65,7 +77,7 @@ std::string suggestion(const std::string& mistyped, std::span<const std::string>
 struct Flags::State {
   // Gives each flag that the command line left out its value from the file.
   void apply_config() {
-    std::istringstream text{plain_lines(without_byte_order_mark(read_text(config, kMiB)))};
+    std::istringstream text{plain_lines(read_config(config))};
     CLI::ConfigTOML toml;
     toml.comment('\0');
     std::set<std::string> seen;

@@ -70,6 +70,17 @@ struct Run {
   }
 };
 
+// Frozen tensors have no master copy, so the export has them as they were trained with.
+void warn_of_rounding(const Job& job, DType stored) {
+  const DType working = job.step().format().weights;
+  if (job.options().from_scratch || job.options().no_save || working == DType::kFp32 || working == stored) return;
+  if (std::ranges::all_of(job.step().graph().parameters(), &Parameter::trainable)) return;
+  job.notify()(
+      fmt::format("warning: frozen tensors are rounded from {0} to {1}, in the export too; --precision {0} "
+                  "keeps them as they are",
+                  name_of(stored), name_of(working)));
+}
+
 // A hub name, or a path that holds from any folder.
 std::string base_model_name(const RunOptions& options) {
   std::error_code no_folder;
@@ -95,6 +106,7 @@ void train(const RunOptions& given, World& world, const Notify& notify) {
     return notify(fmt::format("This run has finished already; its model is {}.", folder.final_model().string()));
   }
   notify(fmt::format("Data: {}", data.describe()));
+  warn_of_rounding(job, weights.stored_type);
   RunStart start(job, folder.checkpoints(), settings, data.sequences());
   const int64_t steps = start.total_steps();
   Plan plan = job.plan();
