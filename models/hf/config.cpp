@@ -1,6 +1,7 @@
 #include "models/hf/config.h"
 
 #include "models/decoder.h"
+#include "models/hf/adapter.h"
 #include "models/hf/classic_config.h"
 #include "models/hf/config_values.h"
 #include "models/hf/experts_config.h"
@@ -85,7 +86,7 @@ Json read_config_file(const fs::path& folder) {
     refuse("{} is not a folder; name the folder that holds {} and the weights", folder.string(), kConfigFile);
   }
   if (fs::symlink_status(folder / kConfigFile, error).type() == fs::file_type::not_found) {
-    const bool adapter = fs::exists(folder / "adapter_config.json", error);
+    const bool adapter = fs::exists(folder / kAdapterConfigFile, error);
     refuse("{} has no {}; {}", folder.string(), kConfigFile,
            adapter ? "it holds an adapter, so merge that into its base model first"
                    : "name a model folder in the Hugging Face format");

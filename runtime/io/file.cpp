@@ -129,13 +129,17 @@ bool File::try_lock() {
   return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
-std::string read_text(const fs::path& path, int64_t max_bytes) {
-  const File file = File::open(path);
-  const int64_t size = file.size();
+void require_small_file(const fs::path& path, int64_t size, int64_t max_bytes) {
   if (size > max_bytes) {
     refuse("{} has {}, above the limit of {}; check that it is the right file", path.string(), format_bytes(size),
            format_bytes(max_bytes));
   }
+}
+
+std::string read_text(const fs::path& path, int64_t max_bytes) {
+  const File file = File::open(path);
+  const int64_t size = file.size();
+  require_small_file(path, size, max_bytes);
   std::string text(size, '\0');
   file.read(0, std::as_writable_bytes(std::span(text)));
   return text;

@@ -52,6 +52,9 @@ class File {
   std::filesystem::path path_;
 };
 
+// Refuses a file of `size` bytes if that is more than `max_bytes`.
+void require_small_file(const std::filesystem::path& path, int64_t size, int64_t max_bytes);
+
 // The whole of a small file. Refuses one of more than `max_bytes`.
 std::string read_text(const std::filesystem::path& path, int64_t max_bytes);
 

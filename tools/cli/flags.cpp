@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 
+#include "runtime/io/file.h"
 #include "runtime/units.h"
 #include "tools/data/text_input.h"
 
@@ -34,10 +35,7 @@ std::optional<T> whole_number(std::string text) {
 // As UTF-8 with \n line ends, however it was saved.
 std::string read_config(const std::string& path) {
   const data::File file = data::File::open(path);
-  if (file.size() > kMiB) {
-    refuse("{} has {}, above the limit of {}; check that it is the right file", path, format_bytes(file.size()),
-           format_bytes(kMiB));
-  }
+  require_small_file(path, file.size(), kMiB);
   data::TextInput input(file);
   std::string text;
   for (std::string more; !(more = input.next()).empty();) text += more;
