@@ -234,12 +234,15 @@ Placement AutoPolicy::choose(const PlacementProblem& problem) const {
   const Footprint need = Draft(problem, placement).footprint();
   if (need.fits(problem.budget)) return placement;
   // What the host could not take counts against the device above, though more host memory is easier to find.
-  const Footprint roomy = least_footprint({problem.workload, problem.machine, {.device = problem.budget.device}});
-  const bool host_would_do =
-      problem.machine.has_gpu && need.device > problem.budget.device && roomy.device <= problem.budget.device;
+  std::string more_host;
+  if (problem.machine.has_gpu && need.device > problem.budget.device) {
+    const Footprint roomy = least_footprint({problem.workload, problem.machine, {.device = problem.budget.device}});
+    if (roomy.device <= problem.budget.device) {
+      more_host = fmt::format(", or on this GPU with --host-memory {}", format_bytes_flag(roomy.host));
+    }
+  }
   refuse("even the leanest placement {}. It fits with --gpu-memory {} --host-memory {}{}. These need less: {}",
-         describe_excess(need, problem.budget), format_bytes_flag(need.device), format_bytes_flag(need.host),
-         host_would_do ? fmt::format(", or on this GPU with --host-memory {}", format_bytes_flag(roomy.host)) : "",
+         describe_excess(need, problem.budget), format_bytes_flag(need.device), format_bytes_flag(need.host), more_host,
          smaller_requests(problem.workload, fixed_));
 }
 
