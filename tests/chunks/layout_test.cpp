@@ -104,6 +104,14 @@ TEST(ChunkLayout, SlicesCoverEachTrainableElementOnceFromTheStartOfABlock) {
   }
 }
 
+TEST(ChunkLayout, SlicesOfASmallModelAreNoLongerThanAChunk) {
+  for (const int64_t chunk_size : {100000, 527872}) {
+    const ChunkLayout layout(parameters_of(gpt2_sizes()), chunk_size);
+    ASSERT_FALSE(layout.slices.empty());
+    for (const Slice& slice : layout.slices) EXPECT_LE(slice.elements, round_up(chunk_size, kBlockElements));
+  }
+}
+
 TEST(StatePlanes, Bf16WithAdamWTakesTwelveBytesAParameter) {
   const auto bytes = [](const StateFormat& format) {
     return StatePlanes(format, 512).bytes + 512 * size_of(format.weights);
