@@ -4,7 +4,7 @@
 tools/bench/peers.py fsdp2 --model tools/bench/models/llama2-7b --seq-len 2048 --batch 4
 
 Each does Spillway's work: 16-bit products, AdamW with fp32 master weights and moments, and clipping at 1. Each
-recomputes its activations, without which it does not fit.
+recomputes its activations, without which it does not fit. The host figure needs a machine that is otherwise idle.
 """
 
 import argparse
@@ -12,12 +12,17 @@ import importlib.util
 import os
 import resource
 import statistics
+import sys
+import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 Finish = Callable[[Any], None]  # From a loss to updated weights.
 LEARNING_RATE = 1e-5
+GIB = 2**30
 
 
 def with_fsdp2(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
@@ -46,6 +51,7 @@ def with_fsdp2(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
 def with_deepspeed(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
     import deepspeed
 
+    offload = 0.6 if args.offload is None else args.offload
     settings = {
         "bf16": {"enabled": True},
         "optimizer": {"type": "AdamW", "params": {"lr": LEARNING_RATE}},
@@ -53,7 +59,7 @@ def with_deepspeed(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
         "train_batch_size": args.batch,
         "zero_optimization": {
             "stage": 3,
-            "offload_optimizer": {"device": "cpu", "ratio": args.offload or 0.6, "pin_memory": True},
+            "offload_optimizer": {"device": "cpu", "ratio": offload, "pin_memory": True},
             "sub_group_size": 200_000_000,
             "reduce_bucket_size": 200_000_000,
             "stage3_prefetch_bucket_size": 400_000_000,
@@ -70,15 +76,88 @@ def with_deepspeed(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
     return engine, finish
 
 
+def import_colossalai() -> Any:
+    # It imports these for adapters and optimizers that Gemini does not use, and derives classes from Optimizer2State.
+    unused = ["bitsandbytes", "bitsandbytes.optim.optimizer", "galore_torch", "peft"]
+    unused += ["peft.utils.other", "peft.utils.save_and_load"]
+    stand_ins = {name: mock.MagicMock(Optimizer2State=object) for name in unused if name not in sys.modules}
+    sys.modules.update(stand_ins)
+    import colossalai.nn.optimizer
+    import colossalai.zero
+
+    for name in stand_ins:
+        del sys.modules[name]  # Or transformers would take them for installed.
+    return colossalai
+
+
+def with_gemini(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
+    import torch
+
+    # The fastest fractions for Llama-2-7B on 80 GiB, at batches 4 and 16. Far more than that share goes to the host.
+    tuned = 0.06 if args.batch <= 4 else 0.085
+    colossalai = import_colossalai()
+    colossalai.launch_from_torch()
+    adamw = colossalai.nn.optimizer.HybridAdam(model.parameters(), lr=LEARNING_RATE)
+    model = colossalai.zero.GeminiDDP(
+        model,
+        mixed_precision=torch.float16,  # Its vectorised AdamW on the host takes no bf16 gradients.
+        placement_policy="static",
+        offload_optim_frac=tuned if args.offload is None else args.offload,
+        shard_param_frac=0.0,
+        chunk_init_device=torch.device("cuda"),
+        hidden_dim=model.config.hidden_size,
+        search_range_m=128,
+        max_prefetch=2,
+        pin_memory=True,
+    )
+    # The loss scale starts low because a step that overflows skips the update, and would be timed as a fast one.
+    optimizer = colossalai.zero.GeminiOptimizer(adamw, model, initial_scale=256, max_norm=1.0)
+
+    def finish(loss: Any) -> None:
+        optimizer.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, finish
+
+
 # A peer's name: the package that it needs, and how it takes over a model.
-PEERS = {"fsdp2": ("torch", with_fsdp2), "deepspeed": ("deepspeed", with_deepspeed)}
+PEERS = {
+    "gemini": ("colossalai", with_gemini),
+    "deepspeed": ("deepspeed", with_deepspeed),
+    "fsdp2": ("torch", with_fsdp2),
+}
 
 
 def installed_peers() -> list[str]:
     return [name for name, (package, _) in PEERS.items() if importlib.util.find_spec(package)]
 
 
+def available_host_bytes() -> int:
+    return 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+
+
+class HostWatch:
+    """Follows the host's available memory, since the resident set can miss what the CUDA driver pins."""
+
+    def __init__(self) -> None:
+        self.first = self.least = available_host_bytes()
+        threading.Thread(target=self.watch, daemon=True).start()
+
+    def watch(self) -> None:
+        while self.least > GIB:
+            time.sleep(0.02)
+            self.least = min(self.least, available_host_bytes())
+        # A host that is full of pinned memory can stall for minutes before the kernel ends a process.
+        print("stopped with less than 1 GiB of host memory left", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    def peak_bytes(self) -> int:
+        return max(self.first - self.least, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
 def measure(args: argparse.Namespace) -> str:
+    host = HostWatch()
     started = time.perf_counter()
     import torch
     import transformers
@@ -87,20 +166,22 @@ def measure(args: argparse.Namespace) -> str:
     with torch.device("cuda"):
         auto: Any = transformers.AutoModelForCausalLM
         model = auto.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").train()
-    model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     model, finish = PEERS[args.peer][1](model, args)
-    ends = []
+    ends, losses = [], []
     for _ in range(args.steps):
         tokens = torch.randint(config.vocab_size, (args.batch, args.seq_len), device="cuda")
-        finish(model(input_ids=tokens, labels=tokens).loss)
+        loss = model(input_ids=tokens, labels=tokens).loss
+        finish(loss)
+        losses.append(loss.item())
         torch.cuda.synchronize()
         ends.append(time.perf_counter())
     seconds = statistics.median(ends[step] - ends[step - 1] for step in range(2, args.steps))
     return (
         f"{args.batch * args.seq_len / seconds:,.0f} tokens/s; step {seconds:.3f} s; "
-        f"GPU {torch.cuda.max_memory_reserved() / 2**30:.2f} GiB; "
-        f"host {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB; "
-        f"first step done after {ends[0] - started:.1f} s"
+        f"GPU {torch.cuda.max_memory_reserved() / GIB:.2f} GiB; "
+        f"host {host.peak_bytes() / GIB:.2f} GiB; "
+        f"first step done after {ends[0] - started:.1f} s; loss {losses[0]:.2f} to {losses[-1]:.2f}"
     )
 
 
@@ -111,10 +192,16 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, required=True)
     parser.add_argument("--batch", type=int, required=True)
     parser.add_argument("--steps", type=int, default=4, help="the median is taken over those after the first 2")
-    parser.add_argument("--offload", type=float, help="DeepSpeed's share of optimizer state on the host (0.6)")
+    parser.add_argument(
+        "--offload",
+        type=float,
+        help="the share of optimizer state on the host (Gemini 0.06 up to batch 4, then 0.085; DeepSpeed 0.6)",
+    )
     args = parser.parse_args()
     if args.steps < 3:
         parser.error(f"--steps {args.steps} leaves none to time; give 3 or more")
+    if args.offload is not None and (args.peer == "fsdp2" or not 0 <= args.offload <= 1):
+        parser.error("--offload takes a share from 0 to 1, for gemini or deepspeed")
     one_rank = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     os.environ.update(one_rank | dict(os.environ))
     print(measure(args), flush=True)
