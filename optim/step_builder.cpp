@@ -55,13 +55,14 @@ void StepBuilder::declare_buffers(bool training) {
   add_result("gradient norms", training ? 8 * shares : 0);
 }
 
-Program StepBuilder::training() {
+Program StepBuilder::training(int most_slots) {
   program_.micro_batches = ceil_div(step_.batch(), placement_.micro_batch);
-  if (step_.graph().mesh().size(Group::kPipeline) > 1) program_.slots = program_.micro_batches;
+  const bool pipelined = step_.graph().mesh().size(Group::kPipeline) > 1;
+  if (pipelined) program_.slots = std::min(program_.micro_batches, most_slots);
   declare_buffers(true);
   ZeroWeaver zero(step_.zero_, program_, placement_);
   PassBindings bindings = step_.bindings_;
-  const int sections = std::min(program_.micro_batches / program_.slots, 3);
+  const int sections = pipelined ? 1 : std::min(program_.micro_batches, 3);
   for (int section = 0; section < sections; ++section) {
     std::vector<Pass> passes;
     for (bindings.slot = 0; bindings.slot < program_.slots; ++bindings.slot) {

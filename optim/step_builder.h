@@ -9,7 +9,7 @@ class StepBuilder {
  public:
   StepBuilder(const TrainingStep& step, const Placement& placement);
 
-  Program training();
+  Program training(int most_slots = INT32_MAX);
   Program evaluation();
 
  private:

@@ -82,6 +82,10 @@ int64_t TrainingStep::chunk_waste() const {
 
 Program TrainingStep::program(const Placement& placement) const { return StepBuilder(*this, placement).training(); }
 
+Program TrainingStep::abridged_program(const Placement& placement, int most_slots) const {
+  return StepBuilder(*this, placement).training(most_slots);
+}
+
 Program TrainingStep::evaluation_program(const Placement& placement) const {
   return StepBuilder(*this, placement).evaluation();
 }

@@ -40,6 +40,7 @@ class TrainingStep final : public Workload {
   int64_t sequence_length() const override { return options_.sequence_length; }
   bool defers_update() const override { return options_.max_grad_norm > 0 || format_.weights == DType::kFp16; }
   Program program(const Placement& placement) const override;
+  Program abridged_program(const Placement& placement, int most_slots) const override;
 
   // The forward pass and the loss of one micro-batch, with weights and state where program() has them.
   Program evaluation_program(const Placement& placement) const;

@@ -28,7 +28,8 @@ struct Candidate {
 
 class Search {
  public:
-  Search(const PlacementProblem& problem, const FixedChoices& fixed) : problem_(problem), fixed_(fixed) {
+  Search(const PlacementProblem& problem, const FixedChoices& fixed)
+      : problem_(problem), fixed_(fixed), estimates_(problem.workload.graph().mesh().size(Group::kPipeline) > 1) {
     const StateFormat& format = problem.workload.format();
     for (const Chunk& chunk : problem.workload.layout().chunks) {
       weight_bytes_ += static_cast<double>(chunk.elements * size_of(format.weights));
@@ -36,7 +37,17 @@ class Search {
     }
   }
 
+  // A pipeline is searched by estimates, and only their winner is worked out in full.
   Candidate run() {
+    const Candidate found = search();
+    if (!std::exchange(estimates_, false) || !found.fits()) return found;
+    if (const Candidate exact = solve(found.knobs); exact.fits()) return exact;
+    tried_.clear();
+    return search();
+  }
+
+ private:
+  Candidate search() {
     std::vector<Candidate> starts = solve_all(seeds());
     std::ranges::stable_sort(starts, {},
                              [](const Candidate& c) { return std::pair(std::max<int64_t>(c.excess, 0), c.seconds); });
@@ -48,7 +59,6 @@ class Search {
     return best;
   }
 
- private:
   double least_recompute() const { return static_cast<int>(fixed_.recompute.value_or(Recompute::kNone)); }
 
   std::vector<Knobs> seeds() const {
@@ -66,6 +76,14 @@ class Search {
         knobs.retained = 1;  // ZeRO-2 beside ZeRO-3.
         if (problem_.workload.graph().mesh().size(Group::kData) > 1) seeds.push_back(knobs);
       }
+      // Offloaded activations pay only with a deep queue and less recomputation, which no single move reaches.
+      seeds.push_back({.micro_batch = size,
+                       .prefetch = fixed_.prefetch.value_or(32),
+                       .recompute = fixed_.recompute ? least_recompute() : 2,
+                       .activation_offload = 0.25,
+                       .pressure = 0.5,
+                       .carried = 0.06,
+                       .on_cpu = 0.9});
     }
     return seeds;
   }
@@ -143,7 +161,8 @@ class Search {
     std::optional<Probe> over;
     std::optional<Probe> under;
     for (int step = 0; step < kMostSteps; ++step) {
-      Draft draft(problem_, placement_for(problem_.workload, knobs, fixed_.keep_gathered));
+      const Placement placement = placement_for(problem_.workload, knobs, fixed_.keep_gathered);
+      Draft draft = estimates_ ? Draft::estimate(problem_, placement) : Draft(problem_, placement);
       const int64_t spare = problem_.budget.device - draft.footprint().device;
       (spare < 0 ? over : under) =
           Probe{knobs.pressure, static_cast<double>(-spare) + static_cast<double>(tolerance) / 2};
@@ -181,6 +200,7 @@ class Search {
 
   const PlacementProblem& problem_;
   const FixedChoices& fixed_;
+  bool estimates_;
   double weight_bytes_ = 0;
   double state_bytes_ = 0;
   std::set<Knobs> tried_;

@@ -45,6 +45,8 @@ class Workload {
   virtual int64_t sequence_length() const = 0;
   virtual bool defers_update() const = 0;  // Into the next step's forward pass. Otherwise it runs during the backward.
   virtual Program program(const Placement& placement) const = 0;
+  // With a pipeline's first micro-batches only. It is quicker to plan, and cannot be run.
+  virtual Program abridged_program(const Placement& placement, int most_slots) const = 0;
 };
 
 struct PlacementProblem {

@@ -13,6 +13,18 @@ namespace {
 constexpr double kSecondsBetweenSections = 300e-6;  // The streams drain, and their threads wake again.
 constexpr int64_t kHeapBytesATask = 48 * kKiB;      // How the process grows with the program, measured on 16 cores.
 
+constexpr int kLastSteadySlot = 3;
+
+// The pace of a full pipeline. Slot 0 is left out, since it waits for the update.
+double seconds_a_slot(const Program& program, const WorkGraph& graph, const Simulation& simulation) {
+  std::vector<double> ends(program.slots);
+  for (size_t i = 0; i < graph.work.size(); ++i) {
+    const Work& work = graph.work[i];
+    if (work.stream == kComputeStream) ends[program.tasks[work.index].slot] = simulation.spans[i].end;
+  }
+  return (ends[kLastSteadySlot] - ends[1]) / (kLastSteadySlot - 1);
+}
+
 class Emitter {
  public:
   Emitter(Plan& plan, const Lowered& lowered) : plan_(plan), schedule_(plan.schedule), lowered_(lowered) {
@@ -104,7 +116,7 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
   lengthen_lifetimes(lowered_, rates_, prefetch);
   assign_addresses(lowered_);
   const int stages = problem.workload.graph().mesh().size(Group::kPipeline);
-  bubble_factor_ = 1 + static_cast<double>(stages - 1) / lowered_.program.slots;
+  bubble_factor_ = 1 + static_cast<double>(stages - 1) / lowered_.program.micro_batches;
   const auto [arena, pool] = lowered_.space_bytes;
   const int64_t pinned = pool + ChunkManager::transfer_bytes(problem.workload.layout());
   const bool with_ranks = problem.workload.graph().mesh().ranks() > 1;
@@ -113,12 +125,21 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
                 pinned + heap + host_reserve(problem.machine, with_ranks), pinned};
 }
 
+Draft Draft::estimate(const PlacementProblem& problem, const Placement& placement) {
+  const int slots = problem.workload.graph().mesh().size(Group::kPipeline) + kLastSteadySlot + 1;
+  return {problem, problem.workload.abridged_program(placement, slots), placement.prefetch};
+}
+
 double Draft::step_seconds() const {
   const Program& program = lowered_.program;
   double seconds = 0;
   for (int section = 0; section < std::ssize(program.sections); ++section) {
-    const Simulation simulation = simulate(derive_dependencies(lowered_, program.sections[section], rates_), rates_);
+    const WorkGraph graph = derive_dependencies(lowered_, program.sections[section], rates_);
+    const Simulation simulation = simulate(graph, rates_);
     seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
+    if (program.slots > 1 && program.slots < program.micro_batches) {
+      seconds += (program.micro_batches - program.slots) * seconds_a_slot(program, graph, simulation);
+    }
   }
   return seconds * bubble_factor_;
 }

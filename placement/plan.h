@@ -24,6 +24,9 @@ class Draft {
   Draft(const PlacementProblem& problem, const Placement& placement);
   Draft(const PlacementProblem& problem, Program program, int prefetch);
 
+  // A pipeline soon repeats itself, so a few micro-batches stand for all. The figures are close, but not exact.
+  static Draft estimate(const PlacementProblem& problem, const Placement& placement);
+
   const Footprint& footprint() const { return footprint_; }
   const Lowered& lowered() const { return lowered_; }
   double step_seconds() const;

@@ -195,6 +195,24 @@ TEST_F(Policies, AutoIsRepeatableAndNoSlowerThanAnyStaticPlacement) {
   }
 }
 
+TEST_F(Policies, AFewMicroBatchesStandForAWholePipeline) {
+  for (const int stage : {0, 1, 3}) {
+    Recipe recipe = large();
+    recipe.graph.mesh = Mesh({.ranks = 4, .pipeline = 4}, stage);
+    recipe.step.batch = 40;
+    step_ = recipe.make_step();
+    const Budget budget{5 * kGiB};
+    const Plan chosen = plan(AutoPolicy({.micro_batch = 1}), budget);
+    EXPECT_EQ(chosen.schedule.program.slots, 40);
+    const Draft estimate = Draft::estimate(within(budget), chosen.placement);
+    EXPECT_LT(estimate.lowered().program.slots, 10);
+    EXPECT_NEAR(estimate.step_seconds() / chosen.step_seconds, 1, 0.03) << stage;
+    EXPECT_NEAR(static_cast<double>(estimate.footprint().device) / static_cast<double>(chosen.footprint.device), 1,
+                0.02)
+        << stage;
+  }
+}
+
 TEST_F(Policies, AutoKeepsToTheChoicesThatAreFixed) {
   const Placement placement = plan(AutoPolicy({2, Recompute::kMlp, 1, true}), {6 * kGiB}).placement;
   EXPECT_EQ(placement.micro_batch, 2);
