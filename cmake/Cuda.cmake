@@ -38,19 +38,23 @@ if(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
   message(FATAL_ERROR "Found nvcc but no NCCL 2. Run scripts/setup, or pass -DNCCL_PATH=FOLDER or -DSPILLWAY_CUDA=OFF")
 endif()
 
-# NVIDIA ships the cuDNN frontend headers inside a Python wheel.
-set(CUDNN_FRONTEND_VERSION 1.18.0)
-set(frontend_download ${PROJECT_BINARY_DIR}/cudnn-frontend-${CUDNN_FRONTEND_VERSION})
-set(CUDNN_FRONTEND_DIR ${frontend_download}/include CACHE PATH "The folder that holds cudnn_frontend.h")
-if(NOT EXISTS ${CUDNN_FRONTEND_DIR}/cudnn_frontend.h)
+# NVIDIA ships these headers inside Python wheels. Sets `variable` to the folder that holds `header`.
+function(find_wheel_headers variable header name version folder)
+  set(download ${PROJECT_BINARY_DIR}/${name}-${version})
+  set(${variable} ${download}/${folder} CACHE PATH "The folder that holds ${header}")
+  if(EXISTS ${${variable}}/${header})
+    return()
+  endif()
   find_package(Python3 REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND ${Python3_EXECUTABLE} -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12
-            --dest ${frontend_download} nvidia-cudnn-frontend==${CUDNN_FRONTEND_VERSION}
+            --dest ${download} nvidia-${name}==${version}
     COMMAND_ERROR_IS_FATAL ANY)
-  file(GLOB wheel ${frontend_download}/*.whl)
-  file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${frontend_download} PATTERNS include/*)
-endif()
+  file(GLOB wheel ${download}/*.whl)
+  file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${download} PATTERNS ${folder}/*)
+endfunction()
+find_wheel_headers(CUDNN_FRONTEND_DIR cudnn_frontend.h cudnn-frontend 1.18.0 include)
+find_wheel_headers(CUTLASS_DIR cutlass/cutlass.h cutlass 4.2.0.0 cutlass_library/source/include)
 
 add_library(spillway_cuda_libraries INTERFACE)
 target_include_directories(spillway_cuda_libraries SYSTEM INTERFACE

@@ -69,7 +69,9 @@ std::string why_no_gpu();
 // must come before CUDA starts, and the first choice stands. Returns the GPU's PCI bus id, or nothing if there is none.
 std::string choose_gpu(int local_rank);
 
-// `deterministic` keeps to kernels that give the same bits on every run.
-std::unique_ptr<Backend> make_cuda_backend(bool deterministic, int local_rank = 0);
+// `deterministic` keeps to kernels that give the same bits on every run. Otherwise the fastest are found by
+// measuring, and remembered in `cache_folder` if there is one.
+std::unique_ptr<Backend> make_cuda_backend(bool deterministic, int local_rank = 0,
+                                           const std::string& cache_folder = "");
 
 }  // namespace spillway

@@ -146,6 +146,20 @@ struct Slots {
   const float* weights = nullptr;  // Null is all 1.
 };
 
+// outputs = inputs * weights^T for each of a run of experts, or a derivative of that: two of the matrices give the
+// third.
+struct ExpertProducts {
+  enum class Result : uint8_t { kOutputs, kInputGradient, kWeightGradient };
+
+  Result result = Result::kOutputs;
+  Matrix inputs;  // These two have a row a slot, sorted by expert, from expert 0 on.
+  Matrix outputs;
+  Matrix weights;                   // The run's matrices, one below the other.
+  const int32_t* counts = nullptr;  // In device memory: each expert's slots, from expert 0 on.
+  int first_expert = 0;
+  bool accumulate = false;  // Into an fp32 weight gradient.
+};
+
 // One rank's columns of the logits, where tensor parallelism splits the vocabulary.
 struct LogitShare {
   Matrix logits;
@@ -223,6 +237,8 @@ class Kernels {
   virtual std::span<const int32_t> read_counts(std::span<const int32_t> counts) = 0;
   virtual void write_counts(std::span<const int32_t> counts,
                             int32_t* out) = 0;  // From host memory, which is free again on return.
+  // All at once. Returns false, having written nothing, where the backend has no such kernel for them.
+  virtual bool multiply_experts(const ExpertProducts& /*products*/) { return false; }
   // Copies each token's row to its slots. The weights are not used.
   virtual void dispatch(Matrix x, const Slots& slots, Matrix sorted) = 0;
   // The weighted sum of each token's slots, plus the optional addend.

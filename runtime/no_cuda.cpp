@@ -10,7 +10,10 @@ std::string why_no_gpu() { return "this build has no CUDA backend"; }
 
 std::string choose_gpu(int /*local_rank*/) { return ""; }
 
-std::unique_ptr<Backend> make_cuda_backend(bool /*deterministic*/, int /*local_rank*/) { refuse("{}", why_no_gpu()); }
+std::unique_ptr<Backend> make_cuda_backend(bool /*deterministic*/, int /*local_rank*/,
+                                           const std::string& /*cache_folder*/) {
+  refuse("{}", why_no_gpu());
+}
 
 std::unique_ptr<Communicator> make_nccl_communicator(Transport& /*transport*/, const Group& /*group*/) {
   refuse("{}", why_no_gpu());

@@ -71,7 +71,8 @@ int64_t free_bytes() {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(bool deterministic) : deterministic_(deterministic) {
+  CudaBackend(bool deterministic, std::string cache_folder)
+      : deterministic_(deterministic), cache_folder_(std::move(cache_folder)) {
     check(cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync), "cudaSetDeviceFlags");
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, 0), "cudaGetDeviceProperties");
@@ -111,11 +112,13 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Event> make_event(bool timed) override { return std::make_unique<CudaEvent>(timed); }
 
   std::unique_ptr<Kernels> make_kernels(Stream& stream) override {
-    return std::make_unique<CudaKernels>(static_cast<cudaStream_t>(stream.cuda_stream()), deterministic_);
+    return std::make_unique<CudaKernels>(static_cast<cudaStream_t>(stream.cuda_stream()), deterministic_,
+                                         cache_folder_);
   }
 
  private:
   bool deterministic_;
+  std::string cache_folder_;
   DeviceInfo device_;
 };
 
@@ -133,10 +136,10 @@ std::string why_no_gpu() {
   return major < 8 ? "the GPU's compute capability is below 8.0" : "";
 }
 
-std::unique_ptr<Backend> make_cuda_backend(bool deterministic, int local_rank) {
+std::unique_ptr<Backend> make_cuda_backend(bool deterministic, int local_rank, const std::string& cache_folder) {
   choose_gpu(local_rank);
   if (const std::string reason = why_no_gpu(); !reason.empty()) refuse("no GPU can be used: {}", reason);
-  return std::make_unique<CudaBackend>(deterministic);
+  return std::make_unique<CudaBackend>(deterministic, cache_folder);
 }
 
 }  // namespace spillway

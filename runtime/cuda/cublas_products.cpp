@@ -1,5 +1,7 @@
 #include "runtime/cuda/cublas_products.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -60,6 +62,21 @@ void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix, int64_
           "a batch");
 }
 
+// A choice holds for one kind of GPU and one version of the library.
+std::filesystem::path cache_file(const std::filesystem::path& folder) {
+  if (folder.empty()) return {};
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "cudaGetDeviceProperties");
+  std::string name = fmt::format("{} {}", properties.name, cublasLtGetVersion());
+  std::ranges::replace_if(
+      name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '-');
+  return folder / "products" / (name + ".json");
+}
+
+std::string text_of(const cublasLtMatmulAlgo_t& algorithm) {
+  return fmt::format("{:x}", fmt::join(algorithm.data, " "));
+}
+
 }  // namespace
 
 // out^T = op(b)^T * op(a)^T, so b is the library's first operand.
@@ -88,7 +105,8 @@ struct CublasProducts::Descriptors {
   mutable cublasLtMatrixLayoutOpaque_t first{}, second{}, addend{}, out{};
 };
 
-CublasProducts::CublasProducts(cudaStream_t stream, bool measure) : stream_(stream), measure_(measure) {
+CublasProducts::CublasProducts(cudaStream_t stream, bool measure, const std::filesystem::path& cache_folder)
+    : stream_(stream), measure_(measure), cache_(cache_file(cache_folder)) {
   cublasLtHandle_t handle = nullptr;
   require(cublasLtCreate(&handle), "cublasLtCreate");
   handle_.reset(handle);
@@ -144,7 +162,13 @@ CublasProducts::Choice& CublasProducts::choice_for(const Product& product, const
   constexpr size_t kMostSuggested = 16384;  // Rows of every length would otherwise grow this without end.
   if (suggested_.size() > kMostSuggested) suggested_.clear();
   Choice& choice = (measured ? measured_ : suggested_)[key];
-  if (choice.candidates.empty()) choice.candidates = candidates(product, descriptors, measured ? kCandidates : 1);
+  if (!choice.candidates.empty()) return choice;
+  choice.candidates = candidates(product, descriptors, measured ? kCandidates : 1);
+  if (!measured) return choice;
+  // The file only picks among the library's own candidates, so nothing in it can make a product wrong.
+  choice.name = fmt::format("{}", fmt::join(key, " "));
+  const auto known = std::ranges::find(choice.candidates, cache_.find(choice.name), text_of);
+  if (known != choice.candidates.end()) choice.candidates = {*known};
   return choice;
 }
 
@@ -174,6 +198,7 @@ void CublasProducts::settle(Choice& choice) {
   }
   choice.candidates = {choice.candidates[std::ranges::min_element(medians) - medians.begin()]};
   choice.trials.clear();
+  cache_.add(choice.name, text_of(choice.candidates[0]));
 }
 
 void CublasProducts::multiply(const Product& product) {

@@ -7,16 +7,17 @@
 #include <vector>
 
 #include "runtime/cuda/check.h"
+#include "runtime/io/choice_cache.h"
 #include "runtime/kernels.h"
 
 namespace spillway {
 
 // Matrix products through cuBLASLt. With `measure`, the first calls of a large shape each try another of the library's
 // candidates under a timer, and later calls use the fastest. The trials are the step's own products, so tuning costs
-// next to nothing and sees the clocks of real training.
+// next to nothing and sees the clocks of real training. Later runs find the choices in `cache_folder`.
 class CublasProducts {
  public:
-  CublasProducts(cudaStream_t stream, bool measure);
+  CublasProducts(cudaStream_t stream, bool measure, const std::filesystem::path& cache_folder);
   void multiply(const Product& product);
 
  private:
@@ -29,6 +30,7 @@ class CublasProducts {
   };
 
   struct Choice {
+    std::string name;  // In the cache.
     std::vector<cublasLtMatmulAlgo_t> candidates;
     std::vector<Trial> trials;  // Trial i ran candidate i % candidates.size().
   };
@@ -38,12 +40,13 @@ class CublasProducts {
   Choice& choice_for(const Product& product, const Descriptors& descriptors, bool measured);
   std::vector<cublasLtMatmulAlgo_t> candidates(const Product& product, const Descriptors& descriptors, int most) const;
   cublasStatus_t run(const Product& product, const Descriptors& descriptors, const cublasLtMatmulAlgo_t& algorithm);
-  static void settle(Choice& choice);
+  void settle(Choice& choice);
 
   cudaStream_t stream_;
   bool measure_;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   Owned<void*, cudaFree> workspace_;
+  ChoiceCache cache_;
   std::map<Key, Choice> measured_;
   std::map<Key, Choice> suggested_;
 };

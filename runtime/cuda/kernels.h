@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <filesystem>
 #include <memory>
 
 #include "runtime/cuda/check.h"
@@ -11,10 +12,11 @@ namespace spillway {
 
 class CublasProducts;
 class CudnnAttention;
+class GroupedProducts;
 
 class CudaKernels final : public Kernels {
  public:
-  CudaKernels(cudaStream_t stream, bool deterministic);
+  CudaKernels(cudaStream_t stream, bool deterministic, const std::filesystem::path& cache_folder);
   ~CudaKernels() override;
 
   void fill(std::byte* data, int64_t bytes, uint8_t value) override;
@@ -45,6 +47,7 @@ class CudaKernels final : public Kernels {
                       Matrix logits_gradient) override;
   std::span<const int32_t> read_counts(std::span<const int32_t> counts) override;
   void write_counts(std::span<const int32_t> counts, int32_t* out) override;
+  bool multiply_experts(const ExpertProducts& products) override;
   void dispatch(Matrix x, const Slots& slots, Matrix sorted) override;
   void combine(Matrix sorted, const Slots& slots, Matrix addend, Matrix out) override;
   void combine_backward(Matrix sorted, const Slots& slots, Matrix out_gradient, float* weight_gradients) override;
@@ -63,6 +66,7 @@ class CudaKernels final : public Kernels {
   cudaStream_t stream_;
   bool deterministic_;
   std::unique_ptr<CublasProducts> products_;
+  std::unique_ptr<GroupedProducts> grouped_products_;
   std::unique_ptr<CudnnAttention> attention_;
   Owned<int32_t*, cudaFreeHost> counts_;  // Pinned, and mapped for kernels to write.
 };

@@ -170,13 +170,13 @@ void CudaKernels::sort_slots(const int32_t* experts, int64_t slots, int32_t* pla
   check_launch("sort of slots");
 }
 
-// A kernel writes to the host, since a copy would queue behind the large ones of other streams.
 // CUDA takes its own copy of pageable memory before it returns.
 void CudaKernels::write_counts(std::span<const int32_t> counts, int32_t* out) {
   check(cudaMemcpyAsync(out, counts.data(), counts.size_bytes(), cudaMemcpyHostToDevice, stream_),
         "writing the experts' counts");
 }
 
+// A kernel writes to the host, since a copy would queue behind the large ones of other streams.
 std::span<const int32_t> CudaKernels::read_counts(std::span<const int32_t> counts) {
   copy_counts_kernel<<<1, counts.size(), 0, stream_>>>(counts.data(), counts_.get());
   check_launch("copy of counts");

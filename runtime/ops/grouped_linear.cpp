@@ -15,6 +15,9 @@ struct Groups {
   int64_t rows = 0;  // Of one expert's matrix.
   int64_t cols = 0;
   int slots_a_token = 0;
+
+  bool whole(int64_t first_row, int64_t row_count) const { return first_row % rows == 0 && row_count % rows == 0; }
+  int expert_at(int64_t row) const { return static_cast<int>(row / rows); }
 };
 
 // What lies within one expert and one weight. Only frozen tensors make that less than the expert's whole matrix.
@@ -51,9 +54,9 @@ std::span<const int32_t> counts_of(const Launch& launch) {
   return launch.kernels.read_counts({launch.data<int32_t>(1), static_cast<size_t>(launch[1].cols)});
 }
 
-// Routing does not change the work in all. One expert's product fills a GPU less well than a dense layer's.
+// Routing does not change the work in all. Each expert's last tiles are part empty, and its sums are short.
 Cost product_cost(const TaskShape& task, const Groups& groups, int64_t weight_rows) {
-  constexpr double kSlowdown = 1.4;
+  constexpr double kSlowdown = 1.2;
   const double rows_a_slot = static_cast<double>(weight_rows) / static_cast<double>(groups.experts);
   const auto slots = static_cast<double>(task.extent.tokens * groups.slots_a_token);
   return {.product_flops = kSlowdown * 2 * slots * rows_a_slot * static_cast<double>(groups.cols),
@@ -73,15 +76,15 @@ class GroupedWeightGradient final : public Op {
     return cost;
   }
 
-  // Enough for any part of an expert's matrix to pass at once.
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return task.accumulates && type_ != DType::kFp32 ? Workspace::bytes_for(type_, groups_.rows, groups_.cols) : 0;
+    return task.accumulates && type_ != DType::kFp32 ? Workspace::bytes_for(type_, rows_a_term(), groups_.cols) : 0;
   }
 
   void run(const Launch& launch) const override {
     const Matrix out_gradient = by_slot(launch[0], groups_.slots_a_token);
     const Matrix x = by_slot(launch[2], groups_.slots_a_token);
     const GradientSink sink = launch.sink(3);
+    if (groups_.whole(first_row_, rows_) && run_together(launch, out_gradient, x, sink)) return;
     for_each_piece(groups_, counts_of(launch), first_row_, rows_, [&](const Piece& piece) {
       const Matrix sum = sink.values.row_range(piece.row, piece.rows);
       if (piece.slots > 0) {
@@ -96,6 +99,29 @@ class GroupedWeightGradient final : public Op {
   }
 
  private:
+  // A 16-bit sum passes through the workspace, some whole experts at a time.
+  int64_t rows_a_term() const {
+    constexpr int64_t kMostElements = int64_t{1} << 26;
+    return groups_.rows * std::max<int64_t>(1, std::min(rows_, kMostElements / groups_.cols) / groups_.rows);
+  }
+
+  // A backend that takes the first term takes the others, which are laid out alike.
+  bool run_together(const Launch& launch, Matrix out_gradient, Matrix x, const GradientSink& sink) const {
+    const auto multiply = [&](int64_t row, Matrix into, bool accumulate) {
+      return launch.kernels.multiply_experts({ExpertProducts::Result::kWeightGradient, x, out_gradient, into,
+                                              launch.data<int32_t>(1), groups_.expert_at(first_row_ + row),
+                                              accumulate});
+    };
+    if (!sink.accumulate || type_ == DType::kFp32) return multiply(0, sink.values, sink.accumulate);
+    const Matrix scratch = Workspace(launch.workspace).take(type_, rows_a_term(), groups_.cols);
+    for (int64_t row = 0; row < rows_; row += scratch.rows) {
+      const Matrix term = scratch.row_range(0, std::min(scratch.rows, rows_ - row));
+      if (!multiply(row, term, false)) return false;
+      launch.kernels.accumulate(term, sink.values.row_range(row, term.rows), sink.key, row * groups_.cols);
+    }
+    return true;
+  }
+
   Groups groups_;
   int64_t first_row_, rows_;
   DType type_;
@@ -111,27 +137,22 @@ class GroupedProduct final : public Op {
   }
 
   void run(const Launch& launch) const override {
+    const Matrix in = by_slot(launch[0], groups_.slots_a_token);
     const size_t last = launch.arguments.size() - 1;
-    const std::span<const int32_t> counts = counts_of(launch);
-    const int64_t all_slots = std::accumulate(counts.begin(), counts.end(), int64_t{0});
+    const Matrix out = by_slot(launch[last], groups_.slots_a_token);
+    std::span<const int32_t> counts;  // Reading them stalls the stream, so it waits until they are needed.
     int64_t first_row = 0;
     for (size_t i = kFirstWeight; i < last; first_row += launch[i++].rows) {
-      for_each_piece(groups_, counts, first_row, launch[i].rows, [&](const Piece& piece) {
-        if (piece.slots == 0) return;
-        const int64_t slots = padded_slots(piece, all_slots);
-        const Matrix in = by_slot(launch[0], groups_.slots_a_token).row_range(piece.first_slot, slots);
-        const Matrix out = by_slot(launch[last], groups_.slots_a_token).row_range(piece.first_slot, slots);
-        const Matrix weight = launch[i].row_range(piece.row, piece.rows);
-        if (backward_) {
-          launch.kernels.multiply({.a = in.columns(piece.column, piece.rows),
-                                   .b = weight,
-                                   .out = out,
-                                   .addend = piece.column == 0 ? Matrix{} : out});
-        } else {
-          launch.kernels.multiply(
-              {.a = in, .b = weight, .out = out.columns(piece.column, piece.rows), .transpose_b = true});
-        }
-      });
+      const ExpertProducts products{
+          backward_ ? ExpertProducts::Result::kInputGradient : ExpertProducts::Result::kOutputs,
+          backward_ ? out : in,
+          backward_ ? in : out,
+          launch[i],
+          launch.data<int32_t>(1),
+          groups_.expert_at(first_row)};
+      if (groups_.whole(first_row, launch[i].rows) && launch.kernels.multiply_experts(products)) continue;
+      if (counts.empty()) counts = counts_of(launch);
+      run_apart(launch.kernels, products, counts, first_row);
     }
   }
 
@@ -157,6 +178,23 @@ class GroupedProduct final : public Op {
   }
 
  private:
+  void run_apart(Kernels& kernels, const ExpertProducts& all, std::span<const int32_t> counts,
+                 int64_t first_row) const {
+    const int64_t all_slots = std::accumulate(counts.begin(), counts.end(), int64_t{0});
+    for_each_piece(groups_, counts, first_row, all.weights.rows, [&](const Piece& piece) {
+      if (piece.slots == 0) return;
+      const int64_t slots = padded_slots(piece, all_slots);
+      const Matrix inputs = all.inputs.row_range(piece.first_slot, slots);
+      const Matrix outputs = all.outputs.row_range(piece.first_slot, slots).columns(piece.column, piece.rows);
+      const Matrix weight = all.weights.row_range(piece.row, piece.rows);
+      if (backward_) {
+        kernels.multiply({.a = outputs, .b = weight, .out = inputs, .addend = piece.column == 0 ? Matrix{} : inputs});
+      } else {
+        kernels.multiply({.a = inputs, .b = weight, .out = outputs, .transpose_b = true});
+      }
+    });
+  }
+
   static constexpr size_t kFirstWeight = 2;
   Groups groups_;
   bool backward_;

@@ -46,5 +46,28 @@ TEST_P(FastKernels, GiveTheGradientsOfFp32ForFullAndPackedRowsOnPoisonedMemory) 
   }
 }
 
+// Every expert is chosen, since rounding would otherwise change some token's choice. On a GPU they are wide enough for
+// a 16-bit sum to take several terms. A frozen tensor leaves some to the grouped kernel, and some to single products.
+TEST_P(FastKernels, SumTheExpertsGradientsOverMicroBatches) {
+  const Rows rows = Rows::random({40, 33, 7}, 1);
+  Recipe recipe = with_heads(4, 64);
+  recipe.config.layers = 1;
+  recipe.config.windows = {};
+  recipe.config.experts = {.count = 32, .top_k = 32, .intermediate = on_gpu() ? 9216 : 16};
+  recipe.config.experts.layers = {0};
+  recipe.step = {.batch = 3, .sequence_length = 40, .moments = Moments::kNone};
+  for (const char* frozen : {"no tensor", "experts.2.up_proj"}) {
+    recipe.graph.is_frozen = [frozen](const std::string& name) { return name.find(frozen) != std::string::npos; };
+    Training exact(recipe);
+    exact->step(rows.unpacked());
+    const Tensors expected = exact.gradients();
+    for (const DType type : {DType::kBf16, DType::kFp32}) {
+      Training fast(recipe.with(StateFormat{DType::kBf16, type, true, Moments::kNone}));
+      fast->step(rows.unpacked());
+      EXPECT_EQ(beyond_tolerance(fast.gradients(), expected, 0.04), "") << frozen << ", " << name_of(type);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace spillway::test

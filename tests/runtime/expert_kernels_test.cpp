@@ -196,5 +196,74 @@ TEST_P(ExpertKernels, DispatchCombineAndItsGradients) {
   });
 }
 
+class GroupedProducts : public BackendTest {
+ protected:
+  using Result = ExpertProducts::Result;
+
+  // The run leaves out the first expert and the last, whose rows must stay as they were.
+  void check(const std::vector<int32_t>& counts, int64_t rows, int64_t cols, View view) {
+    const int64_t slots = std::accumulate(counts.begin(), counts.end(), int64_t{0});
+    const int64_t experts = std::ssize(counts) - 2;
+    const Table inputs = random_table(slots, cols, DType::kBf16, 1);
+    const Table outputs = random_table(slots, rows, DType::kBf16, 2);
+    const Table weights = random_table(experts * rows, cols, DType::kBf16, 3);
+    Table new_inputs = inputs, new_outputs = outputs, gradient(weights.rows, cols);
+    for (int64_t expert = 0, first = counts[0]; expert < experts; first += counts[++expert]) {
+      const Table x = inputs.block(first, counts[expert + 1], 0, cols);
+      const Table y = outputs.block(first, counts[expert + 1], 0, rows);
+      const Table weight = weights.block(expert * rows, rows, 0, cols);
+      new_outputs.add_at(first, 0, y, -1);
+      new_outputs.add_at(first, 0, product(x, weight.transposed()));
+      new_inputs.add_at(first, 0, x, -1);
+      new_inputs.add_at(first, 0, product(y, weight));
+      gradient.add_at(expert * rows, 0, product(y.transposed(), x));
+    }
+    Table sum = weights;
+    sum.add_at(0, 0, gradient);
+
+    const auto expect = [&](Result result, DType type, bool accumulate, Matrix ExpertProducts::*written,
+                            const Table& expected) {
+      const bool fresh = result == Result::kWeightGradient && !accumulate;
+      const ExpertProducts products{result,
+                                    device().upload(inputs, DType::kBf16, view),
+                                    device().upload(outputs, DType::kBf16, view),
+                                    fresh ? device().blank(type, weights.rows, cols) : device().upload(weights, type),
+                                    device().upload(counts),
+                                    1,
+                                    accumulate};
+      ASSERT_TRUE(kernels().multiply_experts(products));
+      EXPECT_EQ(mismatch(device().download(products.*written), expected, rounded(type)), "")
+          << "result " << static_cast<int>(result) << " in " << name_of(type) << ", " << rows << " x " << cols;
+      device().release();
+    };
+    expect(Result::kOutputs, DType::kBf16, false, &ExpertProducts::outputs, new_outputs);
+    expect(Result::kInputGradient, DType::kBf16, false, &ExpertProducts::inputs, new_inputs);
+    expect(Result::kWeightGradient, DType::kBf16, false, &ExpertProducts::weights, gradient);
+    expect(Result::kWeightGradient, DType::kFp32, false, &ExpertProducts::weights, gradient);
+    expect(Result::kWeightGradient, DType::kFp32, true, &ExpertProducts::weights, sum);
+  }
+
+  bool takes(DType type, View view) {
+    return kernels().multiply_experts({Result::kOutputs, device().upload(Table(2, 8), type, view),
+                                       device().blank(type, 2, 8, view), device().upload(Table(8, 8), type),
+                                       device().upload(std::vector<int32_t>{2})});
+  }
+};
+ON_BACKENDS(GroupedProducts, "cuda");
+
+TEST_P(GroupedProducts, EveryResultWithUnevenAndEmptyExperts) {
+  if (!takes(DType::kBf16, View::kCompact)) GTEST_SKIP() << "this GPU has no grouped kernel";
+  check({3, 0, 1, 300, 0, 65, 0, 2}, 264, 328, View::kStrided);
+  check({1, 0, 0, 1}, 16, 8, View::kCompact);
+  std::vector<int32_t> many(kMostExperts);
+  for (size_t i = 0; i < many.size(); ++i) many[i] = static_cast<int32_t>(i * i % 7);
+  check(many, 8, 24, View::kCompact);
+}
+
+TEST_P(GroupedProducts, DeclineWhatTheKernelCannotLoad) {
+  EXPECT_FALSE(takes(DType::kBf16, View::kUnaligned));
+  EXPECT_FALSE(takes(DType::kFp32, View::kCompact));
+}
+
 }  // namespace
 }  // namespace spillway::test

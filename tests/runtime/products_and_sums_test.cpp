@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "tests/support/backend_test.h"
+#include "tests/support/files.h"
 
 namespace spillway::test {
 namespace {
@@ -108,6 +109,28 @@ TEST_P(GpuOnly, EveryKernelThatALargeProductTriesIsRight) {
     kernels().multiply({.a = left.row_range(0, rows), .b = right, .out = out.row_range(0, rows), .transpose_b = true});
     ASSERT_EQ(mismatch(device().download(out.row_range(2490, 8)), expected, {0x1p-8, 2e-5}), "") << rows << " rows";
   }
+}
+
+TEST_P(GpuOnly, ALaterRunTakesTheKernelThatWasChosen) {
+  const ScratchFolder cache;
+  const Matrix a = device().upload(random_table(2560, 2048, DType::kBf16, 1), DType::kBf16);
+  const Matrix out = device().blank(DType::kBf16, 2560, 2560);
+  const auto run = [&](bool deterministic) {
+    const auto kernels = make_cuda_backend(deterministic, 0, cache.path())->make_kernels(device().stream());
+    for (int i = 0; i < 40; ++i) {
+      kernels->multiply({.a = a, .b = a, .out = out, .transpose_b = true});
+      device().stream().synchronize();
+    }
+  };
+  run(true);
+  EXPECT_TRUE(std::filesystem::is_empty(cache.path()));
+  run(false);
+  const std::filesystem::path file = *std::filesystem::directory_iterator(cache / "products");
+  // A run that measured again would write the file anew, without the mark.
+  const std::string marked = read_file(file) + "  ";
+  write_file(file, marked);
+  run(false);
+  EXPECT_EQ(read_file(file), marked);
 }
 
 // On the CPU the rows lie far apart in memory that is mapped only where it is touched.

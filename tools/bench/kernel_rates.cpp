@@ -17,7 +17,7 @@ constexpr int64_t kTokens = 16384;  // Every operand is then several times the c
 constexpr int64_t kHidden = 4096;
 constexpr int64_t kIntermediate = 11008;
 constexpr int64_t kVocabulary = 32000;
-constexpr int64_t kArenaBytes = 6 * kGiB;
+constexpr int64_t kArenaBytes = 7 * kGiB;
 
 class KernelBench {
  public:
@@ -52,6 +52,7 @@ class KernelBench {
     measure_norms();
     measure_update("AdamW", {DType::kBf16, DType::kBf16}, gated);
     measure_update("AdamW, int8 moments", {DType::kBf16, DType::kBf16, false, Moments::kInt8}, gated);
+    measure_experts(wide, gate_up);
     return table_;
   }
 
@@ -76,6 +77,32 @@ class KernelBench {
     measure(name, 6 * kElements + 2 * planes.bytes, [&] { update(span, coefficients, stream_->cuda_stream()); });
   }
 
+  // A layer of Qwen3 30B-A3B: its gate and up, and its down, with experts of uneven popularity.
+  void measure_experts(Matrix first, Matrix second) {
+    constexpr int64_t kExperts = 128;
+    std::vector<int32_t> counts(kExperts);
+    for (size_t i = 0; i < counts.size(); ++i) counts[i] = static_cast<int32_t>(512 + RandomKey{2}.bits(i) % 1536);
+    const int64_t slots = std::accumulate(counts.begin(), counts.end(), int64_t{0});
+    const int32_t* uploaded = upload(std::as_bytes(std::span(counts))).row<int32_t>(0);
+    const Matrix weights = random(kExperts * 1536, 2048);
+    using enum ExpertProducts::Result;
+    for (const auto& [name, result] :
+         {std::pair("output", kOutputs), {"input gradient", kInputGradient}, {"weight gradient", kWeightGradient}}) {
+      for (const auto& [rows, cols] : {std::pair<int64_t, int64_t>(1536, 2048), {2048, 768}}) {
+        const ExpertProducts products{result,
+                                      {first.data, DType::kBf16, slots, cols},
+                                      {second.data, DType::kBf16, slots, rows},
+                                      {weights.data, DType::kBf16, kExperts * rows, cols},
+                                      uploaded};
+        for (const Matrix& operand : {products.inputs, products.outputs, products.weights}) randomise(operand);
+        if (!kernels_->multiply_experts(products)) return;
+        const double seconds = seconds_of([&] { kernels_->multiply_experts(products); });
+        table_ += fmt::format("experts of {} x {:<5}{:<16}{:8.3f} ms{:6.0f} TFLOP/s\n", rows, cols, name, seconds * 1e3,
+                              2e-12 * static_cast<double>(slots * rows * cols) / seconds);
+      }
+    }
+  }
+
   Matrix upload(std::span<const std::byte> bytes) {
     const Matrix matrix = free_.take(DType::kBf16, 1, std::ssize(bytes) / 2);
     stream_->copy(matrix.data, bytes.data(), std::ssize(bytes));
@@ -83,11 +110,12 @@ class KernelBench {
     return matrix;
   }
 
-  Matrix random(int64_t rows, int64_t cols) {
-    std::vector<Bf16> values(std::min<int64_t>(rows * cols, 1 << 22));
+  Matrix random(int64_t rows, int64_t cols) { return randomise(free_.take(DType::kBf16, rows, cols)); }
+
+  Matrix randomise(Matrix matrix) {
+    std::vector<Bf16> values(std::min<int64_t>(matrix.rows * matrix.cols, 1 << 22));
     for (size_t i = 0; i < values.size(); ++i)
       values[i] = narrow<Bf16>(static_cast<float>(RandomKey{1}.bits(i)) * 0x1p-31F - 1);
-    const Matrix matrix = free_.take(DType::kBf16, rows, cols);
     const int64_t piece = 2 * std::ssize(values);
     for (int64_t at = 0; at < matrix.bytes(); at += piece) {
       stream_->copy(matrix.data + at, reinterpret_cast<std::byte*>(values.data()),
@@ -98,14 +126,19 @@ class KernelBench {
   }
 
   template <class Body>
-  void measure(std::string_view name, int64_t bytes, const Body& body) {
+  double seconds_of(const Body& body) {
     constexpr int kRepeats = 20;
     body();
     stream_->record(*start_);
     for (int i = 0; i < kRepeats; ++i) body();
     stream_->record(*end_);
     end_->synchronize();
-    const double seconds = end_->seconds_since(*start_) / kRepeats;
+    return end_->seconds_since(*start_) / kRepeats;
+  }
+
+  template <class Body>
+  void measure(std::string_view name, int64_t bytes, const Body& body) {
+    const double seconds = seconds_of(body);
     const double rate = static_cast<double>(bytes) / seconds;
     if (table_.empty()) copy_rate_ = rate;
     table_ += fmt::format("{:<22}{:8.3f} ms{:8.0f} GB/s{:6.0f}% of a copy\n", name, seconds * 1e3, rate / 1e9,
