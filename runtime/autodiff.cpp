@@ -23,6 +23,8 @@ Backward::Backward(TrainingGraph& graph)
 
 ValueId Backward::take(ValueId value) { return std::exchange(gradients_[value], kNoValue); }
 
+bool Backward::is_shared(ValueId gradient) const { return std::ranges::count(gradients_, gradient) > 0; }
+
 ValueId Backward::gradient_like(ValueId value) {
   if (!wants(value)) return kNoValue;
   Value gradient = graph().value(value);

@@ -26,6 +26,8 @@ class Backward {
 
   // Removes and returns what has been summed of a value's gradient so far, or kNoValue.
   ValueId take(ValueId value);
+  // Whether it is also the gradient of a value that has not taken it yet.
+  bool is_shared(ValueId gradient) const;
   // A new activation for a gradient of `value`, or the place of a weight's gradient; kNoValue if none is wanted.
   ValueId gradient_like(ValueId value);
   // Adds a term to an activation's gradient.

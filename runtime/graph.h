@@ -77,6 +77,9 @@ struct Node {
   std::vector<ValueId> outputs;
   Recompute dropped_at = Recompute::kAll;  // The first level that does not keep its outputs.
   bool in_place = false;                   // The first output overwrites the first input.
+  // A value of the forward pass that the op can make again on the side, over its second input. The last output, which
+  // is otherwise left out, takes it.
+  ValueId remakes = kNoValue;
   int block = 0;
 };
 

@@ -212,7 +212,8 @@ class Kernels {
   virtual void rms_norm_backward(const Norm& norm, const NormGradients& gradients) = 0;
   virtual void rotate(Matrix heads, const Rotation& rotation) = 0;
   virtual void swiglu(Matrix gate_up, Matrix out) = 0;
-  virtual void swiglu_backward(Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient) = 0;
+  // The optional `out` gets swiglu's own bits. Each result may lie over the input of its shape.
+  virtual void swiglu_backward(Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient, Matrix out) = 0;
 
   // Over whole rows, which are centred first.
   virtual void layer_norm(const Norm& norm, Matrix bias, Matrix out) = 0;

@@ -17,6 +17,7 @@ class PassBuilder {
         bindings_(bindings),
         buffers_(graph.values().size(), kNoBuffer),
         producers_(graph.values().size()),
+        remade_(graph.values().size()),
         begun_(graph.parameters().size()) {}
 
   // Runs those of the nodes that belong to the stage, between what it receives and what it sends.
@@ -28,6 +29,9 @@ class PassBuilder {
 
   void run_backward(std::span<const Node> nodes) {
     pass_.after.backward = crossing(stage_.after.backward, Access::kWrite);
+    for (const Node& node : nodes) {
+      if (node.remakes != kNoValue) remade_[node.remakes] = true;
+    }
     pass_.backward = run_all(nodes);
     pass_.before.backward = crossing(stage_.before.backward, Access::kRead);
   }
@@ -64,12 +68,35 @@ class PassBuilder {
 
   std::vector<Task> run_all(std::span<const Node> nodes) {
     for (const Node& node : nodes) {
-      if (stage_.has(node)) run(node);
+      if (!stage_.has(node)) continue;
+      if (can_wait(node)) {
+        waiting_.push_back(&node);
+        continue;
+      }
+      const bool remakes = node.remakes != kNoValue && buffers_[node.remakes] == kNoBuffer && !waiting_.empty();
+      if (node.in_place && !remakes) run_waiting();  // It might overwrite what they read.
+      run(node, remakes);
+      if (remakes) run_waiting();
     }
+    run_waiting();
     return std::exchange(tasks_, {});
   }
 
-  void run(const Node& node) {
+  // Nothing in the pass reads a weight's gradient. So rather than recompute its input, it waits for a node that makes
+  // that on the side.
+  bool can_wait(const Node& node) const {
+    const auto is_weight_gradient = [&](ValueId id) {
+      return id != kNoValue && graph_.value(id).kind == Value::Kind::kWeightGradient;
+    };
+    const auto is_coming = [&](ValueId id) { return is_activation(id) && buffers_[id] == kNoBuffer && remade_[id]; };
+    return std::ranges::all_of(node.outputs, is_weight_gradient) && std::ranges::any_of(node.inputs, is_coming);
+  }
+
+  void run_waiting() {
+    for (const Node* node : std::exchange(waiting_, {})) run(*node);
+  }
+
+  void run(const Node& node, bool remakes = false) {
     for (const ValueId input : node.inputs) {
       if (is_activation(input) && buffers_[input] == kNoBuffer) recompute(input);
     }
@@ -77,6 +104,10 @@ class PassBuilder {
     operands.reserve(node.inputs.size() + node.outputs.size() + 1);
     for (const ValueId input : node.inputs) operands.push_back(operand(input, Access::kRead));
     for (const ValueId output : node.outputs) operands.push_back(output_operand(node, output));
+    if (remakes) {
+      buffers_[node.remakes] = std::exchange(buffers_[node.inputs[1]], kNoBuffer);
+      operands.back() = operand(node.remakes, Access::kUpdate);
+    }
     Task task = make_task(program_, *node.op, std::move(operands));
     task.block = node.block;
     task.slot = bindings_.slot;
@@ -157,6 +188,8 @@ class PassBuilder {
   const PassBindings& bindings_;
   std::vector<BufferId> buffers_;  // Of each activation, while it exists.
   std::vector<const Node*> producers_;
+  std::vector<bool> remade_;  // For each value, whether some node can make it on the side.
+  std::vector<const Node*> waiting_;
   std::vector<bool> begun_;  // For each parameter, whether a task has written its gradient.
   std::vector<Task> tasks_;
   Pass pass_;

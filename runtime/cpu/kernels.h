@@ -23,7 +23,7 @@ class CpuKernels final : public Kernels {
   void rms_norm_backward(const Norm& norm, const NormGradients& gradients) override;
   void rotate(Matrix heads, const Rotation& rotation) override;
   void swiglu(Matrix gate_up, Matrix out) override;
-  void swiglu_backward(Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient) override;
+  void swiglu_backward(Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient, Matrix out) override;
   void layer_norm(const Norm& norm, Matrix bias, Matrix out) override;
   void layer_norm_backward(const Norm& norm, const NormGradients& gradients) override;
   void gelu(Gelu kind, Matrix x, Matrix out) override;

@@ -17,11 +17,13 @@ class Add final : public Op {
   }
 };
 
-// gate_up, out_gradient -> gate_up gradient, over gate_up's bytes: nothing reads those later.
+// gate_up, out_gradient -> gate_up gradient, over gate_up's bytes, which nothing reads later; optionally out
 class SwigluGradient final : public Op {
  public:
   std::string_view name() const override { return "swiglu gradient"; }
-  void run(const Launch& launch) const override { launch.kernels.swiglu_backward(launch[0], launch[1], launch[2]); }
+  void run(const Launch& launch) const override {
+    launch.kernels.swiglu_backward(launch[0], launch[1], launch[2], launch[3]);
+  }
 };
 
 // gate_up -> out
@@ -32,10 +34,12 @@ class Swiglu final : public Op {
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);
+    const ValueId out_gradient = backward.take(node.outputs[0]);
     backward.add_node({.op = std::make_shared<SwigluGradient>(),
-                       .inputs = {node.inputs[0], backward.take(node.outputs[0])},
-                       .outputs = {gradient},
-                       .in_place = true});
+                       .inputs = {node.inputs[0], out_gradient},
+                       .outputs = {gradient, kNoValue},
+                       .in_place = true,
+                       .remakes = backward.is_shared(out_gradient) ? kNoValue : node.outputs[0]});
     backward.give(node.inputs[0], gradient);
   }
 };

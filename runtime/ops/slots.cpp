@@ -86,7 +86,7 @@ class Dispatch final : public SlotOp {
   }
 };
 
-// gate_up, out_gradient, counts -> gate_up's gradient, over gate_up
+// gate_up, out_gradient, counts -> gate_up's gradient, over gate_up; optionally out
 class SlotSwigluGradient final : public SlotOp {
  public:
   using SlotOp::SlotOp;
@@ -95,7 +95,7 @@ class SlotSwigluGradient final : public SlotOp {
   void run(const Launch& launch) const override {
     const int64_t slots = slots_in_use(launch, 2);
     const auto used = [&](size_t operand) { return sorted(launch, operand).row_range(0, slots); };
-    if (slots > 0) launch.kernels.swiglu_backward(used(0), used(1), used(3));
+    if (slots > 0) launch.kernels.swiglu_backward(used(0), used(1), used(3), used(4));
   }
 };
 
@@ -112,10 +112,12 @@ class SlotSwiglu final : public SlotOp {
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);
+    const ValueId out_gradient = backward.take(node.outputs[0]);
     backward.add_node({.op = std::make_shared<SlotSwigluGradient>(top_k()),
-                       .inputs = {node.inputs[0], backward.take(node.outputs[0]), node.inputs[1]},
-                       .outputs = {gradient},
-                       .in_place = true});
+                       .inputs = {node.inputs[0], out_gradient, node.inputs[1]},
+                       .outputs = {gradient, kNoValue},
+                       .in_place = true,
+                       .remakes = backward.is_shared(out_gradient) ? kNoValue : node.outputs[0]});
     backward.give(node.inputs[0], gradient);
   }
 };

@@ -85,9 +85,13 @@ TEST_P(RowKernels, SwigluAndItsGradient) {
       const Matrix out = device().blank(type, kRows, width, view);
       const Matrix gradient = device().blank(type, kRows, 2 * width, view);
       kernels().swiglu(in, out);
-      kernels().swiglu_backward(in, device().upload(dy, type), gradient);
+      kernels().swiglu_backward(in, device().upload(dy, type), gradient, {});
       EXPECT_EQ(mismatch(device().download(out), y, rounded(type)), "");
       EXPECT_EQ(mismatch(device().download(gradient), dx, rounded(type)), "");
+      const Matrix again = device().upload(dy, type, view);
+      kernels().swiglu_backward(in, again, in, again);
+      EXPECT_EQ(mismatch(device().download(in), dx, rounded(type)), "");
+      EXPECT_EQ(mismatch(device().download(again), device().download(out)), "");
     }
   });
 }

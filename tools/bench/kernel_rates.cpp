@@ -36,7 +36,8 @@ class KernelBench {
     measure("device copy", 2 * gate_up.bytes(), [&] { stream_->copy(wide.data, gate_up.data, gate_up.bytes()); });
     measure("swiglu", 3 * gated.bytes(), [&] { kernels_->swiglu(gate_up, gated); });
     const Matrix gate_up_gradient{wide.data, wide.type, kTokens, gate_up.cols};
-    measure("swiglu backward", 5 * gated.bytes(), [&] { kernels_->swiglu_backward(gate_up, gated, gate_up_gradient); });
+    measure("swiglu backward", 5 * gated.bytes(),
+            [&] { kernels_->swiglu_backward(gate_up, gated, gate_up_gradient, {}); });
     measure("accumulate", 3 * gate_up.bytes(), [&] { kernels_->accumulate(gate_up, gate_up_gradient, {1}, 0); });
     auto* sums = free_.take(DType::kFp32, 1, 4096).row<double>(0);
     measure("gradient norm", gate_up.bytes(), [&] { kernels_->power_sum(gate_up, 2, {sums + 1, 1056}, sums); });
