@@ -14,6 +14,8 @@
 namespace spillway {
 namespace {
 
+constexpr int64_t kGateWidth = 8192;
+
 // Zeros would flatter: a GPU multiplies them faster, since they draw less power.
 void fill_randomly(std::byte* data, DType type, int64_t count) {
   with_type(type, [&]<class T>(T) {
@@ -114,30 +116,42 @@ class Probe {
 
   Workspace half(int index) const { return Workspace({device_.get() + index * half_, static_cast<size_t>(half_)}); }
 
-  double product_rate(DType type, int64_t side, double duration) {
-    load_inputs(type);
+  void gate(int64_t rows) {
+    kernels_->swiglu(half(0).take(DType::kBf16, rows, kGateWidth), half(1).take(DType::kBf16, rows, kGateWidth / 2));
+  }
+
+  // Of a product and `between` together.
+  template <class Body>
+  double product_seconds(DType type, int64_t side, double duration, const Body& between) {
     Workspace inputs = half(0);
     const Product product{.a = inputs.take(type, 2 * side, side),
                           .b = inputs.take(type, 2 * side, side),
                           .out = half(1).take(type, 2 * side, 2 * side),
                           .transpose_b = true};
-    const auto flops = 8 * static_cast<double>(side * side * side);
-    return flops / seconds_a_call(duration, 16, [&] { kernels_->multiply(product); });
+    return seconds_a_call(duration, 16, [&] {
+      kernels_->multiply(product);
+      between();
+    });
   }
 
   void measure_kernels(Rates& rates) {
-    rates.fp32_product_flops = product_rate(DType::kFp32, gpu_ ? 2048 : 512, 0.04);
-    rates.product_flops = product_rate(DType::kBf16, gpu_ ? 4096 : 512, gpu_ ? 0.5 : 0.04);
+    const auto flops = [](int64_t side) { return 8 * static_cast<double>(side * side * side); };
+    load_inputs(DType::kFp32);
+    const int64_t fp32_side = gpu_ ? 2048 : 512;
+    rates.fp32_product_flops = flops(fp32_side) / product_seconds(DType::kFp32, fp32_side, 0.04, [] {});
+
+    load_inputs(DType::kBf16);
+    const int64_t rows = half_ / (2 * kGateWidth);
+    const double gate_seconds = seconds_a_call(0.02, 16, [&] { gate(rows); });
+    rates.device_bytes = 1.5 * static_cast<double>(half_) / gate_seconds;
+    rates.launch_seconds = seconds_a_call(0.005, 256, [&] { gate(1); });
+    // Power limits a GPU's products. In a step, lighter kernels lie between them, and the clock stays higher.
+    rates.product_flops =
+        gpu_ ? flops(4096) / (product_seconds(DType::kBf16, 4096, 0.5, [&] { gate(rows); }) - gate_seconds)
+             : flops(512) / product_seconds(DType::kBf16, 512, 0.04, [] {});
     // Compiling cuDNN's kernels would take longer than the whole probe. They reach about this share of a product's
     // rate.
-    rates.attention_flops = rates.product_flops * (gpu_ ? 0.5 : 0.25);
-
-    const Matrix in = half(0).take(DType::kBf16, half_ / 16384, 8192);
-    const Matrix out = half(1).take(DType::kBf16, in.rows, in.cols / 2);
-    rates.device_bytes =
-        static_cast<double>(in.bytes() + out.bytes()) / seconds_a_call(0.02, 16, [&] { kernels_->swiglu(in, out); });
-    rates.launch_seconds =
-        seconds_a_call(0.005, 256, [&] { kernels_->swiglu(in.row_range(0, 1), out.row_range(0, 1)); });
+    rates.attention_flops = rates.product_flops * (gpu_ ? 0.76 : 0.25);
   }
 
   // Copies in the given directions while `meanwhile` runs, and returns the mean rate of one direction.

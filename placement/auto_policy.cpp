@@ -13,6 +13,8 @@
 namespace spillway {
 namespace {
 
+constexpr int kDeepPrefetch = 32;  // A block offloads several activations, and each counts as a copy.
+
 struct Candidate {
   Knobs knobs;
   double seconds = INFINITY;
@@ -56,7 +58,7 @@ class Search {
     for (size_t i = 0; i < std::min<size_t>(starts.size(), 2); ++i) {
       if (const Candidate reached = descend(starts[i]); reached.beats(best)) best = reached;
     }
-    return best;
+    return best.fits() ? polish(best) : best;
   }
 
   double least_recompute() const { return static_cast<int>(fixed_.recompute.value_or(Recompute::kNone)); }
@@ -78,7 +80,7 @@ class Search {
       }
       // Offloaded activations pay only with a deep queue and less recomputation, which no single move reaches.
       seeds.push_back({.micro_batch = size,
-                       .prefetch = fixed_.prefetch.value_or(32),
+                       .prefetch = fixed_.prefetch.value_or(kDeepPrefetch),
                        .recompute = fixed_.recompute ? least_recompute() : 2,
                        .activation_offload = 0.25,
                        .pressure = 0.5,
@@ -109,6 +111,42 @@ class Search {
     return best;
   }
 
+  // Less recomputation needs more offload, which needs another mix of update paths. So this moves many knobs at once,
+  // in directions that are scattered but always the same.
+  Candidate polish(Candidate best) {
+    constexpr int kRounds = 6;
+    constexpr int kTrialsARound = 16;
+    uint32_t draws = 0;
+    const auto draw = [&] { return static_cast<double>(RandomKey{1}.bits(draws++)) * 0x1p-31 - 1; };
+    for (int round = 0; round < kRounds; ++round) {
+      std::vector<Knobs> trials(kTrialsARound, best.knobs);
+      for (Knobs& trial : trials) {
+        for (const Axis& axis : axes()) {
+          trial.*axis.knob = std::clamp(trial.*axis.knob + draw() * axis.step * 2 / (round + 3), 0.0, axis.most);
+        }
+        if (!fixed_.prefetch && trial.activation_offload > 0) trial.prefetch = kDeepPrefetch;
+      }
+      for (const Candidate& trial : solve_all(trials)) {
+        if (trial.beats(best)) best = trial;
+      }
+    }
+    return best;
+  }
+
+  struct Axis {
+    double Knobs::*knob;
+    double step;
+    double most;
+  };
+
+  std::vector<Axis> axes() const {
+    std::vector<Axis> all = {
+        {&Knobs::activation_offload, 0.4, 1}, {&Knobs::on_cpu, 0.25, 1}, {&Knobs::retained, 0.8, 1}};
+    if (!fixed_.recompute) all.push_back({&Knobs::recompute, 0.75, 4});
+    if (problem_.workload.defers_update()) all.push_back({&Knobs::carried, 0.06, 1});
+    return all;
+  }
+
   static void adopt(Knobs& joint, const Knobs& from, const Knobs& moved) {
     for (const auto knob :
          {&Knobs::recompute, &Knobs::activation_offload, &Knobs::carried, &Knobs::on_cpu, &Knobs::retained}) {
@@ -119,17 +157,12 @@ class Search {
 
   std::vector<Knobs> neighbours(const Knobs& from, double stride) const {
     std::vector<Knobs> all;
-    const auto vary = [&](double Knobs::*knob, double step, double most) {
-      for (const double change : {-step, step}) {
+    for (const Axis& axis : axes()) {
+      for (const double change : {-axis.step, axis.step}) {
         all.push_back(from);
-        all.back().*knob = std::clamp(from.*knob + change * stride, 0.0, most);
+        all.back().*axis.knob = std::clamp(from.*axis.knob + change * stride, 0.0, axis.most);
       }
-    };
-    if (!fixed_.recompute) vary(&Knobs::recompute, 0.75, 4);
-    vary(&Knobs::activation_offload, 0.4, 1);
-    if (problem_.workload.defers_update()) vary(&Knobs::carried, 0.06, 1);
-    vary(&Knobs::on_cpu, 0.25, 1);
-    vary(&Knobs::retained, 0.8, 1);
+    }
     if (!fixed_.prefetch) {
       for (const int prefetch : {from.prefetch / 2, std::min(std::max(1, 2 * from.prefetch), 48)}) {
         all.push_back(from);

@@ -13,7 +13,7 @@ Machine reference_machine() {
           .host_bytes = 120 * kGiB,
           .rates = {.product_flops = 700e12,
                     .fp32_product_flops = 50e12,
-                    .attention_flops = 350e12,
+                    .attention_flops = 530e12,
                     .device_bytes = 2.7e12,
                     .launch_seconds = 4e-6,
                     .upload_bytes = 43e9,

@@ -11,7 +11,7 @@ namespace spillway {
 struct Rates {
   double product_flops = 0;  // In 16 bits.
   double fp32_product_flops = 0;
-  double attention_flops = 0;  // Causal, counting only the keys that are seen.
+  double attention_flops = 0;  // Of long causal rows, counting only the keys that are seen.
   double device_bytes = 0;
   double launch_seconds = 0;  // Added to each task.
 

@@ -39,9 +39,12 @@ class Attention final : public Op {
     const double products = backward_ ? 5 : 2;
     // Dropout needs the plain kernels, whose scores pass through memory several times.
     const double bytes_a_score = dropout_.rate() > 0 ? 10 * products : 0;
+    // What does not grow with the row, in passes over the queries: conversions, and the blocks on the diagonal.
+    const double bytes_a_token = (backward_ ? 19 : 3) * static_cast<double>(shape_.query_width() * size_of(type_));
     return {
         .attention_flops = 2 * products * keys_a_query * static_cast<double>(task.extent.tokens * shape_.query_width()),
-        .bytes = bytes_a_score * keys_a_query * static_cast<double>(task.extent.tokens * shape_.heads)};
+        .bytes = bytes_a_score * keys_a_query * static_cast<double>(task.extent.tokens * shape_.heads) +
+                 bytes_a_token * static_cast<double>(task.extent.tokens)};
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {

@@ -54,13 +54,12 @@ std::span<const int32_t> counts_of(const Launch& launch) {
   return launch.kernels.read_counts({launch.data<int32_t>(1), static_cast<size_t>(launch[1].cols)});
 }
 
-// Routing does not change the work in all. Each expert's last tiles are part empty, and its sums are short.
+// Routing does not change the work in all. Its sums are short, so it hides less of its traffic than a dense layer.
 Cost product_cost(const TaskShape& task, const Groups& groups, int64_t weight_rows) {
-  constexpr double kSlowdown = 1.2;
   const double rows_a_slot = static_cast<double>(weight_rows) / static_cast<double>(groups.experts);
   const auto slots = static_cast<double>(task.extent.tokens * groups.slots_a_token);
-  return {.product_flops = kSlowdown * 2 * slots * rows_a_slot * static_cast<double>(groups.cols),
-          .bytes = 0.25 * static_cast<double>(task.operand_bytes)};
+  return {.product_flops = 2 * slots * rows_a_slot * static_cast<double>(groups.cols),
+          .bytes = 0.5 * static_cast<double>(task.operand_bytes)};
 }
 
 // out_gradient, counts, x -> one weight's gradient
