@@ -5,6 +5,7 @@ tools/bench/peers.py fsdp2 --model tools/bench/models/llama2-7b --seq-len 2048 -
 
 Each does Spillway's work: 16-bit products, AdamW with fp32 master weights and moments, and clipping at 1. Each
 recomputes its activations, without which it does not fit. The host figure needs a machine that is otherwise idle.
+`compiled` is a ceiling instead: the forward and backward passes alone, compiled, with everything kept on the GPU.
 """
 
 import argparse
@@ -121,11 +122,23 @@ def with_gemini(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
     return model, finish
 
 
+def with_compiled(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
+    for block in model.model.layers:
+        block.compile(dynamic=False)
+
+    def finish(loss: Any) -> None:
+        loss.backward()
+        model.zero_grad()
+
+    return model, finish
+
+
 # A peer's name: the package that it needs, and how it takes over a model.
 PEERS = {
     "gemini": ("colossalai", with_gemini),
     "deepspeed": ("deepspeed", with_deepspeed),
     "fsdp2": ("torch", with_fsdp2),
+    "compiled": ("torch", with_compiled),
 }
 
 
@@ -166,7 +179,8 @@ def measure(args: argparse.Namespace) -> str:
     with torch.device("cuda"):
         auto: Any = transformers.AutoModelForCausalLM
         model = auto.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").train()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if args.peer != "compiled":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     model, finish = PEERS[args.peer][1](model, args)
     ends, losses = [], []
     for _ in range(args.steps):
@@ -200,7 +214,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps < 3:
         parser.error(f"--steps {args.steps} leaves none to time; give 3 or more")
-    if args.offload is not None and (args.peer == "fsdp2" or not 0 <= args.offload <= 1):
+    if args.offload is not None and (args.peer not in ("gemini", "deepspeed") or not 0 <= args.offload <= 1):
         parser.error("--offload takes a share from 0 to 1, for gemini or deepspeed")
     one_rank = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     os.environ.update(one_rank | dict(os.environ))

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs the benchmark workloads through `spillway train`, and prints a line of figures for each.
 
-tools/bench/workloads.py W1 W2 [--steps 6] [--peers] [--program build/bin/spillway] [--flags="--recompute all"]
+tools/bench/workloads.py W1 W2 [--steps 6] [--peers] [--static] [--trace] [--flags="--recompute all"]
 """
 
 import argparse
@@ -21,6 +21,8 @@ HERE = Path(__file__).resolve().parent
 GIB = 2**30
 WARM_UP_STEPS = 2  # The first has no update to finish, and both still try kernels.
 SMALL_STATE = "--no-master-weights --moments int8 --max-grad-norm 0"
+RESIDENT = "--optimizer sgd --no-master-weights --max-grad-norm 0 --recompute none"
+OFFLOADERS = ("gemini", "deepspeed", "fsdp2")
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,13 @@ class Workload:
     batch: int
     flags: str = ""
     steps: int = 6
+    peers: tuple[str, ...] = ()  # Those that it fits, on a host of 128 GiB.
 
 
 WORKLOADS = {
-    "W1": Workload("llama2-7b", 2048, 4, steps=12),
+    "W1": Workload("llama2-7b", 2048, 4, steps=12, peers=OFFLOADERS),
     "W1-static": Workload("llama2-7b", 2048, 4, "--offload-optim-frac 0.25 --offload-param-frac 0.25", steps=12),
-    "W2": Workload("llama2-7b", 2048, 16),
+    "W2": Workload("llama2-7b", 2048, 16, peers=OFFLOADERS),
     "W3": Workload("llama2-7b", 2048, 16, "--gpu-memory 24GiB"),
     "W4": Workload("llama3-8b", 1024, 512, steps=2),
     "W5": Workload("llama2-13b", 2048, 16, steps=4),
@@ -43,10 +46,8 @@ WORKLOADS = {
     "W7": Workload("qwen3-30b-a3b", 2048, 16, SMALL_STATE, steps=4),
     "lora": Workload("qwen2.5-32b", 2048, 16, "--lora-rank 16 --gpu-memory 24GiB", steps=3),
     "long": Workload("llama3-8b", 65536, 1, steps=2),
+    "resident": Workload("llama2-7b", 2048, 4, RESIDENT, steps=12, peers=("compiled",)),
 }
-
-
-PEERS_FIT = ("W1", "W2")  # The others need more than the peers can do on a host of 128 GiB.
 
 
 def flags_of(workload: Workload, extra: str) -> list[str]:
@@ -92,6 +93,17 @@ def measure(program: str, workload: Workload, steps: int, extra: str) -> str:
     )
 
 
+def measure_static(program: str, workload: Workload, steps: int, extra: str) -> str:
+    tune = subprocess.run([program, "tune", *flags_of(workload, extra)], check=True, stdout=subprocess.PIPE, text=True)
+    best = tune.stdout.partition("Best static flags: ")[2].partition("\n")[0]
+    return f"{measure(program, workload, steps, f'{extra} {best}')}; {best}" if best else "none fits"
+
+
+def trace(program: str, workload: Workload, steps: int, extra: str) -> str:
+    command = [program, "trace", *flags_of(workload, extra), "--steps", str(max(steps, 2))]
+    return "\n" + subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
 def measure_peer(peer: str, workload: Workload) -> str:
     shape = [
         "--model",
@@ -109,22 +121,27 @@ def main() -> int:
     parser.add_argument("--program", default=str(HERE.parents[1] / "build/bin/spillway"))
     parser.add_argument("--steps", type=int, help=f"the median is taken over those after the first {WARM_UP_STEPS}")
     parser.add_argument("--flags", default="", help="more flags for spillway train, such as --data FILE")
-    parser.add_argument(
-        "--peers", action="store_true", help=f"beside {' and '.join(PEERS_FIT)}, those that are installed"
-    )
+    parser.add_argument("--peers", action="store_true", help="also the installed peers of W1, W2 and resident")
+    parser.add_argument("--static", action="store_true", help="also the best static placement that `tune` finds")
+    parser.add_argument("--trace", action="store_true", help="also a traced run, which shows where the time goes")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]}")
+    runs = {"": measure} | ({", static": measure_static} if args.static else {})
+    runs |= {", traced": trace} if args.trace else {}
     failures = 0
     for name in args.names or WORKLOADS:
-        try:
-            figures = measure(args.program, WORKLOADS[name], args.steps or WORKLOADS[name].steps, args.flags)
-        except subprocess.CalledProcessError as error:
-            figures = f"failed with exit status {error.returncode}"
-            failures += 1
-        print(f"{name}: {figures}", flush=True)
-        for peer in installed_peers() if args.peers and name in PEERS_FIT else ():
-            print(f"{name}, {peer}: {measure_peer(peer, WORKLOADS[name])}", flush=True)
+        workload = WORKLOADS[name]
+        for label, run in runs.items():
+            try:
+                figures = run(args.program, workload, args.steps or workload.steps, args.flags)
+            except subprocess.CalledProcessError as error:
+                figures = f"failed with exit status {error.returncode}"
+                failures += 1
+            print(f"{name}{label}: {figures}", flush=True)
+        for peer in installed_peers() if args.peers else ():
+            if peer in workload.peers:
+                print(f"{name}, {peer}: {measure_peer(peer, workload)}", flush=True)
     return 1 if failures else 0
 
 
