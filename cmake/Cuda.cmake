@@ -39,7 +39,7 @@ if(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
 endif()
 
 # NVIDIA ships these headers inside Python wheels. Sets `variable` to the folder that holds `header`.
-function(find_wheel_headers variable header name version folder)
+function(find_wheel_headers variable header name version folder severity)
   set(download ${PROJECT_BINARY_DIR}/${name}-${version})
   set(${variable} ${download}/${folder} CACHE PATH "The folder that holds ${header}")
   if(EXISTS ${${variable}}/${header})
@@ -48,13 +48,17 @@ function(find_wheel_headers variable header name version folder)
   find_package(Python3 REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND ${Python3_EXECUTABLE} -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12
-            --dest ${download} nvidia-${name}==${version}
-    COMMAND_ERROR_IS_FATAL ANY)
+            --dest ${download} nvidia-${name}==${version})
   file(GLOB wheel ${download}/*.whl)
+  if(NOT wheel)
+    message(${severity} "pip could not fetch nvidia-${name} ${version}. -D${variable}=FOLDER names one with ${header}")
+    return()
+  endif()
   file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${download} PATTERNS ${folder}/*)
 endfunction()
-find_wheel_headers(CUDNN_FRONTEND_DIR cudnn_frontend.h cudnn-frontend 1.18.0 include)
-find_wheel_headers(CUTLASS_DIR cutlass/cutlass.h cutlass 4.2.0.0 cutlass_library/source/include)
+find_wheel_headers(CUDNN_FRONTEND_DIR cudnn_frontend.h cudnn-frontend 1.18.0 include FATAL_ERROR)
+# Without CUTLASS, experts run one product at a time.
+find_wheel_headers(CUTLASS_DIR cutlass/cutlass.h cutlass 4.2.0.0 cutlass_library/source/include WARNING)
 
 add_library(spillway_cuda_libraries INTERFACE)
 target_include_directories(spillway_cuda_libraries SYSTEM INTERFACE

@@ -55,6 +55,8 @@ class Search {
                              [](const Candidate& c) { return std::pair(std::max<int64_t>(c.excess, 0), c.seconds); });
     Candidate best = starts.front();
     if (best.fits() && best.knobs.pressure == 0 && best.knobs.recompute == least_recompute()) return best;
+    // Those that offload activations start nearer their best, so they would crowd out the others. Polishing suits them.
+    std::erase_if(starts, [](const Candidate& start) { return start.knobs.activation_offload > 0; });
     for (size_t i = 0; i < std::min<size_t>(starts.size(), 2); ++i) {
       if (const Candidate reached = descend(starts[i]); reached.beats(best)) best = reached;
     }
@@ -77,6 +79,15 @@ class Search {
         seeds.push_back(knobs);
         knobs.retained = 1;  // ZeRO-2 beside ZeRO-3.
         if (problem_.workload.graph().mesh().size(Group::kData) > 1) seeds.push_back(knobs);
+      }
+      // Much carried state pays only where many activations are kept, whose memory it borrows.
+      if (problem_.workload.defers_update()) {
+        seeds.push_back({.micro_batch = size,
+                         .prefetch = fixed_.prefetch.value_or(3),
+                         .recompute = fixed_.recompute ? least_recompute() : 1.5,
+                         .pressure = 0.5,
+                         .carried = 0.25,
+                         .on_cpu = 0.8});
       }
       // Offloaded activations pay only with a deep queue and less recomputation, which no single move reaches.
       seeds.push_back({.micro_batch = size,
@@ -115,7 +126,7 @@ class Search {
   // in directions that are scattered but always the same.
   Candidate polish(Candidate best) {
     constexpr int kRounds = 6;
-    constexpr int kTrialsARound = 16;
+    constexpr int kTrialsARound = 12;
     uint32_t draws = 0;
     const auto draw = [&] { return static_cast<double>(RandomKey{1}.bits(draws++)) * 0x1p-31 - 1; };
     for (int round = 0; round < kRounds; ++round) {

@@ -73,7 +73,7 @@ class PassBuilder {
         waiting_.push_back(&node);
         continue;
       }
-      const bool remakes = node.remakes != kNoValue && buffers_[node.remakes] == kNoBuffer && !waiting_.empty();
+      const bool remakes = should_remake(node);
       if (node.in_place && !remakes) run_waiting();  // It might overwrite what they read.
       run(node, remakes);
       if (remakes) run_waiting();
@@ -90,6 +90,16 @@ class PassBuilder {
     };
     const auto is_coming = [&](ValueId id) { return is_activation(id) && buffers_[id] == kNoBuffer && remade_[id]; };
     return std::ranges::all_of(node.outputs, is_weight_gradient) && std::ranges::any_of(node.inputs, is_coming);
+  }
+
+  // Whether nodes wait for what this one can make, and none of them needs the inputs that it overwrites.
+  bool should_remake(const Node& node) const {
+    const auto awaited = [&](ValueId id) {
+      return std::ranges::any_of(waiting_,
+                                 [&](const Node* other) { return std::ranges::count(other->inputs, id) > 0; });
+    };
+    return node.remakes != kNoValue && buffers_[node.remakes] == kNoBuffer && awaited(node.remakes) &&
+           !awaited(node.inputs[0]) && !awaited(node.inputs[1]);
   }
 
   void run_waiting() {

@@ -12,7 +12,7 @@
 namespace spillway {
 namespace {
 
-constexpr int kProfileVersion = 1;
+constexpr int kProfileVersion = 2;
 
 constexpr std::array<std::pair<const char*, double Rates::*>, 12> kRates = {{
     {"product_flops", &Rates::product_flops},
@@ -64,11 +64,13 @@ Machine read_machine_profile(const std::string& file_or_name) {
     refuse("--machine {} is neither {} nor a file from `spillway doctor --save`", file_or_name, kReferenceMachineName);
   }
   const Json json = Json::read(file_or_name);
-  json["version"].integer(1, kProfileVersion);
+  const int64_t version = json["version"].integer(1, kProfileVersion);
   constexpr int64_t kMostBytes = int64_t{1} << 60;
   Machine machine{json["name"].text(), json["has_gpu"].boolean(), json["device_bytes"].integer(1, kMostBytes),
                   json["host_bytes"].integer(1, kMostBytes)};
   for (const auto& [name, rate] : kRates) machine.rates.*rate = json["rates"][name].positive();
+  // Version 1 has the rate for rows of 2,048 tokens, with their overhead, which the cost model counts by itself.
+  if (version == 1 && machine.has_gpu) machine.rates.attention_flops *= 1.52;
   return machine;
 }
 

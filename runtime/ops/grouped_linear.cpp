@@ -76,7 +76,9 @@ class GroupedWeightGradient final : public Op {
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return task.accumulates && type_ != DType::kFp32 ? Workspace::bytes_for(type_, rows_a_term(), groups_.cols) : 0;
+    return task.accumulates && type_ != DType::kFp32
+               ? Workspace::bytes_for(type_, rows_a_term(task.extent), groups_.cols)
+               : 0;
   }
 
   void run(const Launch& launch) const override {
@@ -98,9 +100,11 @@ class GroupedWeightGradient final : public Op {
   }
 
  private:
-  // A 16-bit sum passes through the workspace, some whole experts at a time.
-  int64_t rows_a_term() const {
-    constexpr int64_t kMostElements = int64_t{1} << 26;
+  // A 16-bit sum passes through the workspace, some whole experts at a time. A micro-batch of one sequence is what the
+  // tightest budgets take, so it gets room for one.
+  int64_t rows_a_term(const Extent& extent) const {
+    if (extent.tokens < 2 * extent.longest_row) return groups_.rows;
+    constexpr int64_t kMostElements = int64_t{1} << 24;
     return groups_.rows * std::max<int64_t>(1, std::min(rows_, kMostElements / groups_.cols) / groups_.rows);
   }
 
@@ -112,7 +116,8 @@ class GroupedWeightGradient final : public Op {
                                               accumulate});
     };
     if (!sink.accumulate || type_ == DType::kFp32) return multiply(0, sink.values, sink.accumulate);
-    const Matrix scratch = Workspace(launch.workspace).take(type_, rows_a_term(), groups_.cols);
+    const Matrix scratch = Workspace(launch.workspace).take(type_, rows_a_term(launch.batch.extent), groups_.cols);
+    if (scratch.rows == groups_.rows) return false;
     for (int64_t row = 0; row < rows_; row += scratch.rows) {
       const Matrix term = scratch.row_range(0, std::min(scratch.rows, rows_ - row));
       if (!multiply(row, term, false)) return false;

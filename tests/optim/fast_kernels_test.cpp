@@ -50,10 +50,10 @@ TEST_P(FastKernels, GiveTheGradientsOfFp32ForFullAndPackedRowsOnPoisonedMemory) 
 // a 16-bit sum to take several terms. A frozen tensor leaves some to the grouped kernel, and some to single products.
 TEST_P(FastKernels, SumTheExpertsGradientsOverMicroBatches) {
   const Rows rows = Rows::random({40, 33, 7}, 1);
-  Recipe recipe = with_heads(4, 64);
+  Recipe recipe = with_heads(4, 64).with(statically({}, 2));
   recipe.config.layers = 1;
   recipe.config.windows = {};
-  recipe.config.experts = {.count = 32, .top_k = 32, .intermediate = on_gpu() ? 9216 : 16};
+  recipe.config.experts = {.count = 32, .top_k = 32, .intermediate = on_gpu() ? 2304 : 16};
   recipe.config.experts.layers = {0};
   recipe.step = {.batch = 3, .sequence_length = 40, .moments = Moments::kNone};
   for (const char* frozen : {"no tensor", "experts.2.up_proj"}) {

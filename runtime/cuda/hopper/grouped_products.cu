@@ -1,3 +1,4 @@
+#if __has_include(<cutlass/cutlass.h>)
 #include <cutlass/cutlass.h>
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
@@ -5,6 +6,7 @@
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/group_array_problem_shape.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
+#endif
 
 #include "runtime/cuda/hopper/grouped_products.h"
 #include "runtime/cuda/vectors.cuh"
@@ -159,7 +161,7 @@ bool GroupedProducts::multiply(const ExpertProducts& products) {
   return true;
 }
 
-#else  // CUDA is older than 12.3.
+#else  // There is no CUTLASS, or CUDA is older than 12.3.
 
 GroupedProducts::GroupedProducts(cudaStream_t stream) : stream_(stream) {}
 
