@@ -54,13 +54,13 @@ class Search {
     std::ranges::stable_sort(starts, {},
                              [](const Candidate& c) { return std::pair(std::max<int64_t>(c.excess, 0), c.seconds); });
     Candidate best = starts.front();
-    if (best.fits() && best.knobs.pressure == 0 && best.knobs.recompute == least_recompute()) return best;
+    if (best.fits() && best.knobs.pressure == 0 && best.knobs.recompute == least_recompute()) return trim(best);
     // Those that offload activations start nearer their best, so they would crowd out the others. Polishing suits them.
     std::erase_if(starts, [](const Candidate& start) { return start.knobs.activation_offload > 0; });
     for (size_t i = 0; i < std::min<size_t>(starts.size(), 2); ++i) {
       if (const Candidate reached = descend(starts[i]); reached.beats(best)) best = reached;
     }
-    return best.fits() ? polish(best) : best;
+    return best.fits() ? trim(polish(best)) : best;
   }
 
   double least_recompute() const { return static_cast<int>(fixed_.recompute.value_or(Recompute::kNone)); }
@@ -139,6 +139,25 @@ class Search {
       }
       for (const Candidate& trial : solve_all(trials)) {
         if (trial.beats(best)) best = trial;
+      }
+    }
+    return best;
+  }
+
+  // Carried state and offloaded activations take memory on both sides, and their copies delay launches by more than the
+  // simulator knows. So each is cut back for as long as that is predicted to cost nothing.
+  Candidate trim(Candidate best) {
+    const double most_seconds = 1.0001 * best.seconds;
+    for (const auto knob : {&Knobs::carried, &Knobs::activation_offload}) {
+      const Knobs from = best.knobs;
+      for (const double share : {0.0, 0.5, 0.75}) {
+        if (from.*knob == 0) break;
+        Knobs less = from;
+        less.*knob *= share;
+        if (const Candidate trimmed = solve(less); trimmed.seconds <= most_seconds) {
+          best = trimmed;
+          break;
+        }
       }
     }
     return best;

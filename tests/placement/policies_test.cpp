@@ -178,6 +178,13 @@ TEST_F(Policies, WithRoomToSpareNothingIsOffloadedOrRecomputed) {
   for (const ActivationPlan& block : result.placement.blocks) EXPECT_EQ(block.recompute, Recompute::kNone);
 }
 
+TEST_F(Policies, WithRoomToSpareAFixedRecomputationOffloadsNothing) {
+  for (const Recompute level : {Recompute::kNone, Recompute::kAll}) {
+    const Plan result = plan(AutoPolicy({.recompute = level}), {70 * kGiB});
+    EXPECT_LT(moved_bytes(result, kDownloadStream), kMiB);
+  }
+}
+
 TEST_F(Policies, AutoIsRepeatableAndNoSlowerThanAnyStaticPlacement) {
   for (const int64_t gib : {4, 7, 10}) {
     const Budget budget{gib * kGiB};
