@@ -31,7 +31,7 @@ struct Candidate {
 class Search {
  public:
   Search(const PlacementProblem& problem, const FixedChoices& fixed)
-      : problem_(problem), fixed_(fixed), estimates_(problem.workload.graph().mesh().size(Group::kPipeline) > 1) {
+      : problem_(problem), fixed_(fixed), estimates_(pipelined()) {
     const StateFormat& format = problem.workload.format();
     for (const Chunk& chunk : problem.workload.layout().chunks) {
       weight_bytes_ += static_cast<double>(chunk.elements * size_of(format.weights));
@@ -55,6 +55,8 @@ class Search {
                              [](const Candidate& c) { return std::pair(std::max<int64_t>(c.excess, 0), c.seconds); });
     Candidate best = starts.front();
     if (best.fits() && best.knobs.pressure == 0 && best.knobs.recompute == least_recompute()) return trim(best);
+    // A pipeline's drafts are several times as large, and its stages are planned in turn, so it gets a shorter search.
+    if (pipelined()) return trim(descend(best));
     // Those that offload activations start nearer their best, so they would crowd out the others. Polishing suits them.
     std::erase_if(starts, [](const Candidate& start) { return start.knobs.activation_offload > 0; });
     for (size_t i = 0; i < std::min<size_t>(starts.size(), 2); ++i) {
@@ -63,6 +65,7 @@ class Search {
     return best.fits() ? trim(polish(best)) : best;
   }
 
+  bool pipelined() const { return problem_.workload.graph().mesh().size(Group::kPipeline) > 1; }
   double least_recompute() const { return static_cast<int>(fixed_.recompute.value_or(Recompute::kNone)); }
 
   std::vector<Knobs> seeds() const {

@@ -126,7 +126,9 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
 }
 
 Draft Draft::estimate(const PlacementProblem& problem, const Placement& placement) {
-  const int slots = problem.workload.graph().mesh().size(Group::kPipeline) + kLastSteadySlot + 1;
+  const Mesh& mesh = problem.workload.graph().mesh();
+  const int in_flight = mesh.size(Group::kPipeline) - mesh.coordinate(Group::kPipeline);
+  const int slots = kLastSteadySlot + std::max(in_flight, 2);  // The very last also sums the gradients over ranks.
   return {problem, problem.workload.abridged_program(placement, slots), placement.prefetch};
 }
 
