@@ -13,16 +13,14 @@ namespace {
 constexpr double kSecondsBetweenSections = 300e-6;  // The streams drain, and their threads wake again.
 constexpr int64_t kHeapBytesATask = 48 * kKiB;      // How the process grows with the program, measured on 16 cores.
 
-constexpr int kLastSteadySlot = 3;
-
-// The pace of a full pipeline. Slot 0 is left out, since it waits for the update.
-double seconds_a_slot(const Program& program, const WorkGraph& graph, const Simulation& simulation) {
+// The time from the end of the slot before to the end of this one.
+double seconds_of_slot(int slot, const Program& program, const WorkGraph& graph, const Simulation& simulation) {
   std::vector<double> ends(program.slots);
   for (size_t i = 0; i < graph.work.size(); ++i) {
     const Work& work = graph.work[i];
     if (work.stream == kComputeStream) ends[program.tasks[work.index].slot] = simulation.spans[i].end;
   }
-  return (ends[kLastSteadySlot] - ends[1]) / (kLastSteadySlot - 1);
+  return ends[slot] - ends[slot - 1];
 }
 
 class Emitter {
@@ -128,8 +126,13 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
 Draft Draft::estimate(const PlacementProblem& problem, const Placement& placement) {
   const Mesh& mesh = problem.workload.graph().mesh();
   const int in_flight = mesh.size(Group::kPipeline) - mesh.coordinate(Group::kPipeline);
-  const int slots = kLastSteadySlot + std::max(in_flight, 2);  // The very last also sums the gradients over ranks.
-  return {problem, problem.workload.abridged_program(placement, slots), placement.prefetch};
+  // Those that fill the pipeline have memory of their own, those that drain it have no forward pass beside them, and
+  // the very last sums the gradients over ranks. One between them sets the pace.
+  const int steady_slot = in_flight + 2;
+  Draft draft(problem, problem.workload.abridged_program(placement, steady_slot + std::max(in_flight, 2)),
+              placement.prefetch);
+  draft.steady_slot_ = steady_slot;
+  return draft;
 }
 
 double Draft::step_seconds() const {
@@ -139,8 +142,8 @@ double Draft::step_seconds() const {
     const WorkGraph graph = derive_dependencies(lowered_, program.sections[section], rates_);
     const Simulation simulation = simulate(graph, rates_);
     seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
-    if (program.slots > 1 && program.slots < program.micro_batches) {
-      seconds += (program.micro_batches - program.slots) * seconds_a_slot(program, graph, simulation);
+    if (steady_slot_ > 0 && program.slots < program.micro_batches) {
+      seconds += (program.micro_batches - program.slots) * seconds_of_slot(steady_slot_, program, graph, simulation);
     }
   }
   return seconds * bubble_factor_;

@@ -39,6 +39,7 @@ class Draft {
   Lowered lowered_;
   Footprint footprint_;
   double bubble_factor_ = 1;
+  int steady_slot_ = 0;  // Of an estimate: the one that stands for those left out.
 };
 
 // Memory that holds data from the start of one instruction to the end of another.

@@ -212,7 +212,7 @@ TEST_F(Policies, AFewMicroBatchesStandForAWholePipeline) {
     const Plan chosen = plan(AutoPolicy({.micro_batch = 1}), budget);
     EXPECT_EQ(chosen.schedule.program.slots, 40);
     const Draft estimate = Draft::estimate(within(budget), chosen.placement);
-    EXPECT_LT(estimate.lowered().program.slots, 10);
+    EXPECT_LE(estimate.lowered().program.slots, 10);
     EXPECT_NEAR(estimate.step_seconds() / chosen.step_seconds, 1, 0.03) << stage;
     EXPECT_NEAR(static_cast<double>(estimate.footprint().device) / static_cast<double>(chosen.footprint.device), 1,
                 0.02)
