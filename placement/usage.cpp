@@ -18,19 +18,21 @@ void for_each_instruction(const Schedule& schedule, const Body& body) {
   }
 }
 
-}  // namespace
+int64_t total(const BytesByKind& bytes) { return std::reduce(bytes.begin(), bytes.end()); }
 
-BytesByKind peak_contents(const Plan& plan, Space space) {
+// Of the holdings for which counts(space, kind) is true.
+template <class Filter>
+BytesByKind peak_of(const Plan& plan, const Filter& counts) {
   std::vector<BytesByKind> changes(plan.schedule.instructions.size() + 1);
   for (const Holding& holding : plan.holdings) {
-    if (holding.space != space) continue;
-    const auto kind = static_cast<int>(plan.schedule.program.buffers[holding.buffer].kind);
+    const Buffer& buffer = plan.schedule.program.buffers[holding.buffer];
+    if (!counts(holding.space, buffer.kind)) continue;
+    const auto kind = static_cast<int>(buffer.kind);
     if (holding.fixed || holding.last < holding.first) changes[0][kind] += holding.bytes;
     if (holding.fixed) continue;
     changes[holding.first][kind] += holding.bytes;
     changes[holding.last + 1][kind] -= holding.bytes;
   }
-  const auto total = [](const BytesByKind& bytes) { return std::reduce(bytes.begin(), bytes.end()); };
   BytesByKind now{};
   BytesByKind peak{};
   for (const BytesByKind& change : changes) {
@@ -38,6 +40,16 @@ BytesByKind peak_contents(const Plan& plan, Space space) {
     if (total(now) > total(peak)) peak = now;
   }
   return peak;
+}
+
+}  // namespace
+
+BytesByKind peak_contents(const Plan& plan, Space space) {
+  return peak_of(plan, [&](Space held_in, BufferKind /*kind*/) { return held_in == space; });
+}
+
+int64_t peak_state_bytes(const Plan& plan) {
+  return total(peak_of(plan, [](Space /*held_in*/, BufferKind kind) { return kind <= BufferKind::kState; }));
 }
 
 std::array<double, kStreams> busy_seconds(const Plan& plan) {

@@ -11,6 +11,9 @@ using BytesByKind = std::array<int64_t, kBufferKinds>;
 // What holds data in that space when the most does.
 BytesByKind peak_contents(const Plan& plan, Space space);
 
+// The most that weights, gradients and optimizer state take in both spaces together, with every copy of them.
+int64_t peak_state_bytes(const Plan& plan);
+
 // Seconds a step that each stream works, by the plan's prediction.
 std::array<double, kStreams> busy_seconds(const Plan& plan);
 

@@ -161,6 +161,8 @@ TEST_F(CommandLine, PlanNeedsOnlyAConfigAndAllocatesAndWritesNothing) {
   EXPECT_EQ(json["parameters"].number(), 6738415616);
   EXPECT_LE(json["device_bytes"].number(), 40 * kGiB);
   EXPECT_GT(json["device_bytes"].number() + json["host_bytes"].number(), 12 * json["parameters"].number());
+  EXPECT_GT(json["state_bytes"].number(), 12 * json["parameters"].number());
+  EXPECT_LT(json["state_bytes"].number(), json["device_bytes"].number() + json["host_bytes"].number());
   EXPECT_LT(json["min_device_bytes"].number(), json["device_bytes"].number());
   EXPECT_GT(json["step_seconds"].number(), 0);
   EXPECT_LT(result.peak_bytes, kGiB);

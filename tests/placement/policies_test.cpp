@@ -185,6 +185,24 @@ TEST_F(Policies, WithRoomToSpareAFixedRecomputationOffloadsNothing) {
   }
 }
 
+TEST_F(Policies, ThePeakOfStateCountsCopiesAndNoActivations) {
+  const auto homes = [](const Plan& plan) {
+    double bytes = 0;
+    for (const BufferKind kind : {BufferKind::kWeight, BufferKind::kGradient, BufferKind::kState}) {
+      bytes += Tally(plan.schedule.program, kind).all;
+    }
+    return static_cast<int64_t>(bytes);
+  };
+  const Plan resident = plan(AutoPolicy(), {70 * kGiB});
+  EXPECT_EQ(peak_state_bytes(resident), homes(resident));
+
+  // Every home is on the host, so whatever the device holds of them is a copy.
+  const Plan offloaded = plan(StaticPolicy({0, 1, 1}, {}));
+  const auto weights = static_cast<int64_t>(Tally(offloaded.schedule.program, BufferKind::kWeight).all);
+  EXPECT_GT(peak_state_bytes(offloaded), homes(offloaded));
+  EXPECT_LT(peak_state_bytes(offloaded), homes(offloaded) + 2 * weights);
+}
+
 TEST_F(Policies, AutoIsRepeatableAndNoSlowerThanAnyStaticPlacement) {
   for (const int64_t gib : {4, 7, 10}) {
     const Budget budget{gib * kGiB};

@@ -172,8 +172,16 @@ std::string plan_summary(const Job& job, const Plan& plan) { return summary(job,
 std::string plan_text(const Job& job, const Plan& plan) {
   const Figures figures(job, plan);
   const ChunkLayout& layout = job.step().layout();
+  const int64_t state_bytes = peak_state_bytes(plan);
+  // One of several ranks holds only a share of the parameters.
+  const std::string a_parameter =
+      job.step().graph().mesh().ranks() > 1
+          ? ""
+          : fmt::format(", or {:.2f} bytes a parameter",
+                        static_cast<double>(state_bytes) / static_cast<double>(figures.parameters));
   return fmt::format(
       "{}\n\nMemory\n{}"
+      "  Model state in both together, with its copies: at most {}{}.\n"
       "  Pinned: {}. Disk: {} for the export, and about {} for each checkpoint.\n"
       "  The least device budget with --placement auto is {}.\n\n"
       "Predicted time a step\n{}\n"
@@ -182,8 +190,8 @@ std::string plan_text(const Job& job, const Plan& plan) {
       "  Update: {}; {:.0f}% of the state is uploaded ahead, during the backward pass\n"
       "  Offloaded or sharded weights: {} stay on the device for their backward pass; up to {} copies run ahead\n"
       "  Activations: {}\n",
-      summary(job, plan, figures), memory_table(job, plan, figures), format_bytes(plan.footprint.pinned),
-      format_bytes(figures.export_bytes), format_bytes(figures.checkpoint_bytes),
+      summary(job, plan, figures), memory_table(job, plan, figures), format_bytes(state_bytes), a_parameter,
+      format_bytes(plan.footprint.pinned), format_bytes(figures.export_bytes), format_bytes(figures.checkpoint_bytes),
       format_bytes_flag(least_device_bytes(job)), time_table(plan, figures), layout.chunks.size(),
       with_commas(layout.chunk_size), job.options().chunk_size ? "given" : "searched",
       with_commas(job.step().chunk_waste()),
@@ -201,6 +209,7 @@ nlohmann::ordered_json stage_json(const Job& job, const Plan& plan) {
                                  {"device_bytes", plan.footprint.device},
                                  {"host_bytes", plan.footprint.host},
                                  {"pinned_bytes", plan.footprint.pinned},
+                                 {"state_bytes", peak_state_bytes(plan)},
                                  {"export_bytes", figures.export_bytes},
                                  {"checkpoint_bytes", figures.checkpoint_bytes},
                                  {"min_device_bytes", least_device_bytes(job)},
@@ -238,7 +247,8 @@ std::string plan_json(std::span<const StagePlan> stages) {
   nlohmann::ordered_json json = stage_json(*stages.front().job, stages.front().plan);
   for (const auto& [job, plan] : stages.size() > 1 ? stages : stages.first(0)) {
     const nlohmann::ordered_json stage = stage_json(*job, plan);
-    for (const char* key : {"device_bytes", "host_bytes", "pinned_bytes", "min_device_bytes", "step_seconds"}) {
+    for (const char* key :
+         {"device_bytes", "host_bytes", "pinned_bytes", "state_bytes", "min_device_bytes", "step_seconds"}) {
       json[key] = std::max(json[key], stage[key]);
     }
     json["tokens_per_second"] = std::min(json["tokens_per_second"], stage["tokens_per_second"]);
