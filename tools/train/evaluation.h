@@ -12,6 +12,7 @@ class Evaluator {
   // Opens --eval-data, or takes --eval-split out of `training`. With neither, nothing is ever due.
   Evaluator(const Job& job, Dataset& training);
 
+  std::string data_name() const { return data_ ? "rows with fingerprint " + data_->fingerprint() : "left out"; }
   bool due_after(int64_t step, int64_t total_steps) const;
 
   // Over the whole of the data. Empty if a signal to stop came first.

@@ -89,6 +89,26 @@ RunSettings with_length(RunSettings settings, const RunOptions& options, int64_t
   return settings;
 }
 
+void require_ranks_agree(const Job& job, RunSettings settings, const std::string& evaluation_data) {
+  const RunOptions& o = job.options();
+  for (const auto& [name, value] : {std::pair("steps", o.steps),
+                                    {"epochs", o.epochs},
+                                    {"stop-after", o.stop_after},
+                                    {"save-every", o.save_every},
+                                    {"eval-every", o.eval_every}}) {
+    settings[name] = value ? std::to_string(*value) : "left out";
+  }
+  settings["eval-data"] = evaluation_data;
+  settings["loss-scale"] = exactly(o.loss_scale);
+  for (const auto& [name, value] : settings) {
+    const std::vector<std::string> all = job.world().all_gather(value);
+    const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
+    if (other == all.end()) continue;
+    refuse("the ranks differ: --{} is {} on rank 0, and {} on rank {}; give all the same flags and files", name,
+           all.front(), *other, other - all.begin());
+  }
+}
+
 std::vector<std::string> changed_settings(const RunSettings& before, const RunSettings& now) {
   std::vector<std::string> names;
   for (const auto& [name, value] : now) {

@@ -18,6 +18,9 @@ RunSettings run_settings(const Job& job, const Dataset& data, const TensorSource
 // With the length, where the learning rate depends on it.
 RunSettings with_length(RunSettings settings, const RunOptions& options, int64_t total_steps);
 
+// Refuses, on all ranks, if any has other settings, another length or other evaluation data than the first.
+void require_ranks_agree(const Job& job, RunSettings settings, const std::string& evaluation_data);
+
 // Of the settings that both have, since a later release may have more.
 std::vector<std::string> changed_settings(const RunSettings& before, const RunSettings& now);
 

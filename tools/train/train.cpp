@@ -100,6 +100,7 @@ void train(const RunOptions& given, World& world, const Notify& notify) {
   Dataset data = job.open_data();
   const Evaluator evaluator(job, data);
   const RunSettings settings = run_settings(job, data, *weights.source);
+  require_ranks_agree(job, settings, evaluator.data_name());
   bool finished = false;
   on_first_rank(world, [&] { finished = folder.holds_finished(settings, options); });
   if (on_any_rank(world, finished)) {
