@@ -38,6 +38,7 @@ struct WorldOptions {
   double timeout_seconds = 1800;  // A rank that keeps the others waiting longer ends the job.
   Notify notify;                  // Also says why the job ends, on any rank and from another thread.
   bool use_gpu = true;            // False leaves CUDA alone.
+  Notify on_end;                  // If set, it gets that reason instead.
 };
 
 // Joins the job if a launcher (mpirun, srun) started this process, and is a lone world if none did.

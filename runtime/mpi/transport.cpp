@@ -265,6 +265,7 @@ void Transport::send_note(int peer, Note note) {
 }
 
 void Transport::tell(const std::string& line) const {
+  if (options_.on_end) return options_.on_end(line);
   if (options_.notify) options_.notify("error: " + line);
 }
 

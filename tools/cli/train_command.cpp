@@ -14,7 +14,8 @@ void train_command(Arguments arguments, const Notify& notify) {
   if (!flags.parse(arguments)) return;
   std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the run must still get to save.
   if (options.nproc) launch_ranks(*options.nproc);
-  const std::unique_ptr<World> world = join_world({options.timeout, notify, options.device != DeviceKind::kCpu});
+  const std::unique_ptr<World> world = join_world({options.timeout, notify, options.device != DeviceKind::kCpu,
+                                                   [](const std::string& reason) { report_exit(1, reason); }});
   train(
       options, *world, world->rank() == 0 ? notify : [](const std::string&) {});
 }
