@@ -317,19 +317,29 @@ Placement AutoPolicy::choose(const PlacementProblem& problem) const {
     return placement_for(problem.workload, best.knobs, fixed_.keep_gathered);
   }
   Placement placement = leanest(problem);
-  const Footprint need = Draft(problem, placement).footprint();
-  if (need.fits(problem.budget)) return placement;
+  if (Draft(problem, placement).footprint().fits(problem.budget)) return placement;
+  throw Refusal(why_not({&problem, 1}));
+}
+
+std::string AutoPolicy::why_not(std::span<const PlacementProblem> stages) const {
+  const auto least_within = [&](const Budget& budget) {
+    Footprint most;
+    for (const PlacementProblem& stage : stages) most.cover(least_footprint({stage.workload, stage.machine, budget}));
+    return most;
+  };
+  const auto& [workload, machine, budget] = stages.front();
+  const Footprint need = least_within(budget);
   // What the host could not take counts against the device above, though more host memory is easier to find.
   std::string more_host;
-  if (problem.machine.has_gpu && need.device > problem.budget.device) {
-    const Footprint roomy = least_footprint({problem.workload, problem.machine, {.device = problem.budget.device}});
-    if (roomy.device <= problem.budget.device) {
+  if (machine.has_gpu && need.device > budget.device) {
+    if (const Footprint roomy = least_within({.device = budget.device}); roomy.device <= budget.device) {
       more_host = fmt::format(", or on this GPU with --host-memory {}", format_bytes_flag(roomy.host));
     }
   }
-  refuse("even the leanest placement {}. It fits with --gpu-memory {} --host-memory {}{}. These need less: {}",
-         describe_excess(need, problem.budget), format_bytes_flag(need.device), format_bytes_flag(need.host), more_host,
-         smaller_requests(problem.workload, fixed_));
+  return fmt::format(
+      "even the leanest placement {}. It fits with --gpu-memory {} --host-memory {}{}. These need less: {}",
+      describe_excess(need, budget), format_bytes_flag(need.device), format_bytes_flag(need.host), more_host,
+      smaller_requests(workload, fixed_));
 }
 
 }  // namespace spillway

@@ -11,6 +11,9 @@ class AutoPolicy final : public PlacementPolicy {
   explicit AutoPolicy(const FixedChoices& fixed = {}) : fixed_(fixed) {}
   Placement choose(const PlacementProblem& problem) const override;
 
+  // What choose() refuses with, for a pipeline's stages together. They have the same machine and budget.
+  std::string why_not(std::span<const PlacementProblem> stages) const;
+
   // The footprint with the least device memory that the host budget allows. With that device budget, choose() succeeds.
   // If no placement suits the host budget, it is the one that comes nearest.
   Footprint least_footprint(const PlacementProblem& problem) const;

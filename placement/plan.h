@@ -16,6 +16,11 @@ struct Footprint {
     return std::max({device - budget.device, host - budget.host, device + host - budget.together});
   }
   bool fits(const Budget& budget) const { return excess(budget) <= 0; }
+
+  // Grows until it holds the other too.
+  void cover(const Footprint& other) {
+    *this = {std::max(device, other.device), std::max(host, other.host), std::max(pinned, other.pinned)};
+  }
 };
 
 // A placement with its memory worked out. Policies make many, and time only those that fit.

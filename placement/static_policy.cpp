@@ -89,17 +89,24 @@ Placement StaticPolicy::leanest(const Workload& workload) const {
                static_cast<int>(fixed_.recompute.value_or(Recompute::kAll)));
 }
 
+Footprint StaticPolicy::least_footprint(std::span<const PlacementProblem> stages) const {
+  Footprint most;
+  for (const PlacementProblem& stage : stages) most.cover(Draft(stage, leanest(stage.workload)).footprint());
+  return most;
+}
+
 // Offloads more and more, state before weights, and then gives up the user's other choices.
-std::string StaticPolicy::remedy(const PlacementProblem& problem) const {
+std::string StaticPolicy::remedy(std::span<const PlacementProblem> stages) const {
   constexpr int kSteps = 20;
   for (const bool keeps_choices : {true, false}) {
     for (int step = 0; step <= 2 * kSteps; ++step) {
       const Fractions fractions{step > kSteps ? 1.0 : 0.0, std::min(step, kSteps) / double{kSteps},
                                 std::max(step - kSteps, 0) / double{kSteps}};
       const StaticPolicy other(fractions, keeps_choices ? fixed_ : FixedChoices{.prefetch = 0});
-      if (!Draft(problem, other.leanest(problem.workload)).footprint().fits(problem.budget)) continue;
-      return fmt::format("This would fit: {}{}; or use --placement auto", fractions.flags(),
-                         keeps_choices ? "" : " --micro-batch 1 --recompute all --prefetch 0, without --keep-gathered");
+      if (!other.least_footprint(stages).fits(stages.front().budget)) continue;
+      return fmt::format("This would fit: {}{}{}; or use --placement auto", fractions.flags(),
+                         keeps_choices ? "" : " --micro-batch 1 --recompute all --prefetch 0",
+                         !keeps_choices && fixed_.keep_gathered ? ", without --keep-gathered" : "");
     }
   }
   return "No fractions fit these budgets; --placement auto may, and says what it needs if not";
@@ -107,8 +114,19 @@ std::string StaticPolicy::remedy(const PlacementProblem& problem) const {
 
 Placement StaticPolicy::choose(const PlacementProblem& problem) const {
   if (std::optional<Placement> placement = fastest_that_fits(problem)) return *std::move(placement);
-  const Footprint need = Draft(problem, leanest(problem.workload)).footprint();
-  refuse("this placement {}. {}", describe_excess(need, problem.budget), remedy(problem));
+  // Collectives that run beside compute take memory, and the user did not ask for that.
+  if (!fixed_.prefetch && problem.workload.graph().mesh().ranks() > 1) {
+    FixedChoices in_turn = fixed_;
+    in_turn.prefetch = 0;
+    if (std::optional<Placement> placement = StaticPolicy(fractions_, in_turn).fastest_that_fits(problem))
+      return *std::move(placement);
+  }
+  throw Refusal(why_not({&problem, 1}));
+}
+
+std::string StaticPolicy::why_not(std::span<const PlacementProblem> stages) const {
+  return fmt::format("this placement {}. {}", describe_excess(least_footprint(stages), stages.front().budget),
+                     remedy(stages));
 }
 
 }  // namespace spillway

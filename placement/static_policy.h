@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "placement/placement.h"
+#include "placement/plan.h"
 
 namespace spillway {
 
@@ -23,6 +23,9 @@ class StaticPolicy final : public PlacementPolicy {
   StaticPolicy(const Fractions& fractions, const FixedChoices& fixed);
   Placement choose(const PlacementProblem& problem) const override;
 
+  // What choose() refuses with, for a pipeline's stages together. They have the same machine and budget.
+  std::string why_not(std::span<const PlacementProblem> stages) const;
+
   // Nothing, where choose() would refuse.
   std::optional<Placement> fastest_that_fits(const PlacementProblem& problem) const;
 
@@ -30,7 +33,8 @@ class StaticPolicy final : public PlacementPolicy {
 
  private:
   Placement leanest(const Workload& workload) const;
-  std::string remedy(const PlacementProblem& problem) const;
+  Footprint least_footprint(std::span<const PlacementProblem> stages) const;
+  std::string remedy(std::span<const PlacementProblem> stages) const;
 
   Fractions fractions_;
   FixedChoices fixed_;

@@ -27,7 +27,8 @@ void add_tiles(Parameter& parameter, const Mesh& mesh, int segments) {
   if (parameter.sharding != Sharding::kColumns) segments = 1;
   if (parameter.sharding == Sharding::kColumns) {
     if (cols % (ranks * segments) != 0 && (!is_vector || segments > 1)) {
-      refuse("--tp {} does not divide the {} columns of {}", ranks, cols / segments, parameter.parts.back().name);
+      throw Indivisible(fmt::format("--tp {} does not divide the {} columns of {}", ranks, cols / segments,
+                                    parameter.parts.back().name));
     }
     tile.cols /= segments;
     cut(tile.col, tile.cols, 1);
@@ -53,8 +54,7 @@ std::vector<ValueId> Graph::fused_parameters(const std::vector<TensorInfo>& part
   const bool experts = split.parts_an_expert > 0;
   const int holders = experts ? mesh().size(Group::kExpert) : 1;
   if (const int64_t count = experts ? std::ssize(parts) / split.parts_an_expert : 1; count % holders != 0) {
-    refuse("--ep {} does not divide the model's {} experts; --ep {} would", holders, count,
-           nearest_divisor(count, holders));
+    throw Indivisible(fmt::format("--ep {} does not divide the model's {} experts", holders, count));
   }
   const Sharding sharding = experts ? Sharding::kReplicated : weight_on_mesh(split.sharding);
   std::vector<ValueId> weights;
@@ -126,8 +126,7 @@ ValueId Graph::redistribute(ValueId value, Sharding to) {
 int64_t Graph::share(int64_t count, std::string_view what) const {
   const int ranks = mesh().size(Group::kTensor);
   if (count % ranks != 0)
-    refuse("--tp {} does not divide the model's {} {}; --tp {} would", ranks, count, what,
-           nearest_divisor(count, ranks));
+    throw Indivisible(fmt::format("--tp {} does not divide the model's {} {}", ranks, count, what));
   return count / ranks;
 }
 

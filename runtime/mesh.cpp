@@ -11,12 +11,11 @@ Mesh::Mesh(const MeshShape& shape, int rank) : shape_(shape), rank_(rank) {
   if (std::min({shape.ranks, shape.tensor, shape.pipeline, shape.expert}) < 1)
     refuse("every size of a mesh must be at least 1");
   if (const int replica = shape.tensor * shape.pipeline; shape.ranks % replica != 0) {
-    refuse("{} ranks do not divide into --tp {} times --pp {}; {} ranks would (--nproc)", shape.ranks, shape.tensor,
-           shape.pipeline, round_up(shape.ranks, replica));
+    refuse("--tp {} times --pp {} does not divide {} rank{}; {} ranks would (--nproc)", shape.tensor, shape.pipeline,
+           shape.ranks, shape.ranks == 1 ? "" : "s", round_up(shape.ranks, replica));
   }
   if (const int stage = shape.ranks / shape.pipeline; stage % shape.expert != 0) {
-    refuse("--ep {} does not divide the {} ranks of a stage; --ep {} would", shape.expert, stage,
-           nearest_divisor(stage, shape.expert));
+    throw Indivisible(fmt::format("--ep {} does not divide the {} ranks of a stage", shape.expert, stage));
   }
   if (rank < 0 || rank >= shape.ranks) refuse("there is no rank {} among {}", rank, shape.ranks);
 }
@@ -45,13 +44,6 @@ Mesh::Axis Mesh::axis(Group group) const {
 int Mesh::member(Group group, int coordinate) const {
   const Axis mine = axis(group);
   return rank_ + (coordinate - mine.coordinate) * mine.stride;
-}
-
-int nearest_divisor(int64_t whole, int wanted) {
-  for (int distance = 0;; ++distance) {
-    if (whole % (wanted - distance) == 0) return wanted - distance;
-    if (whole % (wanted + distance) == 0) return wanted + distance;
-  }
 }
 
 std::string_view name_of(Sharding sharding) {

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "runtime/error.h"
+
 namespace spillway {
 
 // The sets of ranks that talk to each other. Experts see the ranks of a pipeline stage as kExpertData x kExpert instead
@@ -47,7 +49,11 @@ class Mesh {
   int rank_ = 0;
 };
 
-int nearest_divisor(int64_t whole, int wanted);
+// The refusal of a tensor or expert size that does not divide the ranks or the model.
+class Indivisible : public Refusal {
+ public:
+  using Refusal::Refusal;
+};
 
 // How a matrix lies along the tensor axis. The two kinds of "equal on all ranks" differ in their gradients, and mixing
 // them up gives a right forward pass with wrong gradients.

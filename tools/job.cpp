@@ -14,6 +14,7 @@
 #include "runtime/units.h"
 #include "tools/cache_folder.h"
 #include "tools/data/hub.h"
+#include "tools/layout.h"
 #include "tools/machine_profile.h"
 
 namespace spillway {
@@ -32,21 +33,13 @@ PolicyKind policy_of(const RunOptions& options) {
   return options.placement.value_or(has_fraction ? PolicyKind::kStatic : PolicyKind::kAuto);
 }
 
-Mesh mesh_of(const RunOptions& options, const World& world, Job::Purpose purpose) {
-  if (options.zero && options.shard_param_frac) {
-    refuse("--zero {} fixes which weights stay gathered; leave out either it or --shard-param-frac", *options.zero);
-  }
-  if (options.zero == 3 && options.keep_gathered)
-    refuse("--zero 3 releases weights, and --keep-gathered keeps them; leave out one");
-  if (options.sequence_parallel && options.tp == 1)
-    refuse("--sequence-parallel splits tokens over tensor ranks, so it needs --tp 2 or more");
-  const bool imagined = purpose == Job::Purpose::kPlan;
-  if (!imagined && options.nproc.value_or(world.size()) != world.size())
-    refuse("this command runs on one rank; leave out --nproc");
-  const int ranks = imagined ? options.nproc.value_or(1) : world.size();
-  return {{ranks, options.tp, options.pp, options.ep, options.sequence_parallel},
-          imagined ? options.planned_stage * (ranks / options.pp) : world.rank()};
+int ranks_of(const RunOptions& options, const World& world, Job::Purpose purpose) {
+  if (purpose == Job::Purpose::kPlan) return options.nproc.value_or(1);
+  if (options.nproc.value_or(world.size()) != world.size()) refuse("this command runs on one rank; leave out --nproc");
+  return world.size();
 }
+
+Mesh first_of_stage(const MeshShape& shape, int stage) { return {shape, stage * (shape.ranks / shape.pipeline)}; }
 
 void complete_lora(RunOptions& options) {
   if (options.lora_rank == 0) {
@@ -66,7 +59,7 @@ Job::Job(RunOptions options, Purpose purpose, Notify notify, World* world, const
     : options_(std::move(options)),
       notify_(std::move(notify)),
       world_(world != nullptr ? *world : *lone_world_),
-      mesh_(mesh_of(options_, world_, purpose)),
+      shape_(shape_of(options_, ranks_of(options_, world_, purpose))),
       threads_(Topology().cpus()) {
   if (options_.model.empty()) refuse("--model is needed: a Hugging Face folder or hub name");
   options_.placement = policy_of(options_);
@@ -89,7 +82,7 @@ Job::Job(RunOptions options, Purpose purpose, Notify notify, World* world, const
   fail_together(world_, [&] { choose_machine(purpose); });
   share_machine();
   choose_budget();
-  build_step();
+  build_step(purpose);
 }
 
 void Job::choose_machine(Purpose purpose) {
@@ -127,9 +120,9 @@ void Job::choose_machine(Purpose purpose) {
 // All ranks must reach the same plan, so they take the first rank's rates and the least of their memories. A saved
 // profile describes one rank's share already.
 void Job::share_machine() {
-  if (!backend_ || mesh_.ranks() == 1) return;
+  if (!backend_ || shape_.ranks == 1) return;
   const bool imagined = world_.size() == 1;
-  machine_.host_bytes /= imagined ? mesh_.ranks() : world_.local_size();
+  machine_.host_bytes /= imagined ? shape_.ranks : world_.local_size();
   machine_.device_bytes = machine_.has_gpu ? machine_.device_bytes / world_.ranks_on_gpu() : machine_.host_bytes;
   machine_.rates = all_gather_value(world_, machine_.rates).front();
   machine_.host_bytes = std::ranges::min(all_gather_value(world_, machine_.host_bytes));
@@ -151,14 +144,14 @@ void Job::choose_budget() {
   }
 }
 
-Graph Job::build_graph() const {
+Graph Job::build_graph(const Mesh& mesh) const {
   const Lora lora{options_.lora_rank, options_.lora_alpha.value_or(0), options_.lora_target};
   const auto is_frozen = [globs = options_.freeze, adapted = lora.rank > 0](const std::string& name) {
     return (adapted && !is_adapter(name)) ||
            std::ranges::any_of(globs, [&](const auto& glob) { return matches(glob, name); });
   };
   const GraphOptions options{
-      .type = *options_.precision, .gradient_type = *options_.grad_dtype, .mesh = mesh_, .is_frozen = is_frozen};
+      .type = *options_.precision, .gradient_type = *options_.grad_dtype, .mesh = mesh, .is_frozen = is_frozen};
   if (lora.rank == 0) return config_.graph(options);
   if (!config_.architecture.ends_with("ForCausalLM")) {
     refuse("--lora-rank works with Llama-like decoders, not with {}; --freeze trains part of any model",
@@ -169,16 +162,18 @@ Graph Job::build_graph() const {
   return graph;
 }
 
-void Job::build_step() {
+void Job::build_step(Purpose purpose) {
   options_.precision = options_.precision.value_or(machine_.has_gpu ? DType::kBf16 : DType::kFp32);
-  const int rank_batch = ceil_div(options_.batch, mesh_.size(Group::kData));
+  const int rank_batch = ceil_div(options_.batch, std::max(1, shape_.ranks / shape_.tensor / shape_.pipeline));
   options_.grad_dtype =
       options_.grad_dtype.value_or(rank_batch <= kMostSequencesIn16Bits ? *options_.precision : DType::kFp32);
   if (options_.grad_dtype != DType::kFp32 && options_.grad_dtype != options_.precision) {
     refuse("--grad-dtype {} does not go with --precision {}; use fp32 or the working type",
            name_of(*options_.grad_dtype), name_of(*options_.precision));
   }
-  Graph graph = build_graph();
+  check_layout(shape_, [&](const Mesh& mesh) { build_graph(mesh); });
+  Graph graph = build_graph(purpose == Purpose::kPlan ? first_of_stage(shape_, options_.planned_stage)
+                                                      : Mesh(shape_, world_.rank()));
   if (options_.ep > 1 && std::ranges::count(graph.parameters(), Group::kExpertData, &Parameter::replicas) == 0) {
     refuse("--ep {} splits experts, and this model has none; leave it out", options_.ep);
   }
@@ -216,13 +211,30 @@ Fractions Job::fractions() const {
           options_.offload_param_frac.value_or(0)};
 }
 
+// A pipeline's stages share the flags, so the remedy has to suit them all.
+template <class Policy>
+Placement Job::choose_placement(const Policy& policy) const {
+  try {
+    return policy.choose(problem());
+  } catch (const Refusal&) {
+    if (shape_.pipeline == 1) throw;
+    std::vector<std::unique_ptr<TrainingStep>> steps;
+    std::vector<PlacementProblem> stages;
+    for (int stage = 0; stage < shape_.pipeline; ++stage) {
+      steps.push_back(std::make_unique<TrainingStep>(build_graph(first_of_stage(shape_, stage)), step_->options()));
+      stages.push_back({*steps.back(), machine_, budget_});
+    }
+    throw Refusal(policy.why_not(stages));
+  }
+}
+
 Plan Job::plan() const {
   try {
     Placement placement;
     fail_together(world_, [&] {
       placement = options_.placement == PolicyKind::kStatic
-                      ? StaticPolicy(fractions(), fixed_choices()).choose(problem())
-                      : AutoPolicy(fixed_choices()).choose(problem());
+                      ? choose_placement(StaticPolicy(fractions(), fixed_choices()))
+                      : choose_placement(AutoPolicy(fixed_choices()));
     });
     return make_plan(problem(), placement);
   } catch (const Refusal& refusal) {

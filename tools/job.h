@@ -56,14 +56,16 @@ class Job {
   void choose_machine(Purpose purpose);
   void share_machine();
   void choose_budget();
-  Graph build_graph() const;
-  void build_step();
+  Graph build_graph(const Mesh& mesh) const;
+  void build_step(Purpose purpose);
+  template <class Policy>
+  Placement choose_placement(const Policy& policy) const;
 
   RunOptions options_;
   Notify notify_;
   std::unique_ptr<World> lone_world_ = make_lone_world();
   World& world_;
-  Mesh mesh_;
+  MeshShape shape_;
   ThreadLimit threads_;
   std::filesystem::path model_folder_;
   ModelConfig config_;

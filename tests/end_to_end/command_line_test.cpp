@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include <regex>
 #include <set>
 
 #include "tests/end_to_end/program_run.h"
+#include "tests/support/ranks.h"
 
 namespace spillway::test {
 namespace {
@@ -169,6 +171,41 @@ TEST_F(CommandLine, PlanNeedsOnlyAConfigAndAllocatesAndWritesNothing) {
   std::set<std::string> names;
   for (const auto& entry : std::filesystem::directory_iterator(folder_.path())) names.insert(entry.path().filename());
   EXPECT_EQ(names, (std::set<std::string>{"7b", "llama", "rows.jsonl", "stderr", "stdout"}));
+}
+
+// The last stage needs the most, for the logits, and the first is refused first.
+TEST_F(CommandLine, ThePipelinesRemedySuitsEveryStage) {
+  write_file(folder_ / "wide/config.json", R"({"model_type": "llama", "num_hidden_layers": 4, "vocab_size": 256000})");
+  const std::string job = "--model wide --machine h100 --nproc 4 --pp 4 --batch 4 ";
+  const auto remedy = [&](const std::string& flags, const char* pattern) {
+    const ProgramRun refused = run("plan " + job + flags);
+    std::smatch found;
+    EXPECT_TRUE(std::regex_search(refused.err, found, std::regex(pattern))) << refused.err;
+    return found.str(1);
+  };
+  const std::string budgets = remedy("--gpu-memory 1GiB", R"(It fits with (--gpu-memory \w+ --host-memory \w+))");
+  EXPECT_LT(plan(job + budgets)["device_bytes"].number(), plan(job)["device_bytes"].number());
+  const std::string budget = "--gpu-memory 16GiB --placement static ";
+  EXPECT_LE(plan(job + budget + remedy(budget, "This would fit: ([^;]+);"))["device_bytes"].number(), 16 * kGiB);
+}
+
+TEST_F(CommandLine, RanksWithOtherFilesOrFlagsAreRefused) {
+  write_file(folder_ / "other.jsonl", "{\"input_ids\": [1, 2, 3]}\n");
+  const Words all = {
+      "train", "--device",      "cpu",       "--model", folder_ / "llama", "--data", folder_ / "rows.jsonl",
+      "--out", folder_ / "run", "--seq-len", "208",     "--steps",         "1"};
+  for (const Words& other : {Words{"--data", folder_ / "other.jsonl"},
+                             {"--eval-data", folder_ / "other.jsonl"},
+                             {"--lr", "0.1"},
+                             {"--steps", "2"}}) {
+    Words line = mpirun(1);
+    for (const Words& part : {Words{program_path()}, all, {":", "-n", "1", program_path()}, all, other})
+      line.insert(line.end(), part.begin(), part.end());
+    const Outcome outcome = Command(line, {"SPILLWAY_CACHE=" + (folder_ / "cache").string()}).wait();
+    EXPECT_EQ(outcome.status, 2) << outcome.output;
+    EXPECT_THAT(outcome.output, testing::AllOf(HasSubstr("the ranks differ: " + other[0]), HasSubstr("on rank 1")));
+    EXPECT_FALSE(std::filesystem::exists(folder_ / "run/final"));
+  }
 }
 
 TEST_F(CommandLine, WhatDoesNotFitIsRefusedBeforeAnythingIsAllocated) {

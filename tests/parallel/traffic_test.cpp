@@ -4,6 +4,7 @@
 
 #include "runtime/collective_check.h"
 #include "tests/parallel/layouts.h"
+#include "tools/layout.h"
 
 namespace spillway::test {
 namespace {
@@ -87,17 +88,28 @@ TEST_P(Traffic, ALayoutThatDoesNotDivideIsRefusedWithOneThatWould) {
   const std::vector<std::pair<MeshShape, std::string>> cases = {
       {{.ranks = 6, .tensor = 2, .pipeline = 2}, "8 ranks would"},
       {{.ranks = 4, .expert = 3}, "the 4 ranks of a stage; --ep 2 would"},
-      {{.ranks = 5, .tensor = 5}, "--tp 4 would"},
+      {{.ranks = 5, .tensor = 5}, "; --tp 1 would, and so would --tp 4 --nproc 4"},
       {{.ranks = 8, .expert = 8}, "4 experts; --ep 4 would"},
+      {{.ranks = 6, .expert = 6}, "4 experts; --ep 2 would, and so would --ep 4 --nproc 4"},
+      {{.ranks = 8, .tensor = 8, .expert = 8}, "; --tp 4 --ep 4 would"},
+      {{.ranks = 3, .tensor = 3, .sequence_parallel = true}, "; --tp 1 without --sequence-parallel would"},
       {{.ranks = 3, .pipeline = 3}, "use --pp 2 or less"}};
+  Recipe recipe = mixtral();
+  const auto lay_out = [&](const Mesh& mesh) {
+    recipe.graph.mesh = mesh;
+    recipe.make_step();
+  };
   for (const auto& bad : cases) {
-    const auto lay_out = [&] {
-      Recipe recipe = mixtral();
-      recipe.graph.mesh = Mesh(bad.first, 0);
-      recipe.make_step();
+    const auto check_and_lay_out = [&] {
+      check_layout(bad.first, lay_out);
+      lay_out(Mesh(bad.first, 0));
     };
-    EXPECT_THAT(lay_out, ThrowsMessage<Refusal>(HasSubstr(bad.second)));
+    EXPECT_THAT(check_and_lay_out, ThrowsMessage<Refusal>(HasSubstr(bad.second)));
   }
+  // Four ranks would divide the heads, and three the experts' width.
+  recipe.config.experts.intermediate = 18;
+  EXPECT_THAT([&] { check_layout({.ranks = 8, .tensor = 8}, lay_out); },
+              ThrowsMessage<Refusal>(testing::EndsWith("; --tp 2 would")));
 }
 
 TEST(CollectiveCheck, RejectsCallsThatDifferOrWaitForEver) {
