@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/error.h"
+#include "runtime/overlap.h"
 
 namespace spillway {
 
@@ -68,6 +69,7 @@ Program StepBuilder::training(int most_slots) {
     for (bindings.slot = 0; bindings.slot < program_.slots; ++bindings.slot) {
       zero.bind(bindings);
       passes.push_back(training_pass(program_, step_.graph_, step_.stage_, bindings, placement_.blocks));
+      if (placement_.prefetch > 0) overlap_tensor_sums(passes.back().backward, program_);
     }
     Weave weave = step_.pipeline_.order(program_, std::move(passes));
     const bool last = section == sections - 1;
@@ -167,7 +169,7 @@ void StepBuilder::add_norms(Weave& weave) {
     if (op.shares() == 0) continue;
     // After a collective it waits a block, so that the compute stream does not.
     const int written = last_write[index];
-    weave.after(weave.tasks()[written].overlaps ? weave.one_visit_later(written) : written,
+    weave.after(weave.tasks()[written].overlaps() ? weave.one_visit_later(written) : written,
                 make_task(program_, op,
                           {flat_operand(layout_.gradients(index), Access::kRead, step_.format().gradients,
                                         layout_.chunks[index].elements),

@@ -8,7 +8,7 @@ void Weave::append(std::vector<Task> tasks) {
   for (Task& task : tasks) {
     if (!tasks_.empty()) {
       const Task& last = tasks_.back();
-      if (task.overlaps) task.block = last.block;
+      if (task.overlaps()) task.block = last.block;
       task.visit = last.visit + (last.block != task.block ? 1 : 0);
     }
     tasks_.push_back(std::move(task));

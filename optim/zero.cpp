@@ -102,8 +102,11 @@ void ZeroWeaver::add_sum(Weave& weave, const Unsummed& gradients, int position) 
   const Chunk& chunk = layout_.chunks[gradients.chunk];
   const DType type = ops_.graph_.gradient_type();
   const auto all_reduce = [&](Group group, int64_t first, int64_t count) {
-    weave.after(position, collective(Transfer::kAllReduce, group,
-                                     {flat_operand(gradients.buffer, Access::kUpdate, type, count, first)}));
+    Task task =
+        collective(Transfer::kAllReduce, group, {flat_operand(gradients.buffer, Access::kUpdate, type, count, first)});
+    // On the compute stream it would wait for the group's sum that runs beside it.
+    if (group == Group::kTensor && placement_.prefetch > 0) task.device_stream = kLayerStream;
+    weave.after(position, std::move(task));
   };
   for (const int index : chunk.parameters) {
     const Parameter& parameter = ops_.graph_.parameters()[index];

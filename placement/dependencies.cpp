@@ -30,7 +30,7 @@ class Deriver {
       if (writes) {
         depend_on(last.task_reader);
         for (int link = last.other_readers; link >= 0; link = links_[link].second) depend_on(links_[link].first);
-      } else if (graph_.work.back().is_copy() || graph_.work.back().stream == kCollectiveStream) {
+      } else if (const StreamId stream = graph_.work.back().stream; stream != kComputeStream && stream != kHostStream) {
         links_.emplace_back(me, last.other_readers);
         last.other_readers = static_cast<int>(links_.size()) - 1;
       } else {
@@ -40,7 +40,6 @@ class Deriver {
     if (writes) users.assign(address, address + bytes, {.writer = me});
   }
 
- private:
   void depend_on(int other) {
     Work& me = graph_.work.back();
     if (other < 0 || (!me.is_copy() && graph_.work[other].stream == me.stream)) return;
@@ -50,6 +49,7 @@ class Deriver {
     ++me.end_dependency;
   }
 
+ private:
   WorkGraph& graph_;
   std::array<RangeMap<LastUsers>, 2> users_;
   std::vector<std::pair<int, int>> links_;
@@ -72,13 +72,16 @@ WorkGraph derive_dependencies(const Lowered& lowered, const Section& section, co
     }
   };
   int last_call = -1;
+  std::array<int, kGroups> last_of_group{};  // A communicator serves one call at a time, whatever the streams.
+  last_of_group.fill(-1);
   for (int index = section.begin; index < section.end; ++index) {
     add_transfers(index, false);
     const Task& task = lowered.program.tasks[index];
     deriver.begin(task.stream(), index, lowered.task_seconds[index]);
-    if (task.op->communication()) {
+    if (const std::optional<Communication> communication = task.op->communication()) {
       if (last_call >= 0 && graph.work[last_call].stream != task.stream()) graph.work.back().follows = last_call;
       last_call = static_cast<int>(graph.work.size()) - 1;
+      deriver.depend_on(std::exchange(last_of_group[static_cast<int>(communication->group)], last_call));
     }
     const Location* location = &lowered.operands[lowered.first_operand[index]];
     for (const Operand& operand : task.operands) {

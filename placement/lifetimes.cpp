@@ -40,6 +40,7 @@ class Lengthener {
       begin_early(uploads, section.begin, false);
       end_late(downloads, section);
       make_host_ring(section);
+      if (prefetch_ > 0) outlast_collectives(section);
     }
   }
 
@@ -76,6 +77,23 @@ class Lengthener {
       int end = std::min(task_at(last_end), (carried ? section.turn : section.end) - 1);
       if (!carried && i + prefetch_ < queue.size()) end = std::min(end, queue[i + prefetch_]->task);
       copy.end = std::max(copy.end, end);
+    }
+  }
+
+  // Otherwise the next task could get a collective's memory, and would wait for it. A slow link may hold up to the end
+  // of the next visit.
+  void outlast_collectives(const Section& section) {
+    const std::vector<Task>& tasks = lowered_.program.tasks;
+    for (int index = section.begin; index < section.end; ++index) {
+      if (!tasks[index].overlaps()) continue;
+      const int done = std::min(task_at(clock_[index] + kSlack * lowered_.task_seconds[index]), section.end - 1);
+      int end = index;
+      while (end < done && tasks[end + 1].visit <= tasks[index].visit + 1) ++end;
+      for (const Location& location :
+           std::span(lowered_.operands).subspan(lowered_.first_operand[index], tasks[index].operands.size())) {
+        if (location.storage < 0 || storage(location).fixed || storage(location).wraps()) continue;
+        storage(location).end = std::max(storage(location).end, end);
+      }
     }
   }
 

@@ -18,8 +18,12 @@ std::array<double, kStreams> speeds(const Running& running, const Rates& rates) 
   const bool updating = running[kHostStream] >= 0;
   double link = both_ways ? rates.duplex_bytes : std::max(rates.upload_bytes, rates.download_bytes);
   if (updating) link = both_ways ? rates.contended_duplex_bytes : 2 * rates.contended_duplex_bytes;
-  return {1, std::min(1.0, link / rates.upload_bytes), std::min(1.0, link / rates.download_bytes),
-          any_way ? std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes) : 1, 1};
+  return {1,
+          std::min(1.0, link / rates.upload_bytes),
+          std::min(1.0, link / rates.download_bytes),
+          any_way ? std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes) : 1,
+          1,
+          1};
 }
 
 class Simulator {

@@ -18,6 +18,13 @@ void for_each_instruction(const Schedule& schedule, const Body& body) {
   }
 }
 
+// The compute stream does nothing but wait during these.
+bool is_unhidden_collective(const Schedule& schedule, const Instruction& instruction) {
+  if (instruction.stream != kComputeStream) return false;
+  const Cost& cost = schedule.program.tasks[instruction.task].cost;
+  return cost.sent_bytes > 0 && cost.product_flops == 0;
+}
+
 int64_t total(const BytesByKind& bytes) { return std::reduce(bytes.begin(), bytes.end()); }
 
 // Of the holdings for which counts(space, kind) is true.
@@ -55,7 +62,8 @@ int64_t peak_state_bytes(const Plan& plan) {
 std::array<double, kStreams> busy_seconds(const Plan& plan) {
   std::array<double, kStreams> busy{};
   for_each_instruction(plan.schedule, [&](int i, const Instruction& instruction, int repeats) {
-    busy[instruction.stream] += repeats * (plan.predicted[i].end - plan.predicted[i].start);
+    busy[is_unhidden_collective(plan.schedule, instruction) ? kLayerStream : instruction.stream] +=
+        repeats * (plan.predicted[i].end - plan.predicted[i].start);
   });
   return busy;
 }
@@ -69,6 +77,10 @@ std::array<double, kStreams> stall_seconds(const Plan& plan) {
       stalls[stream] += schedule.program.repeats(section) * (stall.span.end - stall.span.start);
     }
   }
+  for_each_instruction(schedule, [&](int i, const Instruction& instruction, int repeats) {
+    if (!is_unhidden_collective(schedule, instruction)) return;
+    stalls[kLayerStream] += repeats * (plan.predicted[i].end - plan.predicted[i].start);
+  });
   return stalls;
 }
 

@@ -14,7 +14,8 @@ BytesByKind peak_contents(const Plan& plan, Space space);
 // The most that weights, gradients and optimizer state take in both spaces together, with every copy of them.
 int64_t peak_state_bytes(const Plan& plan);
 
-// Seconds a step that each stream works, by the plan's prediction.
+// Seconds a step that each stream works, by the plan's prediction. Here and below, collectives that run on the compute
+// stream count for the layer stream.
 std::array<double, kStreams> busy_seconds(const Plan& plan);
 
 // Seconds a step that the compute stream stands still, by the stream whose work it is, in the end, waiting for.

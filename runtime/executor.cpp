@@ -12,8 +12,12 @@ Executor::Executor(Backend& backend, Setup setup, ExecutorOptions options)
       device_(setup.device),
       host_(setup.host),
       communicators_(setup.communicators),
-      streams_{backend.make_stream(), std::move(setup.upload), std::move(setup.download), nullptr,
-               backend.make_stream()},
+      streams_{backend.make_stream(),
+               std::move(setup.upload),
+               std::move(setup.download),
+               nullptr,
+               backend.make_stream(),
+               communicators_[static_cast<int>(Group::kTensor)] ? backend.make_stream() : nullptr},
       kernels_(backend.make_kernels(*streams_[kComputeStream])),
       host_spans_(setup.instructions),
       origin_(backend.make_event(true)) {
@@ -24,6 +28,7 @@ Executor::Executor(Backend& backend, Setup setup, ExecutorOptions options)
   constexpr size_t kMostOperands = 32;
   for (std::vector<Argument>& arguments : arguments_) arguments.reserve(kMostOperands);
   for (int stream = 0; stream < kStreams; ++stream) {
+    if (stream != kHostStream && !streams_[stream]) continue;
     threads_.emplace_back([this, stream] { serve(static_cast<StreamId>(stream)); });
   }
 }
@@ -48,7 +53,7 @@ void Executor::run(const Schedule& schedule, int section, Phases phases, std::sp
     const std::lock_guard lock(mutex_);
     job_ = {&schedule, schedule.section_starts[section], schedule.section_starts[section + 1], phases, batches};
     issued_.fill(-1);
-    busy_ = kStreams;
+    busy_ = static_cast<int>(threads_.size());
     ++jobs_;
   }
   changed_.notify_all();

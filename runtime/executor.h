@@ -65,7 +65,8 @@ class Executor {
   std::byte* device_;
   std::byte* host_;
   Communicators communicators_;
-  std::array<std::unique_ptr<Stream>, kStreams> streams_;  // The host stream has none: its thread does the work.
+  // The host stream has none: its thread does the work. Without a tensor group, the layer stream has neither.
+  std::array<std::unique_ptr<Stream>, kStreams> streams_;
   std::unique_ptr<Kernels> kernels_;
   std::array<std::vector<Argument>, kStreams> arguments_;
   std::vector<std::unique_ptr<Event>> done_events_;

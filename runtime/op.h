@@ -86,8 +86,9 @@ struct TaskShape {
 
 struct Communication {
   Group group = Group::kData;
-  bool overlaps = false;  // It runs on the collective stream. A group is used from one stream only.
+  bool overlaps = false;  // It runs on the collective stream.
   int peer = -1;          // If it talks to one member and not to all.
+  bool sums = false;      // It is an all-reduce or a reduce-scatter, and launches no other kernel.
 };
 
 // One coarse operation, with its cost, its workspace and its derivative.

@@ -21,7 +21,7 @@ Task make_task(Program& program, const Op& op, std::vector<Operand> operands) {
     shape.accumulates |= updated && kind == BufferKind::kGradient;
   }
   Task task{.op = &op, .operands = std::move(operands), .cost = op.cost(shape)};
-  task.overlaps = op.communication().value_or(Communication{}).overlaps;
+  if (op.communication().value_or(Communication{}).overlaps) task.device_stream = kCollectiveStream;
   if (const int64_t bytes = op.workspace_bytes(shape); bytes > 0) {
     task.has_workspace = true;
     task.operands.push_back({program.add({op.name(), BufferKind::kWorkspace, bytes}), Access::kWrite, 0, bytes});

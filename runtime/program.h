@@ -59,8 +59,17 @@ inline Operand flat_operand(BufferId buffer, Access access, DType type, int64_t 
 // nothing else, so a schedule can run either part alone.
 enum Phases : uint8_t { kPassPhase = 1, kUpdatePhase = 2, kBothPhases = 3 };
 
-enum StreamId : uint8_t { kComputeStream, kUploadStream, kDownloadStream, kHostStream, kCollectiveStream };
-constexpr int kStreams = 5;
+// The layer stream has the tensor group's sums that run beside compute. They cannot queue behind ZeRO's long
+// collectives.
+enum StreamId : uint8_t {
+  kComputeStream,
+  kUploadStream,
+  kDownloadStream,
+  kHostStream,
+  kCollectiveStream,
+  kLayerStream
+};
+constexpr int kStreams = 6;
 
 struct Task {
   const Op* op = nullptr;
@@ -70,13 +79,12 @@ struct Task {
   Phases phases = kPassPhase;
   bool has_workspace = false;
   int block = 0;
-  int visit = 0;          // Goes up each time the step moves to another block.
-  int slot = 0;           // Which of its section's micro-batches it belongs to.
-  bool overlaps = false;  // See Communication.
+  int visit = 0;  // Goes up each time the step moves to another block.
+  int slot = 0;   // Which of its section's micro-batches it belongs to.
+  StreamId device_stream = kComputeStream;
 
-  StreamId stream() const {
-    return site == Space::kHost ? kHostStream : (overlaps ? kCollectiveStream : kComputeStream);
-  }
+  StreamId stream() const { return site == Space::kHost ? kHostStream : device_stream; }
+  bool overlaps() const { return device_stream != kComputeStream; }
 };
 
 // The tasks of one micro-batch, or in a pipeline those of all. All streams drain between sections.

@@ -5,7 +5,8 @@
 namespace spillway {
 
 std::string_view name_of(StreamId stream) {
-  constexpr std::array<std::string_view, kStreams> kNames = {"compute", "upload", "download", "host", "collective"};
+  constexpr std::array<std::string_view, kStreams> kNames = {"compute", "upload",     "download",
+                                                             "host",    "collective", "layer"};
   return kNames[stream];
 }
 

@@ -13,7 +13,7 @@ namespace spillway {
 std::string_view name_of(StreamId stream);
 
 constexpr int64_t kNoAddress = -1;
-constexpr std::array<int, kStreams> kNoInstructions = {-1, -1, -1, -1, -1};
+constexpr std::array<int, kStreams> kNoInstructions = {-1, -1, -1, -1, -1, -1};
 
 // Runs a task, or on the upload and download streams copies part of a buffer.
 struct Instruction {

@@ -120,6 +120,14 @@ class Verifier {
     }
   }
 
+  void check_group_is_free(int last_of_group) const {
+    if (last_of_group < 0) return;
+    const StreamId stream = schedule_.instructions[last_of_group].stream;
+    if (clocks_[current_][stream] < clocks_[last_of_group][stream]) {
+      reject("its group may still be busy with instruction {}", last_of_group);
+    }
+  }
+
   void run_section(int section, Phases phases) {
     for_each_buffer([](const Buffer& buffer) { return buffer.kind == BufferKind::kInput; }, &Verifier::write_at_home);
     const Section& tasks = program_.sections[section];
@@ -129,6 +137,8 @@ class Verifier {
     std::array<Clock, kStreams> streams{};
     for (Clock& clock : streams) clock.fill(serial_);
     int last_call = -1;
+    std::array<int, kGroups> last_of_group{};
+    last_of_group.fill(-1);
     for (current_ = begin; current_ < schedule_.section_starts[section + 1]; ++current_) {
       const Instruction& instruction = schedule_.instructions[current_];
       advance(streams[instruction.stream], instruction, begin);
@@ -140,8 +150,9 @@ class Verifier {
         reject("its task runs twice or in the wrong section");
       }
       ran[instruction.task - tasks.begin] = true;
-      if (program_.tasks[instruction.task].op->communication()) {
+      if (const std::optional<Communication> call = program_.tasks[instruction.task].op->communication()) {
         check_call_order(instruction, std::exchange(last_call, current_));
+        check_group_is_free(std::exchange(last_of_group[static_cast<int>(call->group)], current_));
       }
       if (instruction.phases != program_.tasks[instruction.task].phases) reject("it is not in its task's phase");
       if ((instruction.phases & phases) != 0) run_task(instruction);

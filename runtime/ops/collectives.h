@@ -8,8 +8,8 @@ namespace spillway::ops {
 
 enum class Transfer : uint8_t { kAllReduce, kReduceScatter, kAllGather };
 
-// from -> to, or one operand in place for an all-reduce. Those of the tensor group lie on the critical path and run on
-// the compute stream; all others run beside it.
+// from -> to, or one operand in place for an all-reduce. Those of the tensor group run on the compute stream, unless
+// overlap_tensor_sums() finds them other work to hide behind. All others run beside it.
 class CollectiveOp : public Op {
  public:
   CollectiveOp(Transfer transfer, Group group, const Mesh& mesh) : transfer_(transfer), group_(group), mesh_(mesh) {}
@@ -18,7 +18,8 @@ class CollectiveOp : public Op {
   Cost cost(const TaskShape& task) const override;
   void run(const Launch& launch) const override;
   std::optional<Communication> communication() const override {
-    return Communication{group_, group_ != Group::kTensor};
+    return Communication{
+        .group = group_, .overlaps = group_ != Group::kTensor, .sums = transfer_ != Transfer::kAllGather};
   }
 
  private:

@@ -97,6 +97,26 @@ TEST_P(Layouts, EveryZeroStageGoesWithAnyPlacement) {
   });
 }
 
+TEST_P(Layouts, SumsBesideComputeChangeNoBit) {
+  run_on(4, [&](World& world) {
+    for (Recipe recipe : {llama(), mixtral(), classic(gpt2_graph, with_dropout())}) {
+      recipe = recipe.with(StateFormat{DType::kBf16, DType::kBf16});
+      recipe.delayed = true;
+      for (const Layout& layout : {Layout{.tp = 2}, Layout{.tp = 2, .pp = 2, .sp = true}}) {
+        SCOPED_TRACE(layout.name());
+        const auto weights_with = [&](int prefetch) {
+          Recipe placed = layout.of(recipe.with(statically({}, 2, {.prefetch = prefetch})), world);
+          placed.tamper = [&](Schedule& schedule) {
+            EXPECT_EQ(std::ranges::count(schedule.instructions, kLayerStream, &Instruction::stream) > 0, prefetch > 0);
+          };
+          return train(placed, batches_).weights;
+        };
+        EXPECT_EQ(beyond_tolerance(weights_with(2), weights_with(0), 0, 0), "");
+      }
+    }
+  });
+}
+
 TEST_P(Layouts, Dropout) {
   run_on(4, [&](World& world) {
     for (const auto graph : {gpt2_graph, bert_graph}) {

@@ -203,6 +203,26 @@ TEST_F(Policies, ThePeakOfStateCountsCopiesAndNoActivations) {
   EXPECT_LT(peak_state_bytes(offloaded), homes(offloaded) + 2 * weights);
 }
 
+TEST_F(Policies, TensorSumsHideBehindWeightGradientsAndTheRestCountAsWaiting) {
+  for (const bool splits_tokens : {false, true}) {
+    Recipe recipe = large();
+    recipe.graph.mesh = Mesh({.ranks = 4, .tensor = 4, .sequence_parallel = splits_tokens}, 0);
+    step_ = recipe.make_step();
+    const Plan in_turn = plan(StaticPolicy({}, {.micro_batch = 4, .prefetch = 0}));
+    const Plan beside = plan(StaticPolicy({}, {.micro_batch = 4}));
+    const double sums = busy_seconds(in_turn)[kLayerStream];
+    EXPECT_GT(sums, 0.1 * in_turn.step_seconds);
+    EXPECT_NEAR(stall_seconds(in_turn)[kLayerStream] / sums, 1, 1e-6);
+    const double hidden = sums - stall_seconds(beside)[kLayerStream];
+    EXPECT_GT(hidden, 0.15 * sums);
+    EXPECT_NEAR((in_turn.step_seconds - beside.step_seconds) / hidden, 1, 0.01);
+
+    const Plan tight =
+        plan(StaticPolicy({}, {.micro_batch = 4, .recompute = Recompute::kNone}), {in_turn.footprint.device});
+    EXPECT_EQ(tight.footprint.device, in_turn.footprint.device);
+  }
+}
+
 TEST_F(Policies, AutoIsRepeatableAndNoSlowerThanAnyStaticPlacement) {
   for (const int64_t gib : {4, 7, 10}) {
     const Budget budget{gib * kGiB};

@@ -47,6 +47,11 @@ TEST(Verifier, NamesTheInstructionAndItsFault) {
       {[](T& t) { t.at(T::kIncrement).stream = kComputeStream; }, "wrong stream"},
       {[](T& t) { t.at(T::kDownload).stream = kComputeStream; }, "not on a copy stream"},
       {[](T& t) { t.twice.talks = t.increment.talks = Communication{}; }, "out of turn"},
+      {[](T& t) {
+         t.twice.talks = t.increment.talks = Communication{};
+         t.at(T::kIncrement).follows = T::kDouble;
+       },
+       "its group may still be busy with instruction 1"},
       {[](T& t) { t.at(T::kIncrement) = t.at(T::kDouble); }, "runs twice"},
       {[](T& t) { t.at(T::kIncrement) = t.at(T::kDownload); }, "never runs"},
       {[](T& t) { t.schedule.addresses[1] = 128; }, "right version of the weights of w"},

@@ -16,7 +16,8 @@ namespace {
 constexpr std::array kPathNames = {"resident", "carried", "streamed", "cpu"};
 constexpr std::array kRecomputeNames = {"nothing", "norms and gating", "those and the MLP's first product",
                                         "those and the attention's first product", "everything"};
-constexpr std::array kStreamRoles = {"compute", "uploads", "downloads", "the CPU's update", "collectives"};
+constexpr std::array kStreamRoles = {"compute",          "uploads",     "downloads",
+                                     "the CPU's update", "collectives", "layer collectives"};
 
 // What the reports say, worked out once.
 struct Figures {
@@ -142,7 +143,7 @@ std::string memory_table(const Job& job, const Plan& plan, const Figures& figure
 std::string time_table(const Plan& plan, const Figures& figures) {
   std::string text = fmt::format("  {:<18}{:>14}{:>20}{:>14}\n", "", "busy", "compute waits on it", "moves");
   for (int stream = 0; stream < kStreams; ++stream) {
-    if (stream == kCollectiveStream && figures.busy[stream] == 0) continue;
+    if (stream >= kCollectiveStream && figures.busy[stream] == 0) continue;
     text += fmt::format("  {:<18}{:>14}{:>20}{:>14}\n", kStreamRoles[stream], format_seconds(figures.busy[stream]),
                         stream == kComputeStream ? "-" : format_seconds(figures.stalls[stream]),
                         bytes_or_dash(moved_bytes(plan, static_cast<StreamId>(stream))));

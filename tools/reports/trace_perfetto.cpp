@@ -22,7 +22,7 @@ class PerfettoWriter {
     add({{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", measured ? "measured" : "predicted"}}}});
     name_track(kMicroBatchTrack, "micro-batches");
     name_track(kStallTrack, "stalls");
-    for (int stream = 0; stream < kStreams; ++stream) {
+    for (int stream = 0; stream < kLayerStream; ++stream) {  // A trace has one rank.
       name_track(kFirstStreamTrack + stream, name_of(static_cast<StreamId>(stream)));
     }
     origin_ = 0;
