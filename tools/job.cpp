@@ -39,7 +39,7 @@ int ranks_of(const RunOptions& options, const World& world, Job::Purpose purpose
   return world.size();
 }
 
-Mesh first_of_stage(const MeshShape& shape, int stage) { return {shape, stage * (shape.ranks / shape.pipeline)}; }
+int first_of_stage(const MeshShape& shape, int stage) { return stage * (shape.ranks / shape.pipeline); }
 
 void complete_lora(RunOptions& options) {
   if (options.lora_rank == 0) {
@@ -164,16 +164,15 @@ Graph Job::build_graph(const Mesh& mesh) const {
 
 void Job::build_step(Purpose purpose) {
   options_.precision = options_.precision.value_or(machine_.has_gpu ? DType::kBf16 : DType::kFp32);
-  const int rank_batch = ceil_div(options_.batch, std::max(1, shape_.ranks / shape_.tensor / shape_.pipeline));
+  const int rank_batch = ceil_div(options_.batch, shape_.ranks / (shape_.tensor * shape_.pipeline));
   options_.grad_dtype =
       options_.grad_dtype.value_or(rank_batch <= kMostSequencesIn16Bits ? *options_.precision : DType::kFp32);
   if (options_.grad_dtype != DType::kFp32 && options_.grad_dtype != options_.precision) {
     refuse("--grad-dtype {} does not go with --precision {}; use fp32 or the working type",
            name_of(*options_.grad_dtype), name_of(*options_.precision));
   }
-  check_layout(shape_, [&](const Mesh& mesh) { build_graph(mesh); });
-  Graph graph = build_graph(purpose == Purpose::kPlan ? first_of_stage(shape_, options_.planned_stage)
-                                                      : Mesh(shape_, world_.rank()));
+  const int rank = purpose == Purpose::kPlan ? first_of_stage(shape_, options_.planned_stage) : world_.rank();
+  Graph graph = lay_out(shape_, rank, [&](const Mesh& mesh) { return build_graph(mesh); });
   if (options_.ep > 1 && std::ranges::count(graph.parameters(), Group::kExpertData, &Parameter::replicas) == 0) {
     refuse("--ep {} splits experts, and this model has none; leave it out", options_.ep);
   }
@@ -221,7 +220,8 @@ Placement Job::choose_placement(const Policy& policy) const {
     std::vector<std::unique_ptr<TrainingStep>> steps;
     std::vector<PlacementProblem> stages;
     for (int stage = 0; stage < shape_.pipeline; ++stage) {
-      steps.push_back(std::make_unique<TrainingStep>(build_graph(first_of_stage(shape_, stage)), step_->options()));
+      steps.push_back(
+          std::make_unique<TrainingStep>(build_graph({shape_, first_of_stage(shape_, stage)}), step_->options()));
       stages.push_back({*steps.back(), machine_, budget_});
     }
     throw Refusal(policy.why_not(stages));

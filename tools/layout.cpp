@@ -34,13 +34,15 @@ std::string changed_flags(const MeshShape& asked, const MeshShape& shape) {
   return flags;
 }
 
-std::string nearest_layouts(const MeshShape& asked, const std::function<void(const Mesh&)>& lay_out) {
+}  // namespace
+
+std::string nearest_layouts(const MeshShape& asked, const std::function<void(const Mesh&)>& build) {
   std::string on_fewer_ranks;
   for (const MeshShape& shape : shapes_around(asked)) {
     const bool uses_all = shape.ranks == asked.ranks;
     if (!uses_all && !on_fewer_ranks.empty()) continue;
     try {
-      lay_out(Mesh(shape, 0));
+      build(Mesh(shape, 0));
     } catch (const Refusal&) {
       continue;
     }
@@ -50,8 +52,6 @@ std::string nearest_layouts(const MeshShape& asked, const std::function<void(con
   return "";
 }
 
-}  // namespace
-
 MeshShape shape_of(const RunOptions& options, int ranks) {
   if (options.zero && options.shard_param_frac) {
     refuse("--zero {} fixes which weights stay gathered; leave out either it or --shard-param-frac", *options.zero);
@@ -60,16 +60,9 @@ MeshShape shape_of(const RunOptions& options, int ranks) {
     refuse("--zero 3 releases weights, and --keep-gathered keeps them; leave out one");
   if (options.sequence_parallel && options.tp == 1)
     refuse("--sequence-parallel splits tokens over tensor ranks, so it needs --tp 2 or more");
-  return {ranks, options.tp, options.pp, options.ep, options.sequence_parallel};
-}
-
-void check_layout(const MeshShape& shape, const std::function<void(const Mesh&)>& lay_out) {
-  if (shape.tensor == 1 && shape.expert == 1) return;
-  try {
-    lay_out(Mesh(shape, 0));
-  } catch (const Indivisible& refusal) {
-    refuse("{}{}", refusal.what(), nearest_layouts(shape, lay_out));
-  }
+  // The experts wait for the model, so that a remedy can suit both.
+  const Mesh grid({ranks, options.tp, options.pp}, 0);
+  return {grid.ranks(), options.tp, options.pp, options.ep, options.sequence_parallel};
 }
 
 }  // namespace spillway

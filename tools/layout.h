@@ -9,11 +9,20 @@
 
 namespace spillway {
 
-// Refuses flags that contradict each other.
+// Refuses flags that contradict each other or the number of ranks.
 MeshShape shape_of(const RunOptions& options, int ranks);
 
-// `lay_out` builds the model on a mesh. Where it or the mesh does not divide, this refuses with the nearest --tp and
-// --ep that would.
-void check_layout(const MeshShape& shape, const std::function<void(const Mesh&)>& lay_out);
+// The end of a refusal: the nearest --tp and --ep on whose mesh `build` succeeds.
+std::string nearest_layouts(const MeshShape& asked, const std::function<void(const Mesh&)>& build);
+
+// Returns what `build` makes on that rank's mesh. Where the layout does not divide, it refuses with one that would.
+template <class Build>
+auto lay_out(const MeshShape& shape, int rank, const Build& build) {
+  try {
+    return build(Mesh(shape, rank));
+  } catch (const Indivisible& refusal) {
+    refuse("{}{}", refusal.what(), nearest_layouts(shape, build));
+  }
+}
 
 }  // namespace spillway

@@ -77,6 +77,7 @@ TEST_F(CommandLine, ABadFlagIsRefusedWithItsNameAndValue) {
       {"--freeze *", {"nothing to train"}},
       {"--random-data", {"--data", "--random-data"}}};
   for (const auto& [flags, parts] : cases) expect_refusal(kTrain + flags, parts);
+  expect_refusal("plan --model ./absent --tp 2", {"does not divide 1 rank; 2 ranks would"});
   expect_refusal("plan --model llama --nproc 2 --ep 2", {"--ep 2", "has none"});
   expect_refusal("plan --model llama --machine a100", {"--machine a100", "h100", "doctor --save"});
   expect_refusal("plan --model llama --machine h100 --device cpu", {"--machine h100", "--device"});

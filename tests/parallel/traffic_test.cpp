@@ -95,20 +95,16 @@ TEST_P(Traffic, ALayoutThatDoesNotDivideIsRefusedWithOneThatWould) {
       {{.ranks = 3, .tensor = 3, .sequence_parallel = true}, "; --tp 1 without --sequence-parallel would"},
       {{.ranks = 3, .pipeline = 3}, "use --pp 2 or less"}};
   Recipe recipe = mixtral();
-  const auto lay_out = [&](const Mesh& mesh) {
+  const auto build = [&](const Mesh& mesh) {
     recipe.graph.mesh = mesh;
     recipe.make_step();
   };
   for (const auto& bad : cases) {
-    const auto check_and_lay_out = [&] {
-      check_layout(bad.first, lay_out);
-      lay_out(Mesh(bad.first, 0));
-    };
-    EXPECT_THAT(check_and_lay_out, ThrowsMessage<Refusal>(HasSubstr(bad.second)));
+    EXPECT_THAT([&] { lay_out(bad.first, 0, build); }, ThrowsMessage<Refusal>(HasSubstr(bad.second)));
   }
   // Four ranks would divide the heads, and three the experts' width.
   recipe.config.experts.intermediate = 18;
-  EXPECT_THAT([&] { check_layout({.ranks = 8, .tensor = 8}, lay_out); },
+  EXPECT_THAT([&] { lay_out({.ranks = 8, .tensor = 8}, 0, build); },
               ThrowsMessage<Refusal>(testing::EndsWith("; --tp 2 would")));
 }
 

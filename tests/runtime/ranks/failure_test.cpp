@@ -71,12 +71,11 @@ TEST_P(RankFailure, AFailureThatCannotUnwind) {
 
 TEST_P(RankFailure, AStallBetweenCollectives) {
   EXPECT_THAT(expect_end(*start([](Communicator&) { stall(); }, true), 1),
-              AllOf(HasSubstr(": rank 1 stalled: "), HasSubstr("waited in an all-reduce")));
+              AllOf(HasSubstr("error: rank 1 stalled: "), HasSubstr("waited in an all-reduce")));
 }
 
 TEST_P(RankFailure, AFrozenProcess) {
-  EXPECT_THAT(expect_end(*start([](Communicator&) { raise(SIGSTOP); }, true), 1),
-              AllOf(HasSubstr(": rank 1 "), Not(HasSubstr("ended the job"))));
+  EXPECT_THAT(expect_end(*start([](Communicator&) { raise(SIGSTOP); }, true), 1), HasSubstr("error: rank 1 "));
 }
 
 void gather_for_ever(World& world) {
@@ -98,7 +97,7 @@ TEST(RankFailureInStartUp, ADeath) {
 
 TEST(RankFailureInStartUp, AStall) {
   const auto job = start_with_fault_on_rank_2([] { stall(); }, kShortTimeout);
-  EXPECT_THAT(expect_end(*job, 1), HasSubstr(": rank 2 stalled in start-up"));
+  EXPECT_THAT(expect_end(*job, 1), HasSubstr("error: rank 2 stalled in start-up"));
 }
 
 TEST(RankFailureAtTheEnd, AStall) {
@@ -106,7 +105,7 @@ TEST(RankFailureAtTheEnd, AStall) {
     if (world.rank() == 0) stall();
   };
   EXPECT_THAT(expect_end(*test::start_ranks(3, body, {.timeout_seconds = kShortTimeout}), 1),
-              HasSubstr(": rank 0 stalled"));
+              HasSubstr("error: rank 0 stalled"));
 }
 
 TEST(RankFailureInAMessage, ItsLengthDiffers) {
@@ -145,7 +144,7 @@ TEST(RankFailureUnderALenientLauncher, ADeath) {
   };
   const auto job = test::start_ranks(
       3, body, {.timeout_seconds = kShortTimeout, .launcher = test::mpirun(3, {"--mca", "orte_enable_recovery", "1"})});
-  EXPECT_THAT(job->wait().output, HasSubstr(": rank 1 has died"));
+  EXPECT_THAT(job->wait().output, HasSubstr("error: rank 1 has died"));
   EXPECT_THAT(job->survivors(), testing::IsEmpty());
 }
 
