@@ -241,7 +241,7 @@ TEST_F(Policies, AutoIsRepeatableAndNoSlowerThanAnyStaticPlacement) {
 }
 
 TEST_F(Policies, AFewMicroBatchesStandForAWholePipeline) {
-  for (const int stage : {0, 1, 3}) {
+  for (const auto& [stage, slots] : {std::pair(0, 10), {1, 8}, {3, 5}}) {
     Recipe recipe = large();
     recipe.graph.mesh = Mesh({.ranks = 4, .pipeline = 4}, stage);
     recipe.step.batch = 40;
@@ -250,7 +250,7 @@ TEST_F(Policies, AFewMicroBatchesStandForAWholePipeline) {
     const Plan chosen = plan(AutoPolicy({.micro_batch = 1}), budget);
     EXPECT_EQ(chosen.schedule.program.slots, 40);
     const Draft estimate = Draft::estimate(within(budget), chosen.placement);
-    EXPECT_LE(estimate.lowered().program.slots, 10);
+    EXPECT_EQ(estimate.lowered().program.slots, slots);
     EXPECT_NEAR(estimate.step_seconds() / chosen.step_seconds, 1, 0.03) << stage;
     EXPECT_NEAR(static_cast<double>(estimate.footprint().device) / static_cast<double>(chosen.footprint.device), 1,
                 0.02)

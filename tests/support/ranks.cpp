@@ -39,7 +39,7 @@ std::string name_this_call() {
     if (options.before_joining) options.before_joining(find_launcher().value_or(Launcher{}).rank);
     const std::unique_ptr<World> world =
         join_world({options.timeout_seconds, [](const std::string& line) { std::puts(line.c_str()); }, options.on_gpu,
-                    [](const std::string& reason) { report_exit(1, reason); }});
+                    options.on_end});
     const testing::ScopedTrace trace(__FILE__, __LINE__, fmt::format("rank {} of {}", world->rank(), ranks));
     body(*world);
     if (testing::Test::HasFailure()) fail("an expectation failed");

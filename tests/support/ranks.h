@@ -17,6 +17,7 @@ struct RankOptions {
   double timeout_seconds = 300;
   std::vector<std::string> launcher;             // Such as mpirun with its flags, instead of what --nproc does.
   std::function<void(int rank)> before_joining;  // In each rank.
+  Notify on_end;                                 // As in WorldOptions.
 };
 
 // Runs `body` on that many ranks, as real processes, and fails the test if it fails or throws on any:

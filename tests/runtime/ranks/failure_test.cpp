@@ -6,6 +6,7 @@
 
 #include "tests/support/backend_test.h"
 #include "tests/support/ranks.h"
+#include "tools/launch.h"
 
 namespace spillway {
 namespace {
@@ -106,6 +107,16 @@ TEST(RankFailureAtTheEnd, AStall) {
   };
   EXPECT_THAT(expect_end(*test::start_ranks(3, body, {.timeout_seconds = kShortTimeout}), 1),
               HasSubstr("error: rank 0 stalled"));
+}
+
+TEST(RankFailureUnderTheSupervisor, ItsLastWordNamesTheRankThatStalled) {
+  const auto body = [](World& world) {
+    if (world.rank() == 1) stall();
+    gather_for_ever(world);
+  };
+  const auto report = [](const std::string& reason) { report_exit(1, reason); };
+  EXPECT_THAT(expect_end(*test::start_ranks(2, body, {.timeout_seconds = kShortTimeout, .on_end = report}), 1),
+              AllOf(HasSubstr("spillway: rank 0: rank 1 stalled: "), Not(HasSubstr("ended the job"))));
 }
 
 TEST(RankFailureInAMessage, ItsLengthDiffers) {
