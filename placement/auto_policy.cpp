@@ -15,9 +15,15 @@ namespace {
 
 constexpr int kDeepPrefetch = 32;  // A block offloads several activations, and each counts as a copy.
 
+// Carried state is held on both sides at once. This share of it adds under half a byte a parameter, and gives nearly
+// all of the gain. A plan that carries more has to save this share of a micro-batch's time, which is what an update
+// lies under.
+constexpr double kModestCarried = 0.04;
+constexpr double kGainForMoreCarried = 0.015;
+
 struct Candidate {
   Knobs knobs;
-  double seconds = INFINITY;
+  double seconds = INFINITY;  // Of a step, with the gain that it owes.
   int64_t excess = INT64_MAX;
 
   bool fits() const { return excess <= 0; }
@@ -77,7 +83,7 @@ class Search {
       Knobs knobs{.micro_batch = size, .prefetch = fixed_.prefetch.value_or(6), .pressure = 0.5, .on_cpu = 0.65};
       for (const double level : fixed_.recompute ? std::vector{least_recompute()} : std::vector<double>{0, 1, 2, 4}) {
         knobs.recompute = level;
-        knobs.carried = level < 2 ? 0.08 : 0;
+        knobs.carried = level < 2 ? kModestCarried : 0;
         knobs.retained = 0;
         seeds.push_back(knobs);
         knobs.retained = 1;  // ZeRO-2 beside ZeRO-3.
@@ -98,7 +104,7 @@ class Search {
                        .recompute = fixed_.recompute ? least_recompute() : 2,
                        .activation_offload = 0.25,
                        .pressure = 0.5,
-                       .carried = 0.06,
+                       .carried = kModestCarried,
                        .on_cpu = 0.9});
     }
     return seeds;
@@ -138,6 +144,7 @@ class Search {
         for (const Axis& axis : axes()) {
           trial.*axis.knob = std::clamp(trial.*axis.knob + draw() * axis.step * 2 / (round + 3), 0.0, axis.most);
         }
+        if (best.knobs.carried <= kModestCarried) trial.carried = std::min(trial.carried, kModestCarried);
         if (!fixed_.prefetch && trial.activation_offload > 0) trial.prefetch = kDeepPrefetch;
       }
       for (const Candidate& trial : solve_all(trials)) {
@@ -240,8 +247,13 @@ class Search {
       if (over && under && under->pressure - over->pressure < 0.004) break;
       knobs.pressure = !under && step == kMostSteps - 2 ? kMostPressure : next_pressure(knobs, over, under, step);
     }
-    if (result.fits()) result.seconds = kept->step_seconds();
+    if (result.fits()) result.seconds = kept->step_seconds() * (1 + gain_owed(knobs));
     return result;
+  }
+
+  double gain_owed(const Knobs& knobs) const {
+    if (knobs.carried <= kModestCarried) return 0;
+    return kGainForMoreCarried / ceil_div(problem_.workload.batch(), knobs.micro_batch);
   }
 
   struct Probe {

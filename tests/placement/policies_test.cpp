@@ -203,6 +203,31 @@ TEST_F(Policies, ThePeakOfStateCountsCopiesAndNoActivations) {
   EXPECT_LT(peak_state_bytes(offloaded), homes(offloaded) + 2 * weights);
 }
 
+// The faster the link, the more state a search for speed alone would carry.
+TEST_F(Policies, CopiesThatGainLittleAddAtMostHalfAByteAParameter) {
+  Recipe recipe = large();
+  recipe.config = {.vocabulary = 32000,
+                   .hidden = 4096,
+                   .intermediate = 11008,
+                   .layers = 32,
+                   .heads = 32,
+                   .kv_heads = 32,
+                   .head_size = 128};
+  recipe.config.rope_frequencies.resize(64);
+  step_ = recipe.make_step();
+  for (const double faster : {1.0, 1.2, 1.4}) {
+    Machine machine = reference_machine();
+    for (const auto rate :
+         {&Rates::upload_bytes, &Rates::download_bytes, &Rates::duplex_bytes, &Rates::contended_duplex_bytes}) {
+      machine.rates.*rate *= faster;
+    }
+    const PlacementProblem problem{*step_, machine, {machine.device_bytes}};
+    const Plan chosen = make_plan(problem, AutoPolicy().choose(problem));
+    const double parameters = Tally(chosen.schedule.program, BufferKind::kWeight).all / 2;
+    EXPECT_LE(static_cast<double>(peak_state_bytes(chosen)) / parameters, 14.5) << faster;
+  }
+}
+
 TEST_F(Policies, TensorSumsHideBehindWeightGradientsAndTheRestCountAsWaiting) {
   for (const bool splits_tokens : {false, true}) {
     Recipe recipe = large();
