@@ -209,6 +209,30 @@ TEST_F(CommandLine, RanksWithOtherFilesOrFlagsAreRefused) {
   }
 }
 
+TEST_F(CommandLine, RanksStartFromOneCheckpointOrFromCopiesOfIt) {
+  const Words all = {program_path(),         "train",     "--device", "cpu",     "--model", folder_ / "llama", "--data",
+                     folder_ / "rows.jsonl", "--seq-len", "208",      "--steps", "1"};
+  const auto train = [&](Words line, const std::vector<Words>& ranks) {
+    for (const Words& own : ranks) {
+      for (const Words& part : {&own == ranks.data() ? Words{} : Words{":", "-n", "1"}, all, own})
+        line.insert(line.end(), part.begin(), part.end());
+    }
+    return Command(line, {"SPILLWAY_CACHE=" + (folder_ / "cache").string()}).wait();
+  };
+  for (const char* rate : {"0.1", "0.2"}) {
+    ASSERT_EQ(train({}, {{"--lr", rate, "--save-every", "1", "--out", folder_ / rate}}).status, 0);
+  }
+  const auto from = [&](const char* name) { return Words{"--out", folder_ / "run", "--init-from", folder_ / name}; };
+  for (const Words& other : {from("0.2"), {"--out", folder_ / "run"}}) {
+    const Outcome outcome = train(mpirun(1), {from("0.1"), other});
+    EXPECT_EQ(outcome.status, 2) << outcome.output;
+    EXPECT_THAT(outcome.output, HasSubstr("the ranks differ: the start"));
+  }
+  std::filesystem::copy(folder_ / "0.1", folder_ / "copy", std::filesystem::copy_options::recursive);
+  const Outcome outcome = train(mpirun(1), {from("0.1"), from("copy")});
+  EXPECT_EQ(outcome.status, 0) << outcome.output;
+}
+
 TEST_F(CommandLine, WhatDoesNotFitIsRefusedBeforeAnythingIsAllocated) {
   for (const char* policy : {"auto", "static"}) {
     const ProgramRun result = run(fmt::format(

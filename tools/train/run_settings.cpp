@@ -89,6 +89,14 @@ RunSettings with_length(RunSettings settings, const RunOptions& options, int64_t
   return settings;
 }
 
+void require_same_on_ranks(World& world, std::string_view what, const std::string& value) {
+  const std::vector<std::string> all = world.all_gather(value);
+  const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
+  if (other == all.end()) return;
+  refuse("the ranks differ: {} is {} on rank 0, and {} on rank {}; give all the same flags and files", what,
+         all.front(), *other, other - all.begin());
+}
+
 void require_ranks_agree(const Job& job, RunSettings settings, const std::string& evaluation_data) {
   const RunOptions& o = job.options();
   for (const auto& [name, value] : {std::pair("steps", o.steps),
@@ -100,13 +108,7 @@ void require_ranks_agree(const Job& job, RunSettings settings, const std::string
   }
   settings["eval-data"] = evaluation_data;
   settings["loss-scale"] = exactly(o.loss_scale);
-  for (const auto& [name, value] : settings) {
-    const std::vector<std::string> all = job.world().all_gather(value);
-    const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
-    if (other == all.end()) continue;
-    refuse("the ranks differ: --{} is {} on rank 0, and {} on rank {}; give all the same flags and files", name,
-           all.front(), *other, other - all.begin());
-  }
+  for (const auto& [name, value] : settings) require_same_on_ranks(job.world(), "--" + name, value);
 }
 
 std::vector<std::string> changed_settings(const RunSettings& before, const RunSettings& now) {

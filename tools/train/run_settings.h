@@ -21,6 +21,9 @@ RunSettings with_length(RunSettings settings, const RunOptions& options, int64_t
 // Refuses, on all ranks, if any has other settings, another length or other evaluation data than the first.
 void require_ranks_agree(const Job& job, RunSettings settings, const std::string& evaluation_data);
 
+// The same for one value, which the refusal calls `what`.
+void require_same_on_ranks(World& world, std::string_view what, const std::string& value);
+
 // Of the settings that both have, since a later release may have more.
 std::vector<std::string> changed_settings(const RunSettings& before, const RunSettings& now);
 

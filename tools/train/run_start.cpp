@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "chunks/state_dict.h"
+#include "tools/data/hash.h"
 #include "tools/train/run_record.h"
 
 namespace spillway {
@@ -54,6 +55,12 @@ RunStart::RunStart(const Job& job, CheckpointSeries series, RunSettings settings
   if (options.init_from.empty()) return;
   checkpoint_ = std::make_unique<CheckpointReader>(find_checkpoint(options.init_from), kWeightsOnly);
   checkpoint_->require_tensors(job.step().graph().tensors());
+}
+
+std::string RunStart::origin() const {
+  if (!checkpoint_) return "the model";
+  return fmt::format("a checkpoint of step {} (fingerprint {:016x})", checkpoint_->record().step,
+                     data::Hash().add(checkpoint_->manifest().text()).value());
 }
 
 void RunStart::open_newest() {

@@ -19,6 +19,9 @@ class RunStart {
   int64_t total_steps() const { return total_steps_; }
   int64_t step() const { return step_; }  // It falls if `load` finds damage.
 
+  // Tells different states apart, wherever their files lie.
+  std::string origin() const;
+
   // Sets the trainer's tensors and progress, and says where the data goes on.
   DataPosition load(Trainer& trainer, const TensorSource& model_weights);
 

@@ -109,6 +109,7 @@ void train(const RunOptions& given, World& world, const Notify& notify) {
   notify(fmt::format("Data: {}", data.describe()));
   warn_of_rounding(job, weights.stored_type);
   RunStart start(job, folder.checkpoints(), settings, data.sequences());
+  require_same_on_ranks(world, "the start, from --out or --init-from,", start.origin());
   const int64_t steps = start.total_steps();
   Plan plan = job.plan();
   notify(plan_summary(job, plan));
