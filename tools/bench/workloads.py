@@ -18,6 +18,7 @@ from pathlib import Path
 from peers import installed_peers
 
 HERE = Path(__file__).resolve().parent
+MIB = 2**20
 GIB = 2**30
 WARM_UP_STEPS = 2  # The first has no update to finish, and both still try kernels.
 SMALL_STATE = "--no-master-weights --moments int8 --max-grad-norm 0"
@@ -84,11 +85,14 @@ def measure(program: str, workload: Workload, steps: int, extra: str) -> str:
     losses = [line["loss"] for line in lines if "loss" in line]
     seconds = statistics.median(line["step_seconds"] for line in steady)
     tokens = statistics.median(line["tokens"] / line["step_seconds"] for line in steady)
+    growth = [(steady[-1][peak] - steady[0][peak]) / MIB for peak in ("device_peak_bytes", "host_peak_bytes")]
     return (
         f"{tokens:,.0f} tokens/s, {100 * plan['model_flops'] / seconds / plan['matrix_rate']:.0f}% of the matrix rate; "
         f"step {seconds:.3f} s (planned {plan['step_seconds']:.3f}); "
         f"GPU {steady[-1]['device_peak_bytes'] / GIB:.2f} GiB (planned {plan['device_bytes'] / GIB:.2f}); "
         f"host {steady[-1]['host_peak_bytes'] / GIB:.2f} GiB (planned {plan['host_bytes'] / GIB:.2f}); "
+        f"peaks grew by {growth[0]:.0f} and {growth[1]:.0f} MiB; "
+        f"state {plan['state_bytes'] / plan['parameters']:.2f} bytes a parameter; "
         f"first step done after {first_step:.1f} s; loss {losses[0]:.2f} to {losses[-1]:.2f}"
     )
 
