@@ -49,19 +49,19 @@ void choose_offloaded_state(const Workload& workload, const Knobs& knobs, Placem
 }
 
 // The CPU takes whole chunks, in turn with the streamed path so that both are always busy. Their weights and gradients
-// live on the host with their state, so an update moves nothing.
-void give_chunks_to_cpu(const ChunkLayout& layout, double share, Placement& placement) {
+// live on the host with their state, so an update moves nothing, unless the gradients are summed on the device.
+void give_chunks_to_cpu(const ChunkLayout& layout, const Knobs& knobs, Placement& placement) {
   double owed = 0;
   for (int index = static_cast<int>(layout.chunks.size()) - 1; index >= 0; --index) {
     const Chunk& chunk = layout.chunks[index];
     const std::span paths(placement.slices.data() + chunk.first_slice, placement.slices.data() + chunk.end_slice);
     if (paths.empty() || std::ranges::count(paths, UpdatePath::kStreamed) < std::ssize(paths)) continue;
     const auto elements = static_cast<double>(chunk.elements);
-    owed += share * elements;
+    owed += knobs.on_cpu * elements;
     if (owed < elements / 2) continue;
     owed -= elements;
     std::ranges::fill(paths, UpdatePath::kHost);
-    placement.chunks[index] = {Space::kHost, Space::kHost};
+    placement.chunks[index] = {Space::kHost, knobs.sums_on_device ? Space::kDevice : Space::kHost};
   }
 }
 
@@ -91,7 +91,7 @@ Placement placement_for(const Workload& workload, const Knobs& knobs, bool keep_
                       std::vector(layout.slices.size(), UpdatePath::kResident),
                       activation_plans(workload, knobs.recompute, knobs.activation_offload)};
   choose_offloaded_state(workload, knobs, placement);
-  give_chunks_to_cpu(layout, knobs.on_cpu, placement);
+  give_chunks_to_cpu(layout, knobs, placement);
   offload_weights(layout, knobs, keep_gathered, placement);
   return placement;
 }

@@ -19,6 +19,9 @@ struct Knobs {
   double on_cpu = 0;    // Of the other state that has left, the share that the CPU updates. The rest is streamed.
   double retained = 0;  // Of the host's weights, the share that stays on the device for the backward pass.
 
+  // The CPU's chunks sum their gradients on the device, so that these cross the link once a step.
+  bool sums_on_device = false;
+
   auto operator<=>(const Knobs&) const = default;
 };
 

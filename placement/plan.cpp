@@ -13,6 +13,9 @@ namespace {
 constexpr double kSecondsBetweenSections = 300e-6;  // The streams drain, and their threads wake again.
 constexpr int64_t kHeapBytesATask = 48 * kKiB;      // How the process grows with the program, measured on 16 cores.
 
+// Each direction's share of one's rate alone. This explains the step times of a host whose probe gave 0.71.
+constexpr double kCrowdedDuplex = 0.52;
+
 // The time from the end of the slot before to the end of this one.
 double seconds_of_slot(int slot, const Program& program, const WorkGraph& graph, const Simulation& simulation) {
   std::vector<double> ends(program.slots);
@@ -135,18 +138,30 @@ Draft Draft::estimate(const PlacementProblem& problem, const Placement& placemen
   return draft;
 }
 
-double Draft::step_seconds() const {
+double Draft::step_seconds() const { return mean_seconds({&rates_, 1}); }
+
+double Draft::expected_seconds() const {
+  Rates crowded = rates_;
+  crowded.duplex_bytes = kCrowdedDuplex * std::max(rates_.upload_bytes, rates_.download_bytes);
+  if (crowded.duplex_bytes >= rates_.duplex_bytes) return step_seconds();
+  crowded.contended_duplex_bytes = std::min(crowded.contended_duplex_bytes, crowded.duplex_bytes);
+  return mean_seconds(std::array{rates_, crowded});
+}
+
+double Draft::mean_seconds(std::span<const Rates> cases) const {
   const Program& program = lowered_.program;
   double seconds = 0;
   for (int section = 0; section < std::ssize(program.sections); ++section) {
     const WorkGraph graph = derive_dependencies(lowered_, program.sections[section], rates_);
-    const Simulation simulation = simulate(graph, rates_);
-    seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
-    if (steady_slot_ > 0 && program.slots < program.micro_batches) {
-      seconds += (program.micro_batches - program.slots) * seconds_of_slot(steady_slot_, program, graph, simulation);
+    for (const Rates& rates : cases) {
+      const Simulation simulation = simulate(graph, rates);
+      seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
+      if (steady_slot_ > 0 && program.slots < program.micro_batches) {
+        seconds += (program.micro_batches - program.slots) * seconds_of_slot(steady_slot_, program, graph, simulation);
+      }
     }
   }
-  return seconds * bubble_factor_;
+  return seconds * bubble_factor_ / static_cast<double>(cases.size());
 }
 
 Plan make_plan(const Draft& draft, const Rates& rates) {

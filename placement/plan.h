@@ -36,10 +36,16 @@ class Draft {
   const Lowered& lowered() const { return lowered_; }
   double step_seconds() const;
 
+  // In a step, both directions of the link together may move little more than one does alone, whatever the probe saw.
+  // This is the mean of the times with and without that limit, so that no plan fills the link for a small gain.
+  double expected_seconds() const;
+
   // A stage is simulated alone. This adds the time that a pipeline takes to fill and to drain.
   double bubble_factor() const { return bubble_factor_; }
 
  private:
+  double mean_seconds(std::span<const Rates> cases) const;
+
   Rates rates_;
   Lowered lowered_;
   Footprint footprint_;

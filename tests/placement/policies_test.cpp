@@ -31,6 +31,31 @@ Recipe large() {
   return recipe;
 }
 
+Recipe llama_7b() {
+  Recipe recipe = large();
+  recipe.config.vocabulary = 32000;
+  recipe.config.hidden = 4096;
+  recipe.config.intermediate = 11008;
+  recipe.config.layers = recipe.config.heads = recipe.config.kv_heads = 32;
+  return recipe;
+}
+
+// Many micro-batches, whose gradients are summed in fp32.
+Recipe accumulating_7b() {
+  Recipe recipe = llama_7b().with(StateFormat{DType::kBf16, DType::kFp32});
+  recipe.step = {.batch = 512, .sequence_length = 1024};
+  return recipe;
+}
+
+Machine with_link(double times_the_reference) {
+  Machine machine = reference_machine();
+  for (const auto rate :
+       {&Rates::upload_bytes, &Rates::download_bytes, &Rates::duplex_bytes, &Rates::contended_duplex_bytes}) {
+    machine.rates.*rate *= times_the_reference;
+  }
+  return machine;
+}
+
 std::string refusal_of(const PlacementPolicy& policy, const PlacementProblem& problem) {
   try {
     policy.choose(problem);
@@ -205,27 +230,39 @@ TEST_F(Policies, ThePeakOfStateCountsCopiesAndNoActivations) {
 
 // The faster the link, the more state a search for speed alone would carry.
 TEST_F(Policies, CopiesThatGainLittleAddAtMostHalfAByteAParameter) {
-  Recipe recipe = large();
-  recipe.config = {.vocabulary = 32000,
-                   .hidden = 4096,
-                   .intermediate = 11008,
-                   .layers = 32,
-                   .heads = 32,
-                   .kv_heads = 32,
-                   .head_size = 128};
-  recipe.config.rope_frequencies.resize(64);
-  step_ = recipe.make_step();
+  step_ = llama_7b().make_step();
   for (const double faster : {1.0, 1.2, 1.4}) {
-    Machine machine = reference_machine();
-    for (const auto rate :
-         {&Rates::upload_bytes, &Rates::download_bytes, &Rates::duplex_bytes, &Rates::contended_duplex_bytes}) {
-      machine.rates.*rate *= faster;
-    }
+    const Machine machine = with_link(faster);
     const PlacementProblem problem{*step_, machine, {machine.device_bytes}};
     const Plan chosen = make_plan(problem, AutoPolicy().choose(problem));
     const double parameters = Tally(chosen.schedule.program, BufferKind::kWeight).all / 2;
     EXPECT_LE(static_cast<double>(peak_state_bytes(chosen)) / parameters, 14.5) << faster;
   }
+}
+
+TEST_F(Policies, APlanHoldsUpWhenBothDirectionsAreSlowerThanTheProbeSaid) {
+  step_ = accumulating_7b().make_step();
+  Machine actual = with_link(1.1);
+  actual.rates.duplex_bytes = 28.6e9;
+  Machine probed = actual;
+  probed.rates.duplex_bytes = 45e9;
+  const Budget budget{actual.device_bytes};
+  const auto seconds_with_plan_for = [&](const Machine& machine) {
+    return Draft({*step_, actual, budget}, AutoPolicy().choose({*step_, machine, budget})).step_seconds();
+  };
+  EXPECT_LT(seconds_with_plan_for(probed), 1.01 * seconds_with_plan_for(actual));
+}
+
+TEST_F(Policies, OverASlowLinkTheCpusGradientsAreSummedOnTheDevice) {
+  step_ = accumulating_7b().make_step();
+  const Machine machine = with_link(0.5);
+  const PlacementProblem problem{*step_, machine, {machine.device_bytes}};
+  const Plan chosen = make_plan(problem, AutoPolicy().choose(problem));
+  const Program& program = chosen.schedule.program;
+  EXPECT_GT(std::ranges::count(chosen.placement.slices, UpdatePath::kHost), 0);
+  EXPECT_GT(program.micro_batches, 8);
+  EXPECT_LT(static_cast<double>(moved_bytes(chosen, kDownloadStream)),
+            Tally(program, BufferKind::kGradient).all + Tally(program, BufferKind::kState).all);
 }
 
 TEST_F(Policies, TensorSumsHideBehindWeightGradientsAndTheRestCountAsWaiting) {
