@@ -260,7 +260,8 @@ class Search {
       if (over && under && under->pressure - over->pressure < 0.004) break;
       knobs.pressure = !under && step == kMostSteps - 2 ? kMostPressure : next_pressure(knobs, over, under, step);
     }
-    if (result.fits()) result.seconds = kept->expected_seconds() * (1 + gain_owed(knobs));
+    if (!result.fits()) return result;
+    result.seconds = (pipelined() ? kept->step_seconds() : kept->expected_seconds()) * (1 + gain_owed(knobs));
     return result;
   }
 
