@@ -38,6 +38,17 @@ class CommandLine : public ::testing::Test {
     EXPECT_EQ(std::filesystem::remove_all(folder_ / "run"), 0);
   }
 
+  // Trains for a step on two ranks, each with its own flags after the common ones.
+  Outcome train_on_two_ranks(const Words& first, const Words& second) const {
+    const Words all = {
+        program_path(),         "train", "--device",      "cpu",       "--model", folder_ / "llama", "--data",
+        folder_ / "rows.jsonl", "--out", folder_ / "run", "--seq-len", "208",     "--steps",         "1"};
+    Words line = mpirun(1);
+    for (const Words& part : {all, first, {":", "-n", "1"}, all, second})
+      line.insert(line.end(), part.begin(), part.end());
+    return Command(line, {"SPILLWAY_CACHE=" + (folder_ / "cache").string()}).wait();
+  }
+
   ScratchFolder folder_;
 };
 
@@ -192,17 +203,11 @@ TEST_F(CommandLine, ThePipelinesRemedySuitsEveryStage) {
 
 TEST_F(CommandLine, RanksWithOtherFilesOrFlagsAreRefused) {
   write_file(folder_ / "other.jsonl", "{\"input_ids\": [1, 2, 3]}\n");
-  const Words all = {
-      "train", "--device",      "cpu",       "--model", folder_ / "llama", "--data", folder_ / "rows.jsonl",
-      "--out", folder_ / "run", "--seq-len", "208",     "--steps",         "1"};
   for (const Words& other : {Words{"--data", folder_ / "other.jsonl"},
                              {"--eval-data", folder_ / "other.jsonl"},
                              {"--lr", "0.1"},
                              {"--steps", "2"}}) {
-    Words line = mpirun(1);
-    for (const Words& part : {Words{program_path()}, all, {":", "-n", "1", program_path()}, all, other})
-      line.insert(line.end(), part.begin(), part.end());
-    const Outcome outcome = Command(line, {"SPILLWAY_CACHE=" + (folder_ / "cache").string()}).wait();
+    const Outcome outcome = train_on_two_ranks({}, other);
     EXPECT_EQ(outcome.status, 2) << outcome.output;
     EXPECT_THAT(outcome.output, testing::AllOf(HasSubstr("the ranks differ: " + other[0]), HasSubstr("on rank 1")));
     EXPECT_FALSE(std::filesystem::exists(folder_ / "run/final"));
@@ -210,26 +215,17 @@ TEST_F(CommandLine, RanksWithOtherFilesOrFlagsAreRefused) {
 }
 
 TEST_F(CommandLine, RanksStartFromOneCheckpointOrFromCopiesOfIt) {
-  const Words all = {program_path(),         "train",     "--device", "cpu",     "--model", folder_ / "llama", "--data",
-                     folder_ / "rows.jsonl", "--seq-len", "208",      "--steps", "1"};
-  const auto train = [&](Words line, const std::vector<Words>& ranks) {
-    for (const Words& own : ranks) {
-      for (const Words& part : {&own == ranks.data() ? Words{} : Words{":", "-n", "1"}, all, own})
-        line.insert(line.end(), part.begin(), part.end());
-    }
-    return Command(line, {"SPILLWAY_CACHE=" + (folder_ / "cache").string()}).wait();
-  };
   for (const char* rate : {"0.1", "0.2"}) {
-    ASSERT_EQ(train({}, {{"--lr", rate, "--save-every", "1", "--out", folder_ / rate}}).status, 0);
+    ASSERT_EQ(run(kTrain + fmt::format("--steps 1 --save-every 1 --lr {0} --out {0}", rate)).status, 0);
   }
-  const auto from = [&](const char* name) { return Words{"--out", folder_ / "run", "--init-from", folder_ / name}; };
-  for (const Words& other : {from("0.2"), {"--out", folder_ / "run"}}) {
-    const Outcome outcome = train(mpirun(1), {from("0.1"), other});
+  const auto from = [&](const char* name) { return Words{"--init-from", folder_ / name}; };
+  for (const Words& other : {from("0.2"), Words{}}) {
+    const Outcome outcome = train_on_two_ranks(from("0.1"), other);
     EXPECT_EQ(outcome.status, 2) << outcome.output;
     EXPECT_THAT(outcome.output, HasSubstr("the ranks differ: the start"));
   }
   std::filesystem::copy(folder_ / "0.1", folder_ / "copy", std::filesystem::copy_options::recursive);
-  const Outcome outcome = train(mpirun(1), {from("0.1"), from("copy")});
+  const Outcome outcome = train_on_two_ranks(from("0.1"), from("copy"));
   EXPECT_EQ(outcome.status, 0) << outcome.output;
 }
 
