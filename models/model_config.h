@@ -3,8 +3,8 @@
 #include <functional>
 #include <string_view>
 
-#include "runtime/error.h"
-#include "runtime/graph.h"
+#include "runtime/base/error.h"
+#include "runtime/graph/graph.h"
 
 namespace spillway {
 

@@ -5,10 +5,10 @@
 #include <optional>
 #include <vector>
 
-#include "chunks/layout.h"
-#include "chunks/state_format.h"
-#include "placement/machine.h"
-#include "runtime/pass.h"
+#include "chunks/layout/layout.h"
+#include "chunks/state/state_format.h"
+#include "placement/cost/machine.h"
+#include "placement/step/pass.h"
 
 namespace spillway {
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "chunks/chunk_manager.h"
-#include "placement/simulator.h"
-#include "runtime/units.h"
-#include "runtime/verifier.h"
+#include "chunks/tiers/chunk_manager.h"
+#include "placement/cost/simulator.h"
+#include "runtime/base/units.h"
+#include "runtime/schedule/verifier.h"
 
 namespace spillway {
 namespace {

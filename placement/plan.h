@@ -1,6 +1,6 @@
 #pragma once
 
-#include "placement/lowering.h"
+#include "placement/lower/lowering.h"
 #include "placement/placement.h"
 
 namespace spillway {

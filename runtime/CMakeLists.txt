@@ -1,7 +1,7 @@
 spillway_folder(runtime)
 target_link_libraries(spillway_runtime
   PUBLIC fmt::fmt Threads::Threads
-  PRIVATE TBB::tbb PkgConfig::hwloc PkgConfig::mpi PkgConfig::openblas nlohmann_json::nlohmann_json)
+  PRIVATE TBB::tbb PkgConfig::hwloc PkgConfig::mpi PkgConfig::openblas PkgConfig::xxhash nlohmann_json::nlohmann_json)
 
-file(GLOB vectorised CONFIGURE_DEPENDS dtype.cpp cpu/*.cpp)
+file(GLOB vectorised CONFIGURE_DEPENDS base/dtype.cpp cpu/*.cpp)
 set_source_files_properties(${vectorised} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

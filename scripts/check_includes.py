@@ -12,7 +12,7 @@ MAY_INCLUDE = {
     "runtime": {"runtime"},
     "chunks": {"runtime", "chunks"},
     "placement": {"runtime", "chunks", "placement"},
-    "optim": {"runtime", "chunks", "placement", "optim"},
+    "optim": {"runtime", "chunks", "placement", "models", "optim"},
     "models": {"runtime", "models"},
     "tools": {"runtime", "chunks", "placement", "optim", "models", "tools"},
 }

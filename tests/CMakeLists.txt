@@ -13,19 +13,25 @@ set_source_files_properties(support/table.cpp PROPERTIES COMPILE_OPTIONS -O2) # 
 add_library(fake_driver SHARED fake_driver/driver.cpp)
 set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY fake_driver)
 
-# One program a folder, named <folder>_tests, and a ctest label of the folder's name.
-foreach(folder runtime chunks placement optim models tools parallel end_to_end)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  if(sources)
-    add_executable(${folder}_tests ${sources})
-    target_link_libraries(${folder}_tests PRIVATE spillway_test_support GTest::gtest_main)
-    if(folder MATCHES "runtime|tools|parallel|end_to_end") # The others can be built, and sanitized, without tools/.
-      target_link_libraries(${folder}_tests PRIVATE spillway_tools)
-      add_dependencies(${folder}_tests spillway)
-    endif()
-    gtest_discover_tests(${folder}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                         PROPERTIES LABELS ${folder} TIMEOUT 600)
-  endif()
+# A program named <label>_tests, whose tests have that label in ctest.
+function(spillway_tests label)
+  list(TRANSFORM ARGN APPEND /*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
+  add_executable(${label}_tests ${sources})
+  target_link_libraries(${label}_tests PRIVATE spillway_test_support GTest::gtest_main)
+  gtest_discover_tests(${label}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES LABELS ${label} TIMEOUT 600)
+endfunction()
+
+foreach(folder runtime chunks placement models tools parallel end_to_end)
+  spillway_tests(${folder} ${folder})
+endforeach()
+spillway_tests(optim optim/update optim/session)
+spillway_tests(run optim/run optim/library)
+spillway_tests(data optim/data)
+target_link_libraries(tools_tests PRIVATE spillway_tools)
+foreach(label runtime data tools parallel end_to_end) # The others can be built, and sanitized, without the program.
+  add_dependencies(${label}_tests spillway)
 endforeach()
 
 add_dependencies(runtime_tests fake_driver)

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <span>
 
+#include "runtime/base/units.h"
 #include "runtime/io/file.h"
-#include "runtime/units.h"
 
 namespace spillway {
 

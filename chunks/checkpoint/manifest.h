@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "chunks/checkpoint/piece.h"
-#include "chunks/chunk_manager.h"
+#include "chunks/tiers/chunk_manager.h"
 
 namespace spillway {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <span>
 
-#include "runtime/tensor_source.h"
+#include "runtime/base/tensor_source.h"
 
 namespace spillway {
 

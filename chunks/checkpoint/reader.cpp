@@ -4,9 +4,9 @@
 #include <set>
 
 #include "chunks/checkpoint/checksum.h"
+#include "runtime/host/parallel.h"
 #include "runtime/io/json.h"
 #include "runtime/io/safetensors.h"
-#include "runtime/parallel.h"
 
 namespace spillway {
 namespace {

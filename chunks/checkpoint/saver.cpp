@@ -4,9 +4,9 @@
 
 #include "chunks/checkpoint/snapshot.h"
 #include "chunks/checkpoint/writer.h"
-#include "runtime/stopwatch.h"
-#include "runtime/together.h"
-#include "runtime/units.h"
+#include "runtime/base/stopwatch.h"
+#include "runtime/base/units.h"
+#include "runtime/ranks/together.h"
 
 namespace spillway {
 

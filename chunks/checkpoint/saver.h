@@ -7,10 +7,10 @@
 
 #include "chunks/checkpoint/rank_state.h"
 #include "chunks/checkpoint/series.h"
-#include "runtime/host.h"
+#include "runtime/base/stopwatch.h"
+#include "runtime/host/host.h"
 #include "runtime/io/replace.h"
-#include "runtime/stopwatch.h"
-#include "runtime/world.h"
+#include "runtime/ranks/world.h"
 
 namespace spillway {
 

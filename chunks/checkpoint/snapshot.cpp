@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/parallel.h"
-#include "runtime/units.h"
+#include "runtime/base/units.h"
+#include "runtime/host/parallel.h"
 
 namespace spillway {
 namespace {

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "chunks/checkpoint/rank_state.h"
-#include "runtime/host.h"
+#include "runtime/host/host.h"
 
 namespace spillway {
 

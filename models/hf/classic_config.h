@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/classic.h"
+#include "models/families/classic.h"
 #include "models/model_config.h"
 #include "runtime/io/json.h"
 

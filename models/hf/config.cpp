@@ -1,13 +1,13 @@
 #include "models/hf/config.h"
 
-#include "models/decoder.h"
-#include "models/hf/adapter.h"
+#include "models/adapters/peft.h"
+#include "models/families/decoder.h"
 #include "models/hf/classic_config.h"
 #include "models/hf/config_values.h"
 #include "models/hf/experts_config.h"
 #include "models/hf/family.h"
 #include "models/hf/rope.h"
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 
 namespace spillway {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "models/decoder_config.h"
+#include "models/families/decoder_config.h"
 #include "models/model_config.h"
 #include "runtime/io/json.h"
 

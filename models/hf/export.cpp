@@ -9,7 +9,7 @@
 #include "models/hf/config.h"
 #include "models/hf/export_config.h"
 #include "models/hf/shards.h"
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 #include "runtime/io/replace.h"
 #include "runtime/io/safetensors_writer.h"
 

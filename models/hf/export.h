@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <vector>
 
-#include "runtime/dtype.h"
-#include "runtime/tensor_source.h"
+#include "runtime/base/dtype.h"
+#include "runtime/base/tensor_source.h"
 
 namespace spillway {
 

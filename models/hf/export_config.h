@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "runtime/dtype.h"
+#include "runtime/base/dtype.h"
 
 namespace spillway {
 

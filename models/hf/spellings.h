@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/tensor_source.h"
+#include "runtime/base/tensor_source.h"
 
 namespace spillway {
 

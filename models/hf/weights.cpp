@@ -9,7 +9,7 @@
 #include <set>
 
 #include "models/hf/spellings.h"
-#include "runtime/parallel.h"
+#include "runtime/host/parallel.h"
 
 namespace spillway {
 namespace {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "models/hf/shards.h"
-#include "runtime/dtype.h"
-#include "runtime/error.h"
-#include "runtime/tensor_source.h"
+#include "runtime/base/dtype.h"
+#include "runtime/base/error.h"
+#include "runtime/base/tensor_source.h"
 
 namespace spillway {
 

@@ -1,14 +1,14 @@
-#include "runtime/backend.h"
+#include "runtime/kernels/backend.h"
 
 #include <atomic>
 #include <cstring>
 #include <thread>
 
+#include "runtime/base/error.h"
+#include "runtime/base/stopwatch.h"
+#include "runtime/base/units.h"
 #include "runtime/cpu/kernels.h"
-#include "runtime/error.h"
-#include "runtime/host.h"
-#include "runtime/stopwatch.h"
-#include "runtime/units.h"
+#include "runtime/host/host.h"
 
 namespace spillway {
 namespace {

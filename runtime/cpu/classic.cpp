@@ -1,6 +1,6 @@
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/rows.h"
-#include "runtime/gelu.h"
+#include "runtime/kernels/gelu.h"
 
 namespace spillway {
 

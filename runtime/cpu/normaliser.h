@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/numeric.h"
+#include "runtime/base/numeric.h"
 
 namespace spillway {
 

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "runtime/cpu/kernels.h"
-#include "runtime/parallel.h"
+#include "runtime/host/parallel.h"
 
 namespace spillway {
 namespace {

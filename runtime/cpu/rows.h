@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/matrix.h"
-#include "runtime/parallel.h"
+#include "runtime/base/matrix.h"
+#include "runtime/host/parallel.h"
 
 namespace spillway {
 

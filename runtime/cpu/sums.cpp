@@ -1,9 +1,9 @@
 #include <array>
 #include <cmath>
 
+#include "runtime/base/power_sum.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/rows.h"
-#include "runtime/power_sum.h"
 
 namespace spillway {
 

@@ -1,12 +1,12 @@
-#include "runtime/backend.h"
+#include "runtime/kernels/backend.h"
 
 #include <algorithm>
 #include <array>
 
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/kernels.h"
-#include "runtime/error.h"
-#include "runtime/units.h"
 
 namespace spillway {
 namespace {

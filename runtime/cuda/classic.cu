@@ -1,6 +1,6 @@
 #include "runtime/cuda/kernels.h"
 #include "runtime/cuda/vectors.cuh"
-#include "runtime/gelu.h"
+#include "runtime/kernels/gelu.h"
 
 namespace spillway {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "runtime/error.h"
-#include "runtime/units.h"
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
 
 namespace spillway {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "runtime/cuda/check.h"
 #include "runtime/io/choice_cache.h"
-#include "runtime/kernels.h"
+#include "runtime/kernels/kernels.h"
 
 namespace spillway {
 

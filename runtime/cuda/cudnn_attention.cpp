@@ -6,10 +6,10 @@
 #include <cmath>
 #include <map>
 
+#include "runtime/base/error.h"
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/row_tables.h"
-#include "runtime/error.h"
-#include "runtime/op.h"
+#include "runtime/graph/op.h"
 
 namespace spillway {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "runtime/kernels.h"
+#include "runtime/kernels/kernels.h"
 
 namespace spillway {
 

@@ -12,9 +12,9 @@
 #include <sstream>
 #include <vector>
 
-#include "runtime/backend.h"
+#include "runtime/base/error.h"
 #include "runtime/cuda/check.h"
-#include "runtime/error.h"
+#include "runtime/kernels/backend.h"
 
 namespace spillway {
 namespace {

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "runtime/cuda/check.h"
-#include "runtime/kernels.h"
+#include "runtime/kernels/kernels.h"
 
 namespace spillway {
 

@@ -6,8 +6,8 @@
 
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/nccl_watcher.h"
-#include "runtime/mpi/group.h"
-#include "runtime/mpi/transport.h"
+#include "runtime/ranks/mpi/group.h"
+#include "runtime/ranks/mpi/transport.h"
 
 namespace spillway {
 namespace {

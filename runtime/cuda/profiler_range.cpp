@@ -1,4 +1,4 @@
-#include "runtime/profiler_range.h"
+#include "runtime/kernels/profiler_range.h"
 
 #include <nvtx3/nvToolsExt.h>
 

@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "runtime/kernels.h"
+#include "runtime/kernels/kernels.h"
 
 namespace spillway {
 

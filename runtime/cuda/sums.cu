@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include "runtime/base/power_sum.h"
 #include "runtime/cuda/kernels.h"
 #include "runtime/cuda/vectors.cuh"
-#include "runtime/power_sum.h"
 
 namespace spillway {
 namespace {

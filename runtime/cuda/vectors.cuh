@@ -4,8 +4,8 @@
 
 #include <initializer_list>
 
+#include "runtime/base/matrix.h"
 #include "runtime/cuda/check.h"
-#include "runtime/matrix.h"
 
 namespace spillway {
 

@@ -10,8 +10,8 @@
 #include <system_error>
 #include <utility>
 
-#include "runtime/error.h"
-#include "runtime/units.h"
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
 
 namespace spillway {
 namespace {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/units.h"
+#include "runtime/base/units.h"
 
 namespace spillway {
 

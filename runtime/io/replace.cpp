@@ -6,7 +6,7 @@
 #include <random>
 #include <system_error>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 
 namespace spillway {
 namespace {

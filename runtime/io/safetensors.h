@@ -9,8 +9,8 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/dtype.h"
-#include "runtime/tensor_source.h"
+#include "runtime/base/dtype.h"
+#include "runtime/base/tensor_source.h"
 
 namespace spillway {
 

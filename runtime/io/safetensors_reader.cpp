@@ -4,7 +4,7 @@
 #include <array>
 #include <tuple>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 #include "runtime/io/json.h"
 
 namespace spillway {

@@ -6,9 +6,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "runtime/base/tensor_source.h"
 #include "runtime/io/file.h"
 #include "runtime/io/safetensors.h"
-#include "runtime/tensor_source.h"
 
 namespace spillway {
 

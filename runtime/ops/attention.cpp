@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "runtime/autodiff.h"
-#include "runtime/error.h"
+#include "runtime/base/error.h"
+#include "runtime/graph/autodiff.h"
 #include "runtime/ops/ops.h"
 #include "runtime/ops/plain_attention.h"
 

@@ -2,7 +2,7 @@
 
 // The operations that GPT-2 and BERT have and Llama has not.
 
-#include "runtime/graph.h"
+#include "runtime/graph/graph.h"
 
 namespace spillway::ops {
 

@@ -2,7 +2,7 @@
 
 // The ops that talk to other ranks.
 
-#include "runtime/graph.h"
+#include "runtime/graph/graph.h"
 
 namespace spillway::ops {
 

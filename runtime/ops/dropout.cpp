@@ -1,7 +1,7 @@
 #include "runtime/ops/dropout.h"
 
-#include "runtime/autodiff.h"
-#include "runtime/error.h"
+#include "runtime/base/error.h"
+#include "runtime/graph/autodiff.h"
 
 namespace spillway::ops {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "runtime/graph.h"
+#include "runtime/graph/graph.h"
 
 namespace spillway::ops {
 

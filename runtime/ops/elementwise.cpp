@@ -1,5 +1,5 @@
-#include "runtime/autodiff.h"
-#include "runtime/error.h"
+#include "runtime/base/error.h"
+#include "runtime/graph/autodiff.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway::ops {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "runtime/autodiff.h"
+#include "runtime/graph/autodiff.h"
 #include "runtime/ops/collectives.h"
 #include "runtime/ops/experts.h"
 

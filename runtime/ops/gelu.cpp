@@ -1,4 +1,4 @@
-#include "runtime/autodiff.h"
+#include "runtime/graph/autodiff.h"
 #include "runtime/ops/classic.h"
 
 namespace spillway::ops {

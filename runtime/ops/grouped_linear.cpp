@@ -2,8 +2,8 @@
 #include <bit>
 #include <numeric>
 
-#include "runtime/autodiff.h"
-#include "runtime/error.h"
+#include "runtime/base/error.h"
+#include "runtime/graph/autodiff.h"
 #include "runtime/ops/experts.h"
 #include "runtime/ops/weight_gradient.h"
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "runtime/autodiff.h"
+#include "runtime/graph/autodiff.h"
 #include "runtime/ops/ops.h"
 #include "runtime/ops/weight_gradient.h"
 

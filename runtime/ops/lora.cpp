@@ -1,6 +1,6 @@
 #include "runtime/ops/lora.h"
 
-#include "runtime/autodiff.h"
+#include "runtime/graph/autodiff.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway::ops {

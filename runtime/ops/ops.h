@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/graph.h"
+#include "runtime/graph/graph.h"
 #include "runtime/ops/dropout.h"
 
 namespace spillway::ops {

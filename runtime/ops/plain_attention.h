@@ -3,7 +3,7 @@
 // Attention from products and softmaxes, a block of queries at a time. It takes every type and head size on every
 // backend, sums in a fixed order, and needs nothing saved from the forward pass.
 
-#include "runtime/op.h"
+#include "runtime/graph/op.h"
 
 namespace spillway::ops {
 

@@ -1,4 +1,4 @@
-#include "runtime/autodiff.h"
+#include "runtime/graph/autodiff.h"
 
 #include <numeric>
 #include "runtime/ops/experts.h"

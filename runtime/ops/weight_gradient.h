@@ -2,7 +2,7 @@
 
 // The two ways in which ops sum a weight's gradient over tokens.
 
-#include "runtime/op.h"
+#include "runtime/graph/op.h"
 
 namespace spillway::ops {
 

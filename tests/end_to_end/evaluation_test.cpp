@@ -1,5 +1,5 @@
+#include "optim/run/tensorboard.h"
 #include "tests/end_to_end/resume_support.h"
-#include "tools/train/tensorboard.h"
 
 namespace spillway::test {
 namespace {

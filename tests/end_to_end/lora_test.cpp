@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 #include "runtime/io/safetensors_reader.h"
 #include "tests/end_to_end/program_run.h"
 

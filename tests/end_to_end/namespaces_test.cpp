@@ -4,7 +4,7 @@
 #include <array>
 #include <sstream>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 #include "runtime/io/json.h"
 #include "tests/support/command.h"
 

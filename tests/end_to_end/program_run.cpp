@@ -9,7 +9,7 @@
 #include <iterator>
 #include <sstream>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 
 namespace spillway::test {
 namespace {

@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "chunks/checkpoint/series.h"
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 #include "runtime/io/json.h"
 
 namespace spillway::test {

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "runtime/host_files.h"
+#include "runtime/host/files.h"
 #include "tests/support/command.h"
 
 namespace spillway {

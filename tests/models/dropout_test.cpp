@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "models/classic.h"
+#include "models/families/classic.h"
 #include "tests/support/backend_test.h"
 #include "tests/support/training.h"
 
@@ -52,7 +52,7 @@ TEST_P(Dropouts, RecomputationGivesTheSameBits) {
 TEST_P(Dropouts, MasksFollowTheSeedAndTheStepButNotTheMicroBatch) {
   for (const Rates& rates : {Rates{0.1F, 0, 0}, Rates{0, 0.1F, 0}, Rates{0, 0, 0.1F}}) {
     Recipe recipe = with_rates(gpt2_graph, rates);
-    recipe.trainer.optimizer.learning_rate = {0};
+    recipe.session.optimizer.learning_rate = {0};
     Training training(recipe);
     const double first = training->step(rows_.unpacked()).loss;
     const Tensors gradients = training.gradients();
@@ -61,7 +61,7 @@ TEST_P(Dropouts, MasksFollowTheSeedAndTheStepButNotTheMicroBatch) {
     Training whole(recipe.with(statically({}, 3)));
     EXPECT_NEAR(whole->step(rows_.unpacked()).loss, first, 1e-6);
     EXPECT_EQ(beyond_tolerance(whole.gradients(), gradients, 2e-5, 2e-8), "");
-    recipe.trainer.seed = 1;
+    recipe.session.seed = 1;
     EXPECT_NE(Training(recipe)->step(rows_.unpacked()).loss, first);
   }
 }
@@ -79,7 +79,7 @@ TEST_P(Dropouts, GradientsMatchFiniteDifferences) {
   constexpr double kStride = 0.02;
   for (const auto graph : kGraphs) {
     Recipe recipe = with_rates(graph, {0.3F, 0.3F, 0.3F}).with(statically({}, 3));
-    recipe.trainer.optimizer.learning_rate = {0};
+    recipe.session.optimizer.learning_rate = {0};
     Training training(recipe);
     training->step(rows_.unpacked());
     const Tensors gradients = training.gradients();

@@ -1,4 +1,4 @@
-#include "optim/clip.h"
+#include "optim/update/clip.h"
 
 #include <algorithm>
 #include <cmath>

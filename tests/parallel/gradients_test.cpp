@@ -155,7 +155,7 @@ TEST_P(Layouts, AMixtralBlockInFp16MatchesPlainDataParallelism) {
     Recipe recipe = mixtral(1).with(StateFormat{DType::kFp16, DType::kFp16, false, Moments::kNone});
     recipe.config.hidden = 8;
     recipe.step.batch = 4;
-    recipe.trainer.optimizer = {.learning_rate = {1}};
+    recipe.session.optimizer = {.learning_rate = {1}};
     const Rows rows = Rows::random({7, 7, 7, 7}, 2);
     const std::string mixture = "model.layers.0.block_sparse_moe.";
     const auto run = [&](const Layout& layout) {
@@ -235,7 +235,7 @@ TEST_P(Layouts, OneInfiniteGradientOnOneRankMakesAllSkip) {
     for (const auto& [type, layout] : {std::pair{DType::kFp16, Layout{.ep = 2}}, {DType::kBf16, {.pp = 2}}}) {
       SCOPED_TRACE(layout.name());
       Recipe recipe = mixtral().with(StateFormat{type, type});
-      recipe.trainer.optimizer.learning_rate = {1e-2, LearningRateShape::kConstant, 4};
+      recipe.session.optimizer.learning_rate = {1e-2, LearningRateShape::kConstant, 4};
       Training training(layout.of(recipe, world));
       EXPECT_FALSE(training->step(rows.unpacked()).skipped);
       const Tensors before = whole_state(training);

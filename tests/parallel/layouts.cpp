@@ -1,6 +1,6 @@
 #include "tests/parallel/layouts.h"
 
-#include "optim/logits.h"
+#include "optim/session/logits.h"
 
 namespace spillway::test {
 
@@ -12,7 +12,7 @@ std::string Layout::name() const {
 Recipe Layout::of(Recipe recipe, World& world) const {
   recipe.graph.mesh = Mesh({world.size(), tp, pp, ep, sp}, world.rank());
   recipe.step.zero = zero;
-  recipe.trainer.world = &world;
+  recipe.session.world = &world;
   return recipe;
 }
 
@@ -24,7 +24,7 @@ Recipe RanksTest::llama(int layers) {
   recipe.config.windows = {};
   recipe.step.batch = 8;
   recipe.step.chunk_size = 4000;
-  recipe.trainer.optimizer.epsilon = 1e-3;  // Or Adam would make whole steps out of rounding errors.
+  recipe.session.optimizer.epsilon = 1e-3;  // Or Adam would make whole steps out of rounding errors.
   return recipe;
 }
 

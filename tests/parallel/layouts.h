@@ -2,7 +2,7 @@
 
 // Trainers on several ranks, and the whole tensors that they hold together.
 
-#include "models/classic.h"
+#include "models/families/classic.h"
 #include "tests/support/backend_test.h"
 #include "tests/support/ranks.h"
 #include "tests/support/training.h"

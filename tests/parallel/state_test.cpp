@@ -6,9 +6,9 @@
 
 #include "chunks/checkpoint/reader.h"
 #include "chunks/checkpoint/saver.h"
-#include "chunks/random_weights.h"
-#include "chunks/state_dict.h"
-#include "placement/auto_policy.h"
+#include "chunks/state/random_weights.h"
+#include "chunks/state/state_dict.h"
+#include "placement/policy/auto_policy.h"
 #include "tests/parallel/layouts.h"
 
 namespace spillway::test {

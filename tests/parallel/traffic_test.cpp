@@ -2,9 +2,9 @@
 
 #include <gmock/gmock.h>
 
-#include "runtime/collective_check.h"
+#include "optim/session/mesh_shape.h"
+#include "runtime/schedule/collective_check.h"
 #include "tests/parallel/layouts.h"
-#include "tools/layout.h"
 
 namespace spillway::test {
 namespace {

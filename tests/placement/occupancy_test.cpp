@@ -1,4 +1,4 @@
-#include "placement/occupancy.h"
+#include "placement/lower/occupancy.h"
 
 #include <gtest/gtest.h>
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "placement/choices.h"
-#include "placement/simulator.h"
+#include "placement/cost/simulator.h"
+#include "placement/policy/choices.h"
 #include "tests/support/tiny_schedule.h"
 
 namespace spillway {

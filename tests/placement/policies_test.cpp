@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <regex>
 
-#include "placement/auto_policy.h"
-#include "placement/usage.h"
-#include "runtime/units.h"
+#include "placement/policy/auto_policy.h"
+#include "placement/trace/usage.h"
+#include "runtime/base/units.h"
 #include "tests/support/training.h"
 
 namespace spillway::test {

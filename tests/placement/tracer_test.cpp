@@ -1,10 +1,10 @@
-#include "placement/tracer.h"
+#include "placement/trace/tracer.h"
 
 #include <gmock/gmock.h>
 
 #include <algorithm>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 #include "tests/support/training.h"
 
 namespace spillway {
@@ -153,7 +153,7 @@ TEST(Tracer, RealStepsAddUpAndStayWithinThePlansMemory) {
     SCOPED_TRACE(seed);
     test::Recipe recipe = test::Recipe().with(test::at_random(seed, seed % 2 == 0 ? 5 : 1));
     recipe.step.batch = 5;
-    recipe.trainer.executor.timed = true;
+    recipe.session.executor.timed = true;
     test::Training training(recipe);
     training->step(rows.unpacked());
     training->step(rows.unpacked());

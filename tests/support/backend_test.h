@@ -5,7 +5,7 @@
 #include <array>
 #include <optional>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 #include "tests/support/device.h"
 
 namespace spillway::test {

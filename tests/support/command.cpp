@@ -11,7 +11,7 @@
 #include <fstream>
 #include <thread>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 
 namespace spillway::test {
 namespace {

@@ -1,6 +1,6 @@
 #include "tests/support/device.h"
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 
 namespace spillway::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <vector>
 
-#include "runtime/backend.h"
+#include "runtime/kernels/backend.h"
 #include "tests/support/table.h"
 
 namespace spillway::test {

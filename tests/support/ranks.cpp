@@ -5,9 +5,9 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "runtime/backend.h"
-#include "runtime/mpi/launcher.h"
-#include "tools/launch.h"
+#include "runtime/kernels/backend.h"
+#include "runtime/ranks/launch/launch.h"
+#include "runtime/ranks/mpi/launcher.h"
 
 namespace spillway::test {
 namespace {

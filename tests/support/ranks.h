@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/world.h"
+#include "runtime/ranks/world.h"
 #include "tests/support/command.h"
 
 namespace spillway::test {

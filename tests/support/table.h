@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/matrix.h"
+#include "runtime/base/matrix.h"
 
 namespace spillway::test {
 

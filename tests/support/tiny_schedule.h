@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "runtime/schedule.h"
+#include "runtime/schedule/schedule.h"
 
 namespace spillway::test {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <sstream>
 
-#include "chunks/random_weights.h"
-#include "models/decoder.h"
+#include "chunks/state/random_weights.h"
+#include "models/families/decoder.h"
 #include "models/hf/config.h"
 #include "models/hf/weights.h"
 #include "tests/support/device.h"
@@ -122,7 +122,7 @@ Recipe Recipe::of_fixture(const std::string& backend, const std::string& name) {
                 .weights = fixture("models/" + (name.starts_with("rope") ? "llama" : name)),
                 .step = {.batch = 8, .sequence_length = 208, .max_grad_norm = 0.1, .chunk_size = 4000},
                 .place = statically({}, 8)};
-  recipe.trainer.optimizer = {.learning_rate = {3e-3}, .beta2 = 0.95, .epsilon = 1e-4, .weight_decay = 0.1};
+  recipe.session.optimizer = {.learning_rate = {3e-3}, .beta2 = 0.95, .epsilon = 1e-4, .weight_decay = 0.1};
   if (name == "gpt2" || name == "bert") {
     const ModelConfig model = read_model_config(recipe.weights);
     recipe.model = model.graph;
@@ -165,13 +165,13 @@ Training::Training(const Recipe& recipe, std::unique_ptr<Backend> backend) : ste
   // Each schedule gets its own delays, and the same on every run.
   const uint64_t delay_seed = recipe.delayed ? plan.schedule.instructions.size() + plan.footprint.device : 0;
   backend_ = backend ? std::move(backend) : make_backend(recipe.backend, recipe.deterministic, delay_seed);
-  trainer_.emplace(*backend_, *step_, machine, std::move(plan), recipe.trainer);
+  session_.emplace(*backend_, *step_, machine, std::move(plan), recipe.session);
   const Graph& graph = step_->graph();
   if (recipe.weights.empty()) {
-    trainer_->state().load(Field::kWeight, RandomWeights(graph.parameters(), 1));
+    session_->state().load(Field::kWeight, RandomWeights(graph.parameters(), 1));
   } else {
     const WeightFiles files(recipe.weights, graph.tensors(), recipe.config.tied_embeddings, [](const std::string&) {});
-    trainer_->state().load(Field::kWeight, files);
+    session_->state().load(Field::kWeight, files);
   }
 }
 
@@ -182,7 +182,7 @@ Tensors Training::read(Field field) {
     for (const TensorInfo& part : parameter.parts) {
       std::vector<float>& values = tensors[part.name];
       values.resize(element_count(part.shape));
-      trainer_->state().read(field, part.name, 0, values);
+      session_->state().read(field, part.name, 0, values);
     }
   }
   return tensors;
@@ -192,7 +192,7 @@ Tensors Training::gradients() const {
   Tensors tensors;
   for (const Parameter& parameter : step_->graph().parameters()) {
     if (!parameter.trainable) continue;
-    for (const TensorInfo& part : parameter.parts) tensors[part.name] = trainer_->gradient(part.name);
+    for (const TensorInfo& part : parameter.parts) tensors[part.name] = session_->gradient(part.name);
   }
   return tensors;
 }
@@ -206,7 +206,7 @@ Tensors Training::state() {
 }
 
 void Training::load_weights(const Tensors& weights) {
-  trainer_->state().load(Field::kWeight, TensorsSource(weights),
+  session_->state().load(Field::kWeight, TensorsSource(weights),
                          [&](const std::string& name) { return weights.contains(name); });
 }
 

@@ -6,9 +6,9 @@
 #include <filesystem>
 #include <map>
 
-#include "models/decoder_config.h"
-#include "optim/trainer.h"
-#include "placement/static_policy.h"
+#include "models/families/decoder_config.h"
+#include "optim/session/session.h"
+#include "placement/policy/static_policy.h"
 
 namespace spillway::test {
 
@@ -59,7 +59,7 @@ struct Recipe {
   std::filesystem::path weights;  // A model folder. Left out, they are random.
   GraphOptions graph;
   StepOptions step{.batch = 3, .sequence_length = 24, .chunk_size = 1500};
-  TrainerOptions trainer{
+  SessionOptions session{
       .optimizer = {.learning_rate = {1e-2}, .weight_decay = 0.1}, .loss_scale = 256, .executor = {.poison = true}};
   Placer place = statically({});
   std::function<Graph(const GraphOptions&)> model;  // Instead of the decoder of `config`.
@@ -79,12 +79,12 @@ class TensorsSource final : public TensorSource {
   const Tensors& tensors_;
 };
 
-// A trainer with its weights loaded, and all that it needs.
+// A session with its weights loaded, and all that it needs.
 class Training {
  public:
   explicit Training(const Recipe& recipe, std::unique_ptr<Backend> backend = nullptr);
 
-  Trainer* operator->() { return &*trainer_; }
+  Session* operator->() { return &*session_; }
   Tensors read(Field field);  // Of each tensor that has it.
   Tensors gradients() const;
   Tensors state();  // Weights, and moments as "<name>/1" and "<name>/2".
@@ -93,7 +93,7 @@ class Training {
  private:
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<TrainingStep> step_;
-  std::optional<Trainer> trainer_;
+  std::optional<Session> session_;
 };
 
 // The loss and norm of four steps, one of them short, and the state after them. Needs a batch of 3 x 24 tokens.

@@ -5,12 +5,12 @@
 
 #include "chunks/checkpoint/reader.h"
 #include "chunks/checkpoint/snapshot.h"
+#include "optim/run/checkpointing.h"
+#include "optim/run/plan_report.h"
+#include "runtime/base/random.h"
+#include "runtime/base/table.h"
+#include "runtime/base/units.h"
 #include "runtime/io/replace.h"
-#include "runtime/random.h"
-#include "runtime/units.h"
-#include "tools/reports/plan_report.h"
-#include "tools/reports/table.h"
-#include "tools/train/checkpointing.h"
 
 namespace spillway {
 namespace {
@@ -79,14 +79,14 @@ std::pair<double, double> disk_seconds(const fs::path& path, int64_t bytes) {
 
 class Bench {
  public:
-  Bench(Job& job, Plan plan, const fs::path& folder)
-      : job_(job),
-        data_(job.open_data()),
+  Bench(Blueprint& blueprint, Plan plan, const fs::path& folder)
+      : blueprint_(blueprint),
+        data_(blueprint.open_data()),
         series_(folder),
-        spare_bytes_(spare_host_bytes(job, plan)),
-        trainer_(job.make_trainer(std::move(plan), INT32_MAX)),
+        spare_bytes_(spare_host_bytes(blueprint, plan)),
+        session_(blueprint.make_session(std::move(plan), INT32_MAX)),
         saver_(series_, {.spare_bytes = spare_bytes_}) {
-    trainer_->state().load(Field::kWeight, *job.open_weights().source);
+    session_->state().load(Field::kWeight, *blueprint.open_weights().source);
     for (int warm = 0; warm < 3; ++warm) usual_step_ = step();
   }
 
@@ -106,12 +106,13 @@ class Bench {
  private:
   double step() {
     const Stopwatch clock;
-    trainer_->step(data_.batch(0, 0, job_.options().batch));
+    session_->step(data_.batch(0, 0, blueprint_.options().batch));
     return clock.seconds();
   }
 
   RankState state() const {
-    return rank_state(trainer_->state(), job_.step().graph().parameters(), job_.step().format(), SavedContent::kAll);
+    return rank_state(session_->state(), blueprint_.step().graph().parameters(), blueprint_.step().format(),
+                      SavedContent::kAll);
   }
 
   void measure_rates(int64_t bytes) {
@@ -129,7 +130,7 @@ class Bench {
       File::open(file).drop_cached_pages();
     }
     add("The disk: plain reads", reading, "Load, verified",
-        cost_of([&] { load_checkpoint(CheckpointReader(series_.path_of(0)), trainer_->state()); }));
+        cost_of([&] { load_checkpoint(CheckpointReader(series_.path_of(0)), session_->state()); }));
     fs::remove_all(series_.path_of(0));
   }
 
@@ -152,11 +153,11 @@ class Bench {
     fs::remove_all(series_.path_of(0));
   }
 
-  const Job& job_;
+  const Blueprint& blueprint_;
   Dataset data_;
   CheckpointSeries series_;
   int64_t spare_bytes_;
-  std::unique_ptr<Trainer> trainer_;
+  std::unique_ptr<Session> session_;
   CheckpointSaver saver_;
   double usual_step_ = 0;
   std::vector<Cells> rows_;
@@ -164,17 +165,18 @@ class Bench {
 
 }  // namespace
 
-std::string measure_checkpoints(RunOptions options, const Notify& notify) {
+std::string measure_checkpoints(Settings options, const Notify& notify) {
   if (options.out.empty()) refuse("--out is needed: a folder on the disk to measure");
   options.from_scratch = options.random_data = true;
-  Job job(options, Job::Purpose::kRun, notify);
-  Plan plan = job.plan();
-  notify(plan_summary(job, plan));
+  Blueprint blueprint(options, Blueprint::Purpose::kRun, notify);
+  Plan plan = blueprint.plan();
+  notify(plan_summary(blueprint, plan));
   const StagedFolder scratch(options.out / "checkpoint-bench");  // Never committed, so it is removed.
-  require_free_disk(scratch.path(),
-                    checkpoint_bytes(job.step().graph().parameters(), job.step().format(), SavedContent::kAll),
-                    "a checkpoint");
-  return Bench(job, std::move(plan), scratch.path()).run();
+  require_free_disk(
+      scratch.path(),
+      checkpoint_bytes(blueprint.step().graph().parameters(), blueprint.step().format(), SavedContent::kAll),
+      "a checkpoint");
+  return Bench(blueprint, std::move(plan), scratch.path()).run();
 }
 
 }  // namespace spillway

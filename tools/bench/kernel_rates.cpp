@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "optim/optimizer.h"
-#include "optim/update.h"
-#include "runtime/error.h"
-#include "runtime/op.h"
+#include "optim/update/optimizer.h"
+#include "optim/update/update.h"
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
+#include "runtime/graph/op.h"
 #include "runtime/ops/weight_gradient.h"
-#include "runtime/units.h"
 
 namespace spillway {
 namespace {

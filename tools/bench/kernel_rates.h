@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "runtime/backend.h"
+#include "runtime/kernels/backend.h"
 
 namespace spillway {
 

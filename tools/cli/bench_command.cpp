@@ -1,6 +1,6 @@
-#include "optim/probe.h"
-#include "runtime/host.h"
-#include "runtime/parallel.h"
+#include "optim/session/probe.h"
+#include "runtime/host/host.h"
+#include "runtime/host/parallel.h"
 #include "tools/bench/checkpoint_rates.h"
 #include "tools/bench/kernel_rates.h"
 #include "tools/cli/commands.h"
@@ -27,7 +27,7 @@ void bench_cpu_update(int64_t parameters, int threads) {
 
 void bench_checkpoint(Arguments arguments, const Notify& notify) {
   Flags flags("bench checkpoint", "Measures saving and loading on the disk of --out, with random weights and data.");
-  RunOptions options;
+  Settings options;
   add_run_flags(flags, options);
   if (flags.parse(arguments)) fmt::print("{}", measure_checkpoints(options, notify));
 }

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 
 namespace spillway {
 

@@ -1,9 +1,9 @@
 #include "models/hf/config.h"
+#include "optim/data/hub.h"
+#include "optim/data/preview.h"
+#include "optim/session/settings.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
-#include "tools/data/hub.h"
-#include "tools/data/preview.h"
-#include "tools/run_options.h"
 
 namespace spillway {
 

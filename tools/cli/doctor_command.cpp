@@ -1,8 +1,8 @@
+#include "optim/session/machine_profile.h"
+#include "runtime/host/parallel.h"
 #include "runtime/io/replace.h"
-#include "runtime/parallel.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/run_flags.h"
-#include "tools/machine_profile.h"
 #include "tools/reports/survey.h"
 
 namespace spillway {

@@ -1,12 +1,12 @@
 #include "chunks/checkpoint/reader.h"
 #include "chunks/checkpoint/series.h"
-#include "models/hf/adapter.h"
+#include "models/adapters/lora.h"
+#include "models/adapters/peft.h"
 #include "models/hf/config.h"
 #include "models/hf/export.h"
-#include "models/lora.h"
+#include "optim/run/checkpointing.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/run_flags.h"
-#include "tools/train/checkpointing.h"
 
 namespace spillway {
 

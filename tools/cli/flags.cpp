@@ -5,9 +5,9 @@
 #include <numeric>
 #include <set>
 
+#include "optim/data/text_input.h"
+#include "runtime/base/units.h"
 #include "runtime/io/file.h"
-#include "runtime/units.h"
-#include "tools/data/text_input.h"
 
 namespace spillway {
 namespace {

@@ -5,18 +5,17 @@
 #include "chunks/checkpoint/series.h"
 #include "models/hf/config.h"
 #include "models/hf/shards.h"
+#include "optim/session/blueprint.h"
+#include "runtime/base/printable.h"
+#include "runtime/base/table.h"
+#include "runtime/base/units.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
-#include "tools/data/printable.h"
-#include "tools/job.h"
-#include "tools/reports/table.h"
-#include "tools/train/progress_line.h"
 
 namespace spillway {
 namespace {
 
 namespace fs = std::filesystem;
-using data::printable;
 
 struct Request {
   bool tensors = false;
@@ -80,10 +79,11 @@ void inspect_series(const CheckpointSeries& series, const Request& request) {
 
 // A model folder has no checksums. What can be known is that training would accept it, and that its values are finite.
 void verify_model(const fs::path& folder, const Notify& notify) {
-  const Job job({.model = fs::absolute(folder).string(), .device = DeviceKind::kCpu}, Job::Purpose::kPlan, notify);
-  const Job::Weights weights = job.open_weights();
+  const Blueprint blueprint({.model = fs::absolute(folder).string(), .device = DeviceKind::kCpu},
+                            Blueprint::Purpose::kPlan, notify);
+  const Blueprint::Weights weights = blueprint.open_weights();
   std::vector<float> values;
-  for (const auto& [name, shape] : job.step().graph().tensors()) {
+  for (const auto& [name, shape] : blueprint.step().graph().tensors()) {
     for (int64_t first = 0; first < element_count(shape); first += std::ssize(values)) {
       values.resize(std::min(kMiB, element_count(shape) - first));
       weights.source->read(name, first, values);

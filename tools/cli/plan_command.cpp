@@ -1,6 +1,6 @@
+#include "optim/run/plan_report.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/run_flags.h"
-#include "tools/reports/plan_report.h"
 
 namespace spillway {
 
@@ -8,7 +8,7 @@ void plan_command(Arguments arguments, const Notify& notify) {
   Flags flags("plan",
               "Shows where the memory and the time of `spillway train` with these flags would go. It needs only "
               "the model's config, and allocates and writes nothing.");
-  RunOptions options;
+  Settings options;
   bool json = false;
   bool schedule = false;
   flags.toggle("--json", json, "Print one JSON object");
@@ -19,16 +19,17 @@ void plan_command(Arguments arguments, const Notify& notify) {
   if (!flags.parse(arguments)) return;
   std::vector<StagePlan> stages;
   for (; options.planned_stage < options.pp; ++options.planned_stage) {
-    auto job = std::make_unique<Job>(
-        options, Job::Purpose::kPlan, stages.empty() ? notify : [](const std::string&) {});
-    Plan plan = job->plan();
-    stages.push_back({std::move(job), std::move(plan)});
+    auto blueprint = std::make_unique<Blueprint>(
+        options, Blueprint::Purpose::kPlan, stages.empty() ? notify : [](const std::string&) {});
+    Plan plan = blueprint->plan();
+    stages.push_back({std::move(blueprint), std::move(plan)});
   }
   if (json) return fmt::print("{}", plan_json(stages));
-  for (const auto& [job, plan] : stages) {
+  for (const auto& [blueprint, plan] : stages) {
     if (stages.size() > 1)
-      fmt::print("{}Stage {}\n", job == stages.front().job ? "" : "\n", job->options().planned_stage);
-    fmt::print("{}", schedule ? to_text(plan.schedule, job->step().graph().blocks()) : plan_text(*job, plan));
+      fmt::print("{}Stage {}\n", blueprint == stages.front().blueprint ? "" : "\n", blueprint->options().planned_stage);
+    fmt::print("{}",
+               schedule ? to_text(plan.schedule, blueprint->step().graph().blocks()) : plan_text(*blueprint, plan));
   }
 }
 

@@ -3,9 +3,9 @@
 #include <cstdio>
 #include <vector>
 
+#include "runtime/ranks/launch/launch.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
-#include "tools/launch.h"
 
 namespace spillway {
 namespace {

@@ -9,7 +9,7 @@ constexpr int64_t kMostCount = int64_t{1} << 40;
 constexpr int64_t kMostSequences = 1 << 20;
 constexpr double kLargest = 1e30;
 
-void add_model_and_data(Flags& flags, RunOptions& o) {
+void add_model_and_data(Flags& flags, Settings& o) {
   flags.group("Model and data");
   flags.text("--model", "FOLDER|NAME", o.model, "A Hugging Face folder or hub name");
   flags.toggle("--from-scratch", o.from_scratch, "Read only the model's config, and start from random weights");
@@ -23,14 +23,14 @@ void add_model_and_data(Flags& flags, RunOptions& o) {
   flags.integer("--seed", o.seed, 0, INT64_MAX, "For shuffling, random weights and stochastic rounding (0)");
 }
 
-void add_lora(Flags& flags, RunOptions& o) {
+void add_lora(Flags& flags, Settings& o) {
   flags.group("LoRA");
   flags.integer("--lora-rank", o.lora_rank, 0, 4096, "Freeze the model, and train adapters of this rank (0: none)");
   flags.number("--lora-alpha", o.lora_alpha, 1e-6, 1e6, "Adapters are scaled by this over the rank (twice the rank)");
   flags.repeated("--lora-target", "GLOB", "Adapt only these projections, such as q_proj; repeatable", o.lora_target);
 }
 
-void add_run(Flags& flags, RunOptions& o) {
+void add_run(Flags& flags, Settings& o) {
   flags.group("The run");
   flags.text("--out", "FOLDER", o.out, "Where the metrics and the trained model go");
   flags.integer("--steps", o.steps, 1, kMostCount, "Steps, over as many epochs as they need");
@@ -39,7 +39,7 @@ void add_run(Flags& flags, RunOptions& o) {
   add_dtype_flag(flags, "--export-dtype", o.export_dtype, "Of the trained model (as the source); fp32 is exact");
 }
 
-void add_checkpoints(Flags& flags, RunOptions& o) {
+void add_checkpoints(Flags& flags, Settings& o) {
   flags.group("Checkpoints (the same command resumes)");
   flags.integer("--save-every", o.save_every, 0, kMostCount, "Steps between checkpoints; 0 is none (by time)");
   flags.number("--save-minutes", o.save_minutes, 1e-6, kLargest, "Between checkpoints, without --save-every (30)");
@@ -54,14 +54,14 @@ void add_checkpoints(Flags& flags, RunOptions& o) {
                  o.allow_change);
 }
 
-void add_evaluation(Flags& flags, RunOptions& o) {
+void add_evaluation(Flags& flags, Settings& o) {
   flags.group("Evaluation");
   flags.text("--eval-data", "FILE", o.eval_data, "Rows to measure the loss on, in any form that --data takes");
   flags.number("--eval-split", o.eval_split, 0, 1, "Or the share of --data to hold out for that, such as 0.02");
   flags.integer("--eval-every", o.eval_every, 1, kMostCount, "Steps between evaluations (a tenth of the run)");
 }
 
-void add_optimizer(Flags& flags, RunOptions& o) {
+void add_optimizer(Flags& flags, Settings& o) {
   flags.group("Optimizer");
   flags.choice<OptimizerKind>("--optimizer", o.optimizer,
                               {{"adamw", OptimizerKind::kAdamW}, {"sgd", OptimizerKind::kSgd}},
@@ -81,7 +81,7 @@ void add_optimizer(Flags& flags, RunOptions& o) {
   flags.number("--norm-type", o.norm_type, 1, INFINITY, "The p of that norm, or inf (2)");
 }
 
-void add_precision(Flags& flags, RunOptions& o) {
+void add_precision(Flags& flags, Settings& o) {
   flags.group("Precision");
   add_dtype_flag(flags, "--precision", o.precision, "Of weights and activations (bf16 on a GPU, fp32 on the CPU)");
   add_dtype_flag(flags, "--grad-dtype", o.grad_dtype,
@@ -94,7 +94,7 @@ void add_precision(Flags& flags, RunOptions& o) {
   flags.toggle("--deterministic", o.deterministic, "The same bits on every run and under every placement");
 }
 
-void add_placement(Flags& flags, RunOptions& o) {
+void add_placement(Flags& flags, Settings& o) {
   flags.group("Placement");
   add_device_flag(flags, o.device);
   flags.size("--gpu-memory", o.gpu_memory, "A hard budget for the device, such as 24GiB (what is free)");
@@ -121,7 +121,7 @@ void add_placement(Flags& flags, RunOptions& o) {
   flags.integer("--chunk-search-min", o.chunk_search.minimum, 0, kMostCount, "The least size that it tries (0)");
 }
 
-void add_ranks(Flags& flags, RunOptions& o) {
+void add_ranks(Flags& flags, Settings& o) {
   constexpr int kMostRanks = 1 << 15;
   flags.group("Ranks");
   flags.integer("--nproc", o.nproc, 1, kMostRanks,
@@ -145,7 +145,7 @@ void add_device_flag(Flags& flags, std::optional<DeviceKind>& target) {
                            "(cuda if there is a GPU)");
 }
 
-void add_run_flags(Flags& flags, RunOptions& options) {
+void add_run_flags(Flags& flags, Settings& options) {
   add_model_and_data(flags, options);
   add_lora(flags, options);
   add_run(flags, options);

@@ -1,8 +1,8 @@
+#include "optim/run/timed_run.h"
 #include "runtime/io/replace.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/run_flags.h"
 #include "tools/reports/report_folder.h"
-#include "tools/reports/timed_run.h"
 #include "tools/tune/tuning.h"
 
 namespace spillway {
@@ -13,7 +13,7 @@ void tune_command(Arguments arguments, const Notify& notify) {
       "Sweeps the three fractions of static placement in the simulator, for `spillway train` with these flags, "
       "and ranks them beside auto. A fraction that is given is held. --out gets a plot of speed against memory.");
   constexpr int64_t kDefaultSteps = 5;
-  RunOptions options;
+  Settings options;
   bool json = false;
   int measured = 0;
   int rows = 10;
@@ -31,11 +31,11 @@ void tune_command(Arguments arguments, const Notify& notify) {
     refuse("--measure runs on this machine, and --machine names another; leave out one of them");
   }
 
-  Job job(measured > 0 ? TimedRun::complete(options, kDefaultSteps) : options,
-          measured > 0 ? Job::Purpose::kRun : Job::Purpose::kPlan, notify);
-  Tuning tuning = tune(job);
+  Blueprint blueprint(measured > 0 ? TimedRun::complete(options, kDefaultSteps) : options,
+                      measured > 0 ? Blueprint::Purpose::kRun : Blueprint::Purpose::kPlan, notify);
+  Tuning tuning = tune(blueprint);
   if (!options.out.empty()) prepare_report_folder(options.out);
-  if (measured > 0) measure_best(job, tuning, measured);
+  if (measured > 0) measure_best(blueprint, tuning, measured);
   fmt::print("{}", json ? tuning_json(tuning) : tuning_text(tuning, rows));
   std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
   if (options.out.empty()) return notify("--out FOLDER also writes a plot of speed against memory.");

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/backend.h"
+#include "runtime/kernels/backend.h"
 
 namespace spillway {
 

@@ -4,7 +4,7 @@
 
 #include <cerrno>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 
 namespace spillway {
 

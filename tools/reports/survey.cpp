@@ -5,12 +5,12 @@
 
 #include <algorithm>
 
-#include "runtime/host_files.h"
-#include "runtime/stopwatch.h"
-#include "runtime/units.h"
-#include "tools/cache_folder.h"
-#include "tools/data/python.h"
-#include "tools/machine_profile.h"
+#include "optim/data/python.h"
+#include "optim/session/machine_profile.h"
+#include "runtime/base/stopwatch.h"
+#include "runtime/base/units.h"
+#include "runtime/host/cache_folder.h"
+#include "runtime/host/files.h"
 
 namespace spillway {
 namespace {

@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "optim/update.h"
-#include "placement/machine.h"
-#include "runtime/error.h"
-#include "runtime/host.h"
-#include "runtime/host_cgroup.h"
+#include "optim/update/update.h"
+#include "placement/cost/machine.h"
+#include "runtime/base/error.h"
+#include "runtime/host/cgroup.h"
+#include "runtime/host/host.h"
 #include "tools/reports/gpu_list.h"
 
 namespace spillway {

@@ -1,4 +1,4 @@
-#include "runtime/units.h"
+#include "runtime/base/units.h"
 #include "tools/reports/survey.h"
 
 namespace spillway {

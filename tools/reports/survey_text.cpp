@@ -1,6 +1,6 @@
-#include "runtime/units.h"
+#include "runtime/base/table.h"
+#include "runtime/base/units.h"
 #include "tools/reports/survey.h"
-#include "tools/reports/table.h"
 
 namespace spillway {
 namespace {

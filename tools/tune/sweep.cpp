@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/parallel.h"
+#include "runtime/host/parallel.h"
 
 namespace spillway {
 namespace {

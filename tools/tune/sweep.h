@@ -1,7 +1,7 @@
 #pragma once
 
 #include "placement/plan.h"
-#include "placement/static_policy.h"
+#include "placement/policy/static_policy.h"
 
 namespace spillway {
 

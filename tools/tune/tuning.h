@@ -1,11 +1,11 @@
 #pragma once
 
-#include "tools/job.h"
+#include "optim/session/blueprint.h"
 #include "tools/tune/sweep.h"
 
 namespace spillway {
 
-// Static settings beside the automatic policy, for one job.
+// Static settings beside the automatic policy, for one blueprint.
 struct Tuning {
   Sweep sweep;
   Candidate automatic;
@@ -21,10 +21,10 @@ struct Tuning {
 };
 
 // In the simulator alone. Refuses if not even the automatic policy finds a placement that fits.
-Tuning tune(const Job& job);
+Tuning tune(const Blueprint& blueprint);
 
-// Times the automatic placement and the best `count` settings, one trainer at a time, and ranks those again.
-void measure_best(Job& job, Tuning& tuning, int count);
+// Times the automatic placement and the best `count` settings, one session at a time, and ranks those again.
+void measure_best(Blueprint& blueprint, Tuning& tuning, int count);
 
 // The best `rows` settings as a table, with the flags to use.
 std::string tuning_text(const Tuning& tuning, int rows);

@@ -1,9 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/units.h"
-#include "tools/data/printable.h"
-#include "tools/train/progress_line.h"
+#include "runtime/base/printable.h"
+#include "runtime/base/units.h"
 #include "tools/tune/tuning.h"
 
 namespace spillway {
@@ -26,7 +25,7 @@ text { font: 12px system-ui, sans-serif; fill: #57606a }
 
 std::string as_text(std::string_view name) {
   std::string text;
-  for (const char letter : data::printable(name, 60)) {
+  for (const char letter : printable(name, 60)) {
     text +=
         letter == '<' || letter == '>' || letter == '&' ? fmt::format("&#{};", int{letter}) : std::string(1, letter);
   }

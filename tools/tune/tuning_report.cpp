@@ -1,10 +1,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "runtime/units.h"
-#include "tools/data/printable.h"
-#include "tools/reports/table.h"
-#include "tools/train/progress_line.h"
+#include "runtime/base/printable.h"
+#include "runtime/base/table.h"
+#include "runtime/base/units.h"
 #include "tools/tune/tuning.h"
 
 namespace spillway {
@@ -81,8 +80,7 @@ std::string tuning_text(const Tuning& tuning, int rows) {
   }
   return fmt::format("Of {} settings, {} fit in {} on the device ({}) and {} on the host.\n\n{}\n{}",
                      tuning.sweep.tried, tuning.sweep.fitted, format_bytes(tuning.budget.device),
-                     data::printable(tuning.machine), format_bytes(tuning.budget.host), format_table(table),
-                     verdict(tuning));
+                     printable(tuning.machine), format_bytes(tuning.budget.host), format_table(table), verdict(tuning));
 }
 
 std::string tuning_json(const Tuning& tuning) {

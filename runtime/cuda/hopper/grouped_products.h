@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/cuda/check.h"
-#include "runtime/kernels.h"
+#include "runtime/kernels/kernels.h"
 
 namespace spillway {
 

@@ -1,6 +1,6 @@
 #include "chunks/checkpoint/reader.h"
+#include "runtime/host/parallel.h"
 #include "runtime/io/safetensors_reader.h"
-#include "runtime/parallel.h"
 #include "tests/chunks/checkpoint/hand_cut.h"
 #include "tests/runtime/io/refusal.h"
 #include "tests/support/files.h"

@@ -1,4 +1,4 @@
-#include "chunks/state_dict.h"
+#include "chunks/state/state_dict.h"
 
 #include "models/hf/weights.h"
 #include "tests/runtime/io/refusal.h"

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "runtime/error.h"
+#include "runtime/base/error.h"
 
 namespace spillway::test {
 

@@ -1,9 +1,9 @@
 #include <random>
 #include <thread>
 
+#include "runtime/base/units.h"
 #include "runtime/io/safetensors_reader.h"
 #include "runtime/io/safetensors_writer.h"
-#include "runtime/units.h"
 #include "tests/runtime/io/refusal.h"
 #include "tests/support/files.h"
 

@@ -1,9 +1,9 @@
-#include "runtime/communicator.h"
+#include "runtime/ranks/communicator.h"
 
 #include <array>
 #include <future>
 
-#include "runtime/units.h"
+#include "runtime/base/units.h"
 #include "tests/support/backend_test.h"
 #include "tests/support/ranks.h"
 

@@ -4,9 +4,9 @@
 
 #include <array>
 
+#include "runtime/ranks/launch/launch.h"
 #include "tests/support/backend_test.h"
 #include "tests/support/ranks.h"
-#include "tools/launch.h"
 
 namespace spillway {
 namespace {

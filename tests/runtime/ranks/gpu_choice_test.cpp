@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "runtime/backend.h"
+#include "runtime/kernels/backend.h"
 #include "tests/support/ranks.h"
 
 namespace spillway {

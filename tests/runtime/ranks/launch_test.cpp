@@ -1,4 +1,4 @@
-#include "tools/launch.h"
+#include "runtime/ranks/launch/launch.h"
 
 #include <gmock/gmock.h>
 #include <signal.h>

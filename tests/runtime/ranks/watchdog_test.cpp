@@ -1,4 +1,4 @@
-#include "runtime/mpi/watchdog.h"
+#include "runtime/ranks/mpi/watchdog.h"
 
 #include <gmock/gmock.h>
 

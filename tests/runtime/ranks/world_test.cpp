@@ -1,9 +1,9 @@
-#include "runtime/world.h"
+#include "runtime/ranks/world.h"
 
 #include <gmock/gmock.h>
 #include <sched.h>
 
-#include "runtime/host.h"
+#include "runtime/host/host.h"
 #include "tests/support/ranks.h"
 
 namespace spillway {

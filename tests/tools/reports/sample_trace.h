@@ -1,8 +1,8 @@
 #pragma once
 
+#include "optim/session/blueprint.h"
+#include "placement/trace/trace_report.h"
 #include "tests/support/files.h"
-#include "tools/job.h"
-#include "tools/reports/trace_report.h"
 
 namespace spillway::test {
 
@@ -10,14 +10,15 @@ namespace spillway::test {
 class SampleTrace {
  public:
   explicit SampleTrace(int micro_batches)
-      : job_(options(micro_batches), Job::Purpose::kPlan, [](const std::string&) {}), plan_(job_.plan()) {
+      : blueprint_(options(micro_batches), Blueprint::Purpose::kPlan, [](const std::string&) {}),
+        plan_(blueprint_.plan()) {
     for (const Span& span : plan_.predicted) doubled_.push_back({2 * span.start, 2 * span.end});
   }
 
   const Plan& plan() const { return plan_; }
 
   TraceReport report(bool measured = true) const {
-    const int count = job_.options().batch;
+    const int count = blueprint_.options().batch;
     const std::vector<int>& starts = plan_.schedule.section_starts;
     MeasuredStep step{.seconds = 2 * plan_.step_seconds};
     for (int index = 0; index < count; ++index) {
@@ -27,23 +28,23 @@ class SampleTrace {
     }
     return {.plan = plan_,
             .trace = measured ? trace_step(plan_, step) : trace_step(plan_),
-            .blocks = job_.step().graph().blocks(),
+            .blocks = blueprint_.step().graph().blocks(),
             .model = "tiny",
-            .machine = job_.machine(),
-            .budget = job_.problem().budget,
+            .machine = blueprint_.machine(),
+            .budget = blueprint_.problem().budget,
             .sequences = count,
-            .sequence_length = job_.step().sequence_length(),
+            .sequence_length = blueprint_.step().sequence_length(),
             .measured_peaks = measured ? std::optional(plan_.footprint) : std::nullopt};
   }
 
  private:
-  static RunOptions options(int micro_batches) {
-    RunOptions options{.model = fixture("models/llama"), .batch = micro_batches, .machine = "h100", .micro_batch = 1};
+  static Settings options(int micro_batches) {
+    Settings options{.model = fixture("models/llama"), .batch = micro_batches, .machine = "h100", .micro_batch = 1};
     options.shard_param_frac = options.offload_optim_frac = options.offload_param_frac = 1;
     return options;
   }
 
-  Job job_;
+  Blueprint blueprint_;
   Plan plan_;
   std::vector<Span> doubled_;
 };

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "runtime/units.h"
+#include "runtime/base/units.h"
 #include "tests/support/files.h"
 
 namespace spillway {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/units.h"
+#include "runtime/base/units.h"
 #include "tests/support/files.h"
 
 namespace spillway {
@@ -22,16 +22,16 @@ class Tune : public ::testing::Test {
                          "num_hidden_layers": 4, "num_attention_heads": 32, "max_position_embeddings": 4096})");
   }
 
-  Job job() const {
-    return {options_, Job::Purpose::kPlan, [](const std::string&) {}};
+  Blueprint blueprint() const {
+    return {options_, Blueprint::Purpose::kPlan, [](const std::string&) {}};
   }
 
   test::ScratchFolder folder_;
-  RunOptions options_{.model = folder_.path(), .batch = 2, .machine = "h100", .gpu_memory = 8 * kGiB};
+  Settings options_{.model = folder_.path(), .batch = 2, .machine = "h100", .gpu_memory = 8 * kGiB};
 };
 
 TEST_F(Tune, RanksWhatFitsAndComesNearAnExhaustiveSearch) {
-  const Job planned = job();
+  const Blueprint planned = blueprint();
   const PlacementProblem problem = planned.problem();
   const Sweep sweep = sweep_fractions(problem, {});
   ASSERT_GT(sweep.ranked.size(), 10);
@@ -50,7 +50,7 @@ TEST_F(Tune, RanksWhatFitsAndComesNearAnExhaustiveSearch) {
 }
 
 TEST_F(Tune, FindsWhatLiesBetweenTheCoarseGridsPoints) {
-  const Job planned = job();
+  const Blueprint planned = blueprint();
   PlacementProblem problem = planned.problem();
   const FixedChoices fixed{.micro_batch = 1, .recompute = Recompute::kAll, .keep_gathered = true};
   const Placement narrow =
@@ -66,7 +66,7 @@ TEST_F(Tune, FindsWhatLiesBetweenTheCoarseGridsPoints) {
 
 TEST_F(Tune, HoldsTheFractionsThatAreGiven) {
   options_.offload_param_frac = 0.333;
-  const Tuning tuning = tune(job());
+  const Tuning tuning = tune(blueprint());
   ASSERT_GT(tuning.sweep.ranked.size(), 1);
   for (const Candidate& candidate : tuning.sweep.ranked) {
     EXPECT_EQ(candidate.fractions.value_or(Fractions{}).offload_param, 0.333);
@@ -75,14 +75,14 @@ TEST_F(Tune, HoldsTheFractionsThatAreGiven) {
 
 TEST_F(Tune, OffersAutoWhereNoFractionsFit) {
   options_.offload_optim_frac = 0;
-  const Tuning tuning = tune(job());
+  const Tuning tuning = tune(blueprint());
   EXPECT_THAT(tuning_text(tuning, 10), HasSubstr("No fractions fit"));
   EXPECT_THAT(tuning_json(tuning), HasSubstr("\"static\": []"));
   EXPECT_THAT(tuning_plot(tuning), HasSubstr("--placement auto"));
 }
 
 TEST_F(Tune, ThePlotHasEverySettingAndKeepsNamesAsText) {
-  Tuning tuning = tune(job());
+  Tuning tuning = tune(blueprint());
   tuning.model = "a<b>&c\x01";
   const std::string plot = tuning_plot(tuning);
   EXPECT_THAT(plot, HasSubstr("a&#60;b&#62;&#38;c\\u0001</text>"));

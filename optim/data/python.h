@@ -1,0 +1,59 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "optim/data/file.h"
+#include "runtime/base/error.h"
+
+namespace spillway::data {
+
+struct PythonModule {
+  std::string_view name;
+  std::string_view source;
+};
+
+// The files of optim/data/python/spillway_python, which the build embeds.
+std::span<const PythonModule> python_modules();
+
+// $SPILLWAY_PYTHON, else ../venv/bin/python or python3 seen from the program's folder, else python3 for PATH to find.
+std::filesystem::path find_python(const std::filesystem::path& program_folder);
+
+// The interpreter and its packages' versions. Refuses, with the remedy, if something is missing.
+std::string describe_python();
+
+// A Python process that runs Hugging Face's packages, and answers one request at a time. It ends with this object.
+// optim/data/python/spillway_python/serve.py describes the requests.
+class Python {
+ public:
+  // `data_name` is only for messages.
+  Python(const std::string& model, const std::string& data_name, Notify notify);
+  ~Python();
+  Python(const Python&) = delete;
+  Python& operator=(const Python&) = delete;
+
+  void send(std::string_view request, std::string_view payload);
+
+  // Passes on the notes that come before the answer, and throws what the process refused.
+  std::string receive();
+
+ private:
+  void write(std::string_view bytes);
+  std::string read(size_t bytes);
+  [[noreturn]] void report_exit();
+
+  Notify notify_;
+  std::string interpreter_;
+  File output_;  // All that it prints, kept to explain a crash.
+  std::optional<File> socket_;
+  pid_t process_ = 0;
+  bool has_sources_ = false;
+};
+
+}  // namespace spillway::data

@@ -1,0 +1,147 @@
+#include "optim/run/checkpointing.h"
+
+#include <algorithm>
+
+#include "chunks/checkpoint/snapshot.h"
+#include "models/hf/companions.h"
+#include "models/hf/config.h"
+#include "optim/run/run_record.h"
+#include "runtime/io/file.h"
+
+namespace spillway {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr double kSecondsToPrepare = 15;  // Before a save, to get a snapshot's memory.
+
+SavedContent content_of(const Settings& options) {
+  return options.no_save_optimizer ? SavedContent::kWeights : SavedContent::kAll;
+}
+
+double seconds_between_saves(const Settings& options) { return 60 * options.save_minutes; }
+
+void add_model_files(const fs::path& model, const fs::path& checkpoint) {
+  const fs::path folder = checkpoint / kModelFilesFolder;
+  fs::create_directory(folder);
+  write_text(folder / kConfigFile, read_text(model / kConfigFile, kMaxJsonBytes));
+  copy_companions(model, folder);
+}
+
+// A resume keeps the metrics up to its checkpoint, so they must outlast a power cut as well.
+void sync_metrics(const fs::path& path) {
+  if (fs::is_regular_file(path)) File::open(path).sync();
+}
+
+SaverOptions saver_options(const Blueprint& blueprint, const Plan& plan, const RunFolder& run) {
+  return {blueprint.options().keep_last, blueprint.options().no_background_save ? 0 : spare_host_bytes(blueprint, plan),
+          [model = blueprint.model_folder(), metrics = run.metrics()](const fs::path& folder) {
+            add_model_files(model, folder);
+            sync_metrics(metrics);
+          },
+          blueprint.notify(), &blueprint.world()};
+}
+
+int64_t bytes_in(const fs::path& folder) {
+  int64_t bytes = 0;
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder, absent)) {
+    if (entry.is_regular_file()) bytes += static_cast<int64_t>(entry.file_size());
+  }
+  return bytes;
+}
+
+int64_t expected_saves(const Settings& options, const Plan& plan, int64_t steps) {
+  if (steps == 0) return 0;
+  if (!saves_regularly(options)) return options.stop_after ? 1 : 0;
+  if (options.save_every) return 1 + ceil_div(steps - 1, *options.save_every);
+  const double intervals = plan.step_seconds * static_cast<double>(steps) / seconds_between_saves(options);
+  return 1 + static_cast<int64_t>(std::min(static_cast<double>(steps - 1), intervals));
+}
+
+}  // namespace
+
+int64_t spare_host_bytes(const Blueprint& blueprint, const Plan& plan) {
+  const Budget budget = blueprint.problem().budget;
+  const Footprint& used = plan.footprint;
+  return std::min(budget.host - used.host, budget.together - used.host - used.device);
+}
+
+int64_t run_checkpoint_bytes(const Blueprint& blueprint) {
+  if (blueprint.options().no_save) return 0;
+  return checkpoint_bytes(blueprint.step().graph().parameters(), blueprint.step().format(),
+                          content_of(blueprint.options()));
+}
+
+void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const CheckpointSeries& series,
+                        int64_t steps_left, DType export_type) {
+  const Settings& options = blueprint.options();
+  const int64_t saves = expected_saves(options, plan, steps_left);
+  if (options.no_save || saves == 0) return;
+  int64_t export_bytes = 0;
+  for (const TensorInfo& tensor : blueprint.step().graph().tensors()) {
+    export_bytes += element_count(tensor.shape) * size_of(export_type);
+  }
+  // Those that are there now give their room to later ones. An old one goes only after a new one is whole.
+  int64_t present = 0;
+  for (const int64_t step : series.steps()) present += bytes_in(series.path_of(step));
+  const int64_t each = run_checkpoint_bytes(blueprint);
+  const auto growth = [&](int64_t kept) { return std::min(saves * each, kept * each - present); };
+  const int64_t needed = std::max({each, growth(options.keep_last + 1), growth(options.keep_last) + export_bytes});
+  try {
+    require_free_disk(series.folder(), needed,
+                      fmt::format("the run, with checkpoints of {} and an export of {},", format_bytes(each),
+                                  format_bytes(export_bytes)));
+  } catch (const Refusal& refusal) {
+    refuse("{}. --keep-last 1 and --no-save-optimizer need less, and --save-every 0 writes only the export",
+           refusal.what());
+  }
+}
+
+Checkpointing::Checkpointing(const Blueprint& blueprint, Session& session, const RunFolder& folder, RunRecord record,
+                             int64_t total_steps)
+    : blueprint_(blueprint),
+      session_(session),
+      record_(std::move(record)),
+      total_steps_(total_steps),
+      snapshot_bytes_(snapshot_bytes(state())),
+      saver_(folder.checkpoints(), saver_options(blueprint, session.plan(), folder)) {
+  record_.step = session.progress().steps;
+}
+
+RankState Checkpointing::state() const {
+  return rank_state(session_.state(), blueprint_.step().graph().parameters(), blueprint_.step().format(),
+                    content_of(blueprint_.options()));
+}
+
+const RunRecord& Checkpointing::record(DataPosition position) {
+  record_progress(record_, session_.progress(), position);
+  return record_;
+}
+
+void Checkpointing::after_step(DataPosition position, double step_seconds) {
+  saver_.poll();
+  const Settings& options = blueprint_.options();
+  if (!saves_regularly(options)) return;
+  const int64_t step = session_.progress().steps;
+  // By the first rank's clock, so that all decide alike.
+  const double seconds_left =
+      all_gather_value(blueprint_.world(), seconds_between_saves(options) - since_save_.seconds()).front();
+  const double steps_to_save = options.save_every ? static_cast<double>(round_up(step, *options.save_every) - step)
+                                                  : std::ceil(seconds_left / step_seconds);
+  const int64_t last = std::min(total_steps_, options.stop_after > step ? *options.stop_after : total_steps_);
+  if (steps_to_save <= 0) {
+    saver_.save_in_background(state(), record(position));
+    since_save_.lap();
+  } else if (steps_to_save < static_cast<double>(last - step) &&
+             (steps_to_save - 1) * step_seconds < kSecondsToPrepare) {
+    saver_.prepare(snapshot_bytes_);
+  }
+}
+
+void Checkpointing::save_now(DataPosition position) {
+  saver_.wait();
+  if (record_.step != session_.progress().steps) saver_.save(state(), record(position));
+}
+
+}  // namespace spillway

@@ -1,0 +1,42 @@
+#include "optim/run/evaluation.h"
+
+#include <algorithm>
+
+#include "runtime/host/stop_signal.h"
+
+namespace spillway {
+
+Evaluator::Evaluator(const Blueprint& blueprint, Dataset& training) : every_(blueprint.options().eval_every) {
+  const Settings& options = blueprint.options();
+  if (options.eval_split && !options.eval_data.empty()) refuse("give either --eval-data or --eval-split, not both");
+  if (options.eval_split) {
+    data_ = training.hold_out(*options.eval_split, options.seed);
+  } else if (!options.eval_data.empty()) {
+    DataOptions in_order = blueprint.data_options(options.eval_data);
+    in_order.shuffle = false;
+    data_ = Dataset::open(in_order, blueprint.notify());
+  } else if (every_) {
+    refuse("--eval-every {} has nothing to evaluate; add --eval-data FILE or --eval-split SHARE", *every_);
+  }
+  if (data_) blueprint.notify()(fmt::format("Evaluation: {}", data_->describe()));
+}
+
+bool Evaluator::due_after(int64_t step, int64_t total_steps) const {
+  constexpr int64_t kTimesARun = 10;
+  return data_ && (step == total_steps || step % every_.value_or(ceil_div(total_steps, kTimesARun)) == 0);
+}
+
+std::optional<Evaluation> Evaluator::run(Session& session) const {
+  if (!data_) return std::nullopt;
+  const int batch = session.training_step().options().batch;
+  Evaluation total;
+  for (int64_t first = 0; first < data_->sequences(); first += batch) {
+    if (on_any_rank(session.world(), StopSignal::received())) return std::nullopt;
+    const Evaluation part = session.evaluate(data_->batch(0, first, batch));
+    total.summed_loss += part.summed_loss;
+    total.targets += part.targets;
+  }
+  return total;
+}
+
+}  // namespace spillway

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+
+#include "optim/session/blueprint.h"
+
+namespace spillway {
+
+// The loss on rows that are not trained on: before the first step, at intervals, and after the last.
+class Evaluator {
+ public:
+  // Opens --eval-data, or takes --eval-split out of `training`. With neither, nothing is ever due.
+  Evaluator(const Blueprint& blueprint, Dataset& training);
+
+  std::string data_name() const { return data_ ? "rows with fingerprint " + data_->fingerprint() : "left out"; }
+  bool due_after(int64_t step, int64_t total_steps) const;
+
+  // Over the whole of the data. Empty if a signal to stop came first.
+  std::optional<Evaluation> run(Session& session) const;
+
+ private:
+  std::optional<Dataset> data_;
+  std::optional<int64_t> every_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,265 @@
+#include "optim/run/plan_report.h"
+
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "models/hf/export.h"
+#include "optim/run/checkpointing.h"
+#include "placement/policy/auto_policy.h"
+#include "placement/trace/usage.h"
+#include "runtime/base/units.h"
+
+namespace spillway {
+namespace {
+
+constexpr std::array kPathNames = {"resident", "carried", "streamed", "cpu"};
+constexpr std::array kRecomputeNames = {"nothing", "norms and gating", "those and the MLP's first product",
+                                        "those and the attention's first product", "everything"};
+constexpr std::array kStreamRoles = {"compute",          "uploads",     "downloads",
+                                     "the CPU's update", "collectives", "layer collectives"};
+
+// What the reports say, worked out once.
+struct Figures {
+  Figures(const Blueprint& blueprint, const Plan& plan) : busy(busy_seconds(plan)), stalls(stall_seconds(plan)) {
+    const ChunkLayout& layout = blueprint.step().layout();
+    for (const Parameter& parameter : blueprint.step().graph().parameters()) {
+      for (const TensorInfo& part : parameter.parts) {
+        parameters += element_count(part.shape);
+        trainable += parameter.trainable ? element_count(part.shape) : 0;
+      }
+    }
+    int64_t sliced = 0;
+    for (const Slice& slice : layout.slices) sliced += slice.elements;
+    for (size_t i = 0; i < layout.slices.size(); ++i) {
+      path_shares[static_cast<int>(plan.placement.slices[i])] +=
+          static_cast<double>(layout.slices[i].elements) / static_cast<double>(sliced);
+    }
+    for (const Buffer& buffer : plan.schedule.program.buffers) {
+      if (buffer.persistent() || buffer.outlasts_step)
+        homes[static_cast<int>(buffer.home)][static_cast<int>(buffer.kind)] += buffer.bytes;
+    }
+    for (size_t i = 0; i < layout.chunks.size(); ++i) {
+      if (plan.placement.chunks[i].retained)
+        retained_bytes += layout.chunks[i].whole_elements() * size_of(blueprint.step().format().weights);
+    }
+    tokens_a_second =
+        static_cast<double>(blueprint.options().batch * blueprint.step().sequence_length()) / plan.step_seconds;
+    const double stalled = std::reduce(stalls.begin(), stalls.end());
+    bound_by = kStreamRoles[stalled < 0.1 * plan.step_seconds ? 0 : std::ranges::max_element(stalls) - stalls.begin()];
+
+    const Settings& options = blueprint.options();
+    export_bytes =
+        options.no_save
+            ? 0
+            : parameters * size_of(options.export_dtype.value_or(configured_dtype(blueprint.model_folder())));
+    checkpoint_bytes = run_checkpoint_bytes(blueprint);
+  }
+
+  int64_t parameters = 0;
+  int64_t trainable = 0;
+  std::array<double, kPathNames.size()> path_shares{};
+  std::array<BytesByKind, 2> homes{};  // Of what lasts from one step to the next.
+  int64_t retained_bytes = 0;
+  std::array<double, kStreams> busy;
+  std::array<double, kStreams> stalls;
+  double tokens_a_second = 0;
+  std::string bound_by;
+
+  int64_t export_bytes = 0;
+  int64_t checkpoint_bytes = 0;
+};
+
+std::string bytes_or_dash(int64_t bytes) { return bytes == 0 ? "-" : format_bytes(bytes); }
+
+std::string describe_activations(const Placement& placement) {
+  std::string text;
+  for (int level = 0; level < std::ssize(kRecomputeNames); ++level) {
+    const auto count = std::ranges::count(placement.blocks, static_cast<Recompute>(level), &ActivationPlan::recompute);
+    if (count > 0)
+      text += fmt::format("{}{} blocks recompute {}", text.empty() ? "" : "; ", count, kRecomputeNames[level]);
+  }
+  const auto offloaded = std::ranges::count_if(placement.blocks, &ActivationPlan::offload);
+  return offloaded == 0 ? text : fmt::format("{}; {} send what they keep to the host", text, offloaded);
+}
+
+std::string describe_mesh(const Blueprint& blueprint) {
+  const Mesh& mesh = blueprint.step().graph().mesh();
+  if (mesh.ranks() == 1) return "";
+  const std::optional<int> zero = blueprint.options().zero;
+  return fmt::format("Ranks: {} = {} data x {} tensor{} x {} pipeline{}; {}. Memory and placement are one rank's\n",
+                     mesh.ranks(), mesh.size(Group::kData), mesh.size(Group::kTensor),
+                     mesh.splits_tokens() ? " (and sequence)" : "", mesh.size(Group::kPipeline),
+                     mesh.size(Group::kExpert) > 1 ? fmt::format(", experts over {}", mesh.size(Group::kExpert)) : "",
+                     zero ? fmt::format("ZeRO-{}", *zero) : "sharded state and gradients");
+}
+
+std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
+  const Settings& options = blueprint.options();
+  const auto& [resident, carried, streamed, on_cpu] = figures.path_shares;
+  return describe_mesh(blueprint) +
+         fmt::format(
+             "Model: {} parameters, {} trainable; {} weights, {} gradients\n"
+             "Device: {}; {} of its memory and {} of the host's\n"
+             "Step: {} sequences of {} tokens, {} at a time; about {}, {} tokens/s, bound by {}\n"
+             "Placement ({}): optimizer state {:.0f}% on the device, {:.0f}% streamed through it, {:.0f}% on the CPU; "
+             "{}",
+             with_commas(figures.parameters),
+             figures.trainable == figures.parameters ? "all" : with_commas(figures.trainable),
+             name_of(*options.precision), name_of(*options.grad_dtype), blueprint.machine().name,
+             format_bytes(plan.footprint.device), format_bytes(plan.footprint.host), options.batch, *options.seq_len,
+             plan.placement.micro_batch, format_seconds(plan.step_seconds),
+             with_commas(std::llround(figures.tokens_a_second)), figures.bound_by,
+             options.placement == PolicyKind::kAuto ? "auto" : "static", 100 * resident, 100 * (carried + streamed),
+             100 * on_cpu,
+             options.keep_gathered
+                 ? "all weights stay on the device (--keep-gathered), whatever the weight fractions say"
+                 : fmt::format("{} of weights on the host", format_bytes(figures.homes[1][0])));
+}
+
+std::string memory_table(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
+  const std::array peaks = {peak_contents(plan, Space::kDevice), peak_contents(plan, Space::kHost)};
+  std::string text;
+  const auto row = [&](std::string_view name, const std::string& device, const std::string& host,
+                       const std::string& device_home = "", const std::string& host_home = "") {
+    std::string line = fmt::format("  {:<18}{:>14}{:>14}{:>18}{:>16}", name, device, host, device_home, host_home);
+    text += line.erase(line.find_last_not_of(' ') + 1) + "\n";
+  };
+  row("", "device's peak", "host's peak", "home on device", "home on host");
+  for (int kind = 0; kind <= static_cast<int>(BufferKind::kWorkspace); ++kind) {
+    row(name_of(static_cast<BufferKind>(kind)), bytes_or_dash(peaks[0][kind]), bytes_or_dash(peaks[1][kind]),
+        bytes_or_dash(figures.homes[0][kind]), bytes_or_dash(figures.homes[1][kind]));
+  }
+  const auto rest = [&](Space space, int64_t bytes) {
+    const BytesByKind& peak = peaks[static_cast<int>(space)];
+    return bytes_or_dash(bytes - std::reduce(peak.begin(), peak.begin() + static_cast<int>(BufferKind::kInput)));
+  };
+  const int64_t arena = plan.schedule.bytes_in(Space::kDevice);
+  row("tokens and slack", rest(Space::kDevice, arena), rest(Space::kHost, plan.footprint.pinned));
+  row("reserve", bytes_or_dash(plan.footprint.device - arena),
+      format_bytes(plan.footprint.host - plan.footprint.pinned));
+  row("in all", format_bytes(plan.footprint.device), format_bytes(plan.footprint.host));
+  row("budget", format_bytes(blueprint.problem().budget.device), format_bytes(blueprint.problem().budget.host));
+  return text;
+}
+
+std::string time_table(const Plan& plan, const Figures& figures) {
+  std::string text = fmt::format("  {:<18}{:>14}{:>20}{:>14}\n", "", "busy", "compute waits on it", "moves");
+  for (int stream = 0; stream < kStreams; ++stream) {
+    if (stream >= kCollectiveStream && figures.busy[stream] == 0) continue;
+    text += fmt::format("  {:<18}{:>14}{:>20}{:>14}\n", kStreamRoles[stream], format_seconds(figures.busy[stream]),
+                        stream == kComputeStream ? "-" : format_seconds(figures.stalls[stream]),
+                        bytes_or_dash(moved_bytes(plan, static_cast<StreamId>(stream))));
+  }
+  return text;
+}
+
+// Of a step's products and attention, without what is recomputed.
+double model_flops(const Blueprint& blueprint, const Plan& plan) {
+  Placement placement = plan.placement;
+  placement.micro_batch = blueprint.step().batch();
+  std::ranges::fill(placement.blocks, ActivationPlan{});
+  double flops = 0;
+  for (const Task& task : blueprint.step().program(placement).tasks)
+    flops += task.cost.product_flops + task.cost.attention_flops;
+  return flops;
+}
+
+int64_t least_device_bytes(const Blueprint& blueprint) {
+  return AutoPolicy(blueprint.fixed_choices()).least_footprint(blueprint.problem()).device;
+}
+
+}  // namespace
+
+std::string plan_summary(const Blueprint& blueprint, const Plan& plan) {
+  return summary(blueprint, plan, Figures(blueprint, plan));
+}
+
+std::string plan_text(const Blueprint& blueprint, const Plan& plan) {
+  const Figures figures(blueprint, plan);
+  const ChunkLayout& layout = blueprint.step().layout();
+  const int64_t state_bytes = peak_state_bytes(plan);
+  // One of several ranks holds only a share of the parameters.
+  const std::string a_parameter =
+      blueprint.step().graph().mesh().ranks() > 1
+          ? ""
+          : fmt::format(", or {:.2f} bytes a parameter",
+                        static_cast<double>(state_bytes) / static_cast<double>(figures.parameters));
+  return fmt::format(
+      "{}\n\nMemory\n{}"
+      "  Model state in both together, with its copies: at most {}{}.\n"
+      "  Pinned: {}. Disk: {} for the export, and about {} for each checkpoint.\n"
+      "  The least device budget with --placement auto is {}.\n\n"
+      "Predicted time a step\n{}\n"
+      "Choices\n"
+      "  Chunks: {} of up to {} elements ({}), which leave {} unfilled; each is cut to its use\n"
+      "  Update: {}; {:.0f}% of the state is uploaded ahead, during the backward pass\n"
+      "  Offloaded or sharded weights: {} stay on the device for their backward pass; up to {} copies run ahead\n"
+      "  Activations: {}\n",
+      summary(blueprint, plan, figures), memory_table(blueprint, plan, figures), format_bytes(state_bytes), a_parameter,
+      format_bytes(plan.footprint.pinned), format_bytes(figures.export_bytes), format_bytes(figures.checkpoint_bytes),
+      format_bytes_flag(least_device_bytes(blueprint)), time_table(plan, figures), layout.chunks.size(),
+      with_commas(layout.chunk_size), blueprint.options().chunk_size ? "given" : "searched",
+      with_commas(blueprint.step().chunk_waste()),
+      blueprint.step().defers_update() ? "under the next forward pass" : "during the backward pass",
+      100 * figures.path_shares[static_cast<int>(UpdatePath::kCarried)], format_bytes(figures.retained_bytes),
+      plan.placement.prefetch, describe_activations(plan.placement));
+}
+
+namespace {
+
+nlohmann::ordered_json stage_json(const Blueprint& blueprint, const Plan& plan) {
+  const Figures figures(blueprint, plan);
+  nlohmann::ordered_json json = {{"machine", blueprint.machine().name},
+                                 {"parameters", figures.parameters},
+                                 {"device_bytes", plan.footprint.device},
+                                 {"host_bytes", plan.footprint.host},
+                                 {"pinned_bytes", plan.footprint.pinned},
+                                 {"state_bytes", peak_state_bytes(plan)},
+                                 {"export_bytes", figures.export_bytes},
+                                 {"checkpoint_bytes", figures.checkpoint_bytes},
+                                 {"min_device_bytes", least_device_bytes(blueprint)},
+                                 {"step_seconds", plan.step_seconds},
+                                 {"tokens_per_second", figures.tokens_a_second},
+                                 {"model_flops", model_flops(blueprint, plan)},
+                                 {"matrix_rate", blueprint.machine().rates.product_flops},
+                                 {"bound_by", figures.bound_by},
+                                 {"micro_batch", plan.placement.micro_batch},
+                                 {"prefetch", plan.placement.prefetch},
+                                 {"chunk_size", blueprint.step().layout().chunk_size},
+                                 {"chunk_waste", blueprint.step().chunk_waste()}};
+  for (size_t path = 0; path < kPathNames.size(); ++path)
+    json["update_shares"][kPathNames[path]] = figures.path_shares[path];
+  for (const Space space : {Space::kDevice, Space::kHost}) {
+    const char* tier = space == Space::kDevice ? "device" : "host";
+    const BytesByKind peak = peak_contents(plan, space);
+    for (int kind = 0; kind < kBufferKinds; ++kind) {
+      const std::string name(name_of(static_cast<BufferKind>(kind)));
+      json["peak_contents"][tier][name] = peak[kind];
+      json["homes"][tier][name] = figures.homes[static_cast<int>(space)][kind];
+    }
+  }
+  for (int stream = 0; stream < kStreams; ++stream) {
+    const std::string name(name_of(static_cast<StreamId>(stream)));
+    json["busy_seconds"][name] = figures.busy[stream];
+    json["stall_seconds"][name] = figures.stalls[stream];
+  }
+  return json;
+}
+
+}  // namespace
+
+std::string plan_json(std::span<const StagePlan> stages) {
+  nlohmann::ordered_json json = stage_json(*stages.front().blueprint, stages.front().plan);
+  for (const auto& [blueprint, plan] : stages.size() > 1 ? stages : stages.first(0)) {
+    const nlohmann::ordered_json stage = stage_json(*blueprint, plan);
+    for (const char* key :
+         {"device_bytes", "host_bytes", "pinned_bytes", "state_bytes", "min_device_bytes", "step_seconds"}) {
+      json[key] = std::max(json[key], stage[key]);
+    }
+    json["tokens_per_second"] = std::min(json["tokens_per_second"], stage["tokens_per_second"]);
+    json["stages"].push_back(stage);
+  }
+  return json.dump(2) + "\n";
+}
+
+}  // namespace spillway

@@ -1,0 +1,106 @@
+#include "optim/session/machine_profile.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "optim/session/probe.h"
+#include "runtime/host/cache_folder.h"
+#include "runtime/host/host.h"
+#include "runtime/io/json.h"
+#include "runtime/io/replace.h"
+
+namespace spillway {
+namespace {
+
+constexpr int kProfileVersion = 2;
+
+constexpr std::array<std::pair<const char*, double Rates::*>, 12> kRates = {{
+    {"product_flops", &Rates::product_flops},
+    {"fp32_product_flops", &Rates::fp32_product_flops},
+    {"attention_flops", &Rates::attention_flops},
+    {"device_bytes", &Rates::device_bytes},
+    {"launch_seconds", &Rates::launch_seconds},
+    {"upload_bytes", &Rates::upload_bytes},
+    {"download_bytes", &Rates::download_bytes},
+    {"duplex_bytes", &Rates::duplex_bytes},
+    {"host_update_bytes", &Rates::host_update_bytes},
+    {"host_coded_elements", &Rates::host_coded_elements},
+    {"contended_update_bytes", &Rates::contended_update_bytes},
+    {"contended_duplex_bytes", &Rates::contended_duplex_bytes},
+}};
+
+std::filesystem::path cache_file(const DeviceInfo& device, int cpus) {
+  if (cache_folder().empty()) return {};
+  std::string name = fmt::format("{} {} {} {} {}", device.name, device.pci_bus_id, cpus, name_of(widest_vector_unit()),
+                                 SPILLWAY_VERSION);
+  std::ranges::replace_if(
+      name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '-');
+  return cache_folder() / "machines" / (name + ".json");
+}
+
+std::optional<Rates> cached_rates(const std::filesystem::path& file) {
+  try {
+    return read_machine_profile(file.string()).rates;
+  } catch (const Error&) {
+    return std::nullopt;  // Missing or damaged: it is measured again.
+  }
+}
+
+}  // namespace
+
+std::string machine_profile_text(const Machine& machine) {
+  nlohmann::ordered_json json = {{"version", kProfileVersion},
+                                 {"name", machine.name},
+                                 {"has_gpu", machine.has_gpu},
+                                 {"device_bytes", machine.device_bytes},
+                                 {"host_bytes", machine.host_bytes}};
+  for (const auto& [name, rate] : kRates) json["rates"][name] = machine.rates.*rate;
+  return json.dump(2) + "\n";
+}
+
+Machine read_machine_profile(const std::string& file_or_name) {
+  if (file_or_name == kReferenceMachineName) return reference_machine();
+  if (std::error_code absent; !std::filesystem::exists(file_or_name, absent)) {
+    refuse("--machine {} is neither {} nor a file from `spillway doctor --save`", file_or_name, kReferenceMachineName);
+  }
+  const Json json = Json::read(file_or_name);
+  const int64_t version = json["version"].integer(1, kProfileVersion);
+  constexpr int64_t kMostBytes = int64_t{1} << 60;
+  Machine machine{json["name"].text(), json["has_gpu"].boolean(), json["device_bytes"].integer(1, kMostBytes),
+                  json["host_bytes"].integer(1, kMostBytes)};
+  for (const auto& [name, rate] : kRates) machine.rates.*rate = json["rates"][name].positive();
+  // Version 1 has the rate for rows of 2,048 tokens, with their overhead, which the cost model counts by itself.
+  if (version == 1 && machine.has_gpu) machine.rates.attention_flops *= 1.52;
+  return machine;
+}
+
+Machine this_machine(Backend& backend, Probing probing, const Notify& notify) {
+  const DeviceInfo& device = backend.device();
+  const int cpus = Topology().cpus();
+  // The process already holds part of the reserve. A fiftieth is left for page tables and the page cache.
+  const int64_t host_bytes = (host_memory_limit().available + resident_bytes()) / 50 * 49;
+  Machine machine = device.is_gpu ? reference_machine() : cpu_machine(cpus, host_bytes);
+  machine.name = device.name;
+  machine.device_bytes = device.is_gpu ? device.usable_bytes : host_bytes;
+  machine.host_bytes = host_bytes;
+
+  const std::filesystem::path file = cache_file(device, cpus);
+  if (const std::optional<Rates> rates = probing == Probing::kAlways ? std::nullopt : cached_rates(file)) {
+    machine.rates = *rates;
+  } else if (probing == Probing::kNever) {
+    if (device.is_gpu)
+      notify("Times are those of the reference machine until `spillway doctor` or a run has measured this one.");
+  } else {
+    machine.rates = probe_rates(backend);
+    try {
+      std::filesystem::create_directories(file.parent_path());
+      replace_file(file, machine_profile_text(machine));
+    } catch (const std::runtime_error& error) {
+      notify(fmt::format("warning: the measured rates are not cached ({}); set SPILLWAY_CACHE to a writable folder",
+                         error.what()));
+    }
+  }
+  return machine;
+}
+
+}  // namespace spillway

@@ -1,0 +1,69 @@
+#include "optim/session/micro_batch_inputs.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "placement/step/pass.h"
+#include "runtime/base/error.h"
+
+namespace spillway {
+
+BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_length, int64_t vocabulary,
+                        bool masked_lm) {
+  BatchCounts counts;
+  for (const Sequence& sequence : sequences) {
+    int64_t length = 0;
+    for (const Row& row : sequence) {
+      if (row.ids.size() != row.labels.size())
+        refuse("a row has {} ids but {} labels", row.ids.size(), row.labels.size());
+      for (size_t i = 0; i < row.ids.size(); ++i) {
+        const bool is_target = (masked_lm || i > 0) && row.labels[i] != kIgnoredLabel;
+        for (const int32_t token : {row.ids[i], is_target ? row.labels[i] : 0}) {
+          if (token < 0 || token >= vocabulary) refuse("token {} is outside the vocabulary of {}", token, vocabulary);
+        }
+        counts.targets += is_target ? 1 : 0;
+      }
+      length += std::ssize(row.ids);
+    }
+    if (length > sequence_length) refuse("a sequence has {} tokens, more than the planned {}", length, sequence_length);
+    counts.tokens += length;
+  }
+  return counts;
+}
+
+MicroBatchInputs::MicroBatchInputs(const Extent& extent, bool masked_lm, int64_t token_multiple)
+    : stride_(input_stride(extent) / 4),
+      token_multiple_(token_multiple),
+      words_(kInputs * stride_),
+      label_shift_(masked_lm ? 0 : 1) {}
+
+void MicroBatchInputs::fill(std::span<const Sequence> sequences) {
+  int32_t* ids = array(Input::kIds);
+  int32_t* starts = array(Input::kRowStarts);
+  rows_ = 0;
+  const auto append = [&](const Row& row) {
+    const int32_t first = starts[rows_];
+    const int32_t end = starts[++rows_] = first + static_cast<int32_t>(row.ids.size());
+    std::ranges::copy(row.ids, ids + first);
+    std::iota(array(Input::kPositions) + first, array(Input::kPositions) + end, 0);
+    array(Input::kLabels)[end - 1] = kIgnoredLabel;
+    std::ranges::copy(row.labels.subspan(label_shift_), array(Input::kLabels) + first);
+  };
+  for (const Sequence& sequence : sequences) {
+    for (const Row& row : sequence) {
+      if (!row.ids.empty()) append(row);
+    }
+  }
+  real_tokens_ = tokens();
+  for (const int32_t filler = 0; rows_ == 0 || tokens() % token_multiple_ != 0;)
+    append({{&filler, 1}, {&kIgnoredLabel, 1}});
+  int32_t* order = array(Input::kOrder);
+  std::iota(order, order + tokens(), 0);
+  std::sort(order, order + tokens(), [&](int32_t a, int32_t b) { return std::pair(ids[a], a) < std::pair(ids[b], b); });
+}
+
+std::span<const int32_t> MicroBatchInputs::row_starts() const {
+  return {words_.data() + static_cast<int>(Input::kRowStarts) * stride_, rows_ + 1};
+}
+
+}  // namespace spillway

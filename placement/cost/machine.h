@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "runtime/schedule/program.h"
+
+namespace spillway {
+
+// What a machine does in a second.
+struct Rates {
+  double product_flops = 0;  // In 16 bits.
+  double fp32_product_flops = 0;
+  double attention_flops = 0;  // Of long causal rows, counting only the keys that are seen.
+  double device_bytes = 0;
+  double launch_seconds = 0;  // Added to each task.
+
+  double upload_bytes = 0;
+  double download_bytes = 0;
+  double duplex_bytes = 0;  // Each way, with both in use.
+
+  double host_update_bytes = 0;    // Read plus written by the CPU's update.
+  double host_coded_elements = 0;  // The CPU's update with int8 moments.
+
+  // With the CPU's update and both directions of the link all at once. They share the host's memory.
+  double contended_update_bytes = 0;
+  double contended_duplex_bytes = 0;
+
+  // What a rank sends in a collective. These are data-sheet figures (NVLink, and 400 Gb/s a GPU), and never measured.
+  double near_rank_bytes = 300e9;
+  double far_rank_bytes = 40e9;
+  int ranks_a_machine = 8;
+};
+
+// All that a plan needs to know of a machine, so that it can be made on another.
+struct Machine {
+  std::string name;
+  bool has_gpu = false;
+  int64_t device_bytes = 0;  // What a run may use.
+  int64_t host_bytes = 0;
+  Rates rates;
+};
+
+// One H100 80GB SXM on PCIe 5 with 16 Xeon cores and 126 GiB, as measured.
+Machine reference_machine();
+
+// Rough rates for the CPU backend, where they only order the copies.
+Machine cpu_machine(int cpus, int64_t memory_bytes);
+
+// Hard limits for a rank. Each includes a reserve for what lies outside the arena and the pool.
+struct Budget {
+  int64_t device = INT64_MAX;
+  int64_t host = INT64_MAX;
+  int64_t together = INT64_MAX;  // On the CPU backend both come out of the same memory.
+};
+
+// The CUDA context, cuBLASLt's and cuDNN's code and workspace, the GPU's page tables for the pinned pool, and
+// with other ranks NCCL's buffers.
+int64_t device_reserve(const Machine& machine, int64_t pinned_bytes, bool with_ranks = false);
+
+// The program, its libraries and its heap.
+int64_t host_reserve(const Machine& machine, bool with_ranks = false);
+
+// How long the task takes with the machine to itself.
+double seconds_for(const Task& task, const Rates& rates, DType type);
+
+}  // namespace spillway

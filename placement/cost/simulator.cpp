@@ -1,0 +1,119 @@
+#include "placement/cost/simulator.h"
+
+#include <algorithm>
+#include <numeric>
+#include <queue>
+
+#include "runtime/base/error.h"
+
+namespace spillway {
+namespace {
+
+using Running = std::array<int, kStreams>;
+
+// Each stream's speed, as a share of its speed alone.
+std::array<double, kStreams> speeds(const Running& running, const Rates& rates) {
+  const bool both_ways = running[kUploadStream] >= 0 && running[kDownloadStream] >= 0;
+  const bool any_way = running[kUploadStream] >= 0 || running[kDownloadStream] >= 0;
+  const bool updating = running[kHostStream] >= 0;
+  double link = both_ways ? rates.duplex_bytes : std::max(rates.upload_bytes, rates.download_bytes);
+  if (updating) link = both_ways ? rates.contended_duplex_bytes : 2 * rates.contended_duplex_bytes;
+  return {1,
+          std::min(1.0, link / rates.upload_bytes),
+          std::min(1.0, link / rates.download_bytes),
+          any_way ? std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes) : 1,
+          1,
+          1};
+}
+
+class Simulator {
+ public:
+  explicit Simulator(const WorkGraph& graph)
+      : work_(graph.work),
+        first_follower_(work_.size() + 1),
+        waiting_(work_.size()),
+        next_call_(work_.size(), -1),
+        remaining_after_(work_.size()) {
+    std::vector<std::pair<int, int>> edges;
+    Running last = kNoInstructions;
+    for (int i = 0; i < std::ssize(work_); ++i) {
+      for (const int dependency : graph.dependencies_of(work_[i])) edges.emplace_back(dependency, i);
+      if (!work_[i].is_copy() && last[work_[i].stream] >= 0) edges.emplace_back(last[work_[i].stream], i);
+      last[work_[i].stream] = i;
+      if (work_[i].follows < 0) continue;
+      next_call_[work_[i].follows] = i;
+      ++waiting_[i];
+    }
+    for (const auto& [from, to] : edges) {
+      ++first_follower_[from];
+      ++waiting_[to];
+    }
+    std::partial_sum(first_follower_.begin(), first_follower_.end(), first_follower_.begin());
+    followers_.resize(edges.size());
+    for (const auto& [from, to] : edges) followers_[--first_follower_[from]] = to;
+    for (int i = static_cast<int>(work_.size()) - 1; i >= 0; --i) {
+      for (const int follower : followers(i)) {
+        remaining_after_[i] = std::max(remaining_after_[i], work_[follower].seconds + remaining_after_[follower]);
+      }
+      if (waiting_[i] == 0) make_ready(i);
+    }
+  }
+
+  Simulation run(const Rates& rates) {
+    Simulation result{.spans = std::vector<Span>(work_.size())};
+    Running running = kNoInstructions;
+    std::array<double, kStreams> left{};
+    for (size_t done = 0; done < work_.size(); ++done) {
+      for (int stream = 0; stream < kStreams; ++stream) {
+        if (running[stream] >= 0 || ready_[stream].empty()) continue;
+        const int next = running[stream] = -ready_[stream].top().second;
+        ready_[stream].pop();
+        left[stream] = work_[next].seconds;
+        result.spans[next].start = result.seconds;
+        result.order.push_back(next);
+        if (next_call_[next] >= 0 && --waiting_[next_call_[next]] == 0) {
+          make_ready(next_call_[next]);
+          stream = -1;  // Its stream may have been passed.
+        }
+      }
+      const std::array<double, kStreams> speed = speeds(running, rates);
+      int first = -1;
+      for (int stream = 0; stream < kStreams; ++stream) {
+        if (running[stream] >= 0 && (first < 0 || left[stream] / speed[stream] < left[first] / speed[first]))
+          first = stream;
+      }
+      if (first < 0) fail("the schedule's dependencies form a cycle");
+      const double elapsed = left[first] / speed[first];
+      result.seconds += elapsed;
+      for (int stream = 0; stream < kStreams; ++stream)
+        left[stream] = std::max(0.0, left[stream] - elapsed * speed[stream]);
+      const int finished = std::exchange(running[first], -1);
+      result.spans[finished].end = result.seconds;
+      for (const int follower : followers(finished)) {
+        if (--waiting_[follower] == 0) make_ready(follower);
+      }
+    }
+    return result;
+  }
+
+ private:
+  std::span<const int> followers(int i) const {
+    return {followers_.data() + first_follower_[i], followers_.data() + first_follower_[i + 1]};
+  }
+
+  void make_ready(int i) { ready_[work_[i].stream].emplace(remaining_after_[i], -i); }
+
+  const std::vector<Work>& work_;
+  std::vector<int> first_follower_;
+  std::vector<int> followers_;
+  std::vector<int> waiting_;
+  std::vector<int> next_call_;           // What waits for each item to start, and not to end.
+  std::vector<double> remaining_after_;  // The longest chain of work that waits for each item: its urgency.
+  std::array<std::priority_queue<std::pair<double, int>>, kStreams> ready_;
+};
+
+}  // namespace
+
+Simulation simulate(const WorkGraph& graph, const Rates& rates) { return Simulator(graph).run(rates); }
+
+}  // namespace spillway

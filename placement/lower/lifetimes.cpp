@@ -1,0 +1,127 @@
+#include <algorithm>
+
+#include "placement/lower/lowering.h"
+
+namespace spillway {
+namespace {
+
+// Copies are given more time than they need alone, since the other direction and the CPU slow them. Carried state is
+// most of the memory that it shares, so it gets less slack.
+constexpr double kSlack = 2;
+constexpr double kCarriedSlack = 1.1;
+
+class Lengthener {
+ public:
+  Lengthener(Lowered& lowered, const Rates& rates, int prefetch)
+      : lowered_(lowered), rates_(rates), prefetch_(prefetch), clock_(1) {
+    const std::vector<Task>& tasks = lowered.program.tasks;
+    for (size_t i = 0; i < tasks.size(); ++i) {
+      clock_.push_back(clock_.back() + (tasks[i].stream() == kComputeStream ? lowered.task_seconds[i] : 0));
+    }
+  }
+
+  void run() {
+    for (const Section& section : lowered_.program.sections) {
+      std::vector<const Transfer*> uploads;
+      std::vector<const Transfer*> carried_uploads;
+      std::vector<const Transfer*> downloads;
+      for (const Transfer& transfer : lowered_.transfers) {
+        if (transfer.task < section.begin || transfer.task >= section.end) continue;
+        if (transfer.stream == kUploadStream && is_copy(transfer.to)) {
+          (transfer.after ? carried_uploads : uploads).push_back(&transfer);
+        } else if (transfer.stream == kDownloadStream && is_copy(transfer.from)) {
+          downloads.push_back(&transfer);
+        }
+      }
+      // What the next step updates first is sent back first, so it comes up last.
+      std::ranges::stable_sort(carried_uploads, std::greater<>(),
+                               [&](const Transfer* transfer) { return storage(transfer->to).end; });
+      begin_early(carried_uploads, std::min(section.turn + 1, section.end - 1), true);
+      begin_early(uploads, section.begin, false);
+      end_late(downloads, section);
+      make_host_ring(section);
+      if (prefetch_ > 0) outlast_collectives(section);
+    }
+  }
+
+ private:
+  Storage& storage(Location location) { return lowered_.storages[location.storage]; }
+  bool is_copy(Location location) { return lowered_.homes[storage(location).buffer] != location.storage; }
+
+  // The task that runs at that time, if nothing stalls.
+  int task_at(double time) const {
+    return static_cast<int>(std::ranges::upper_bound(clock_, time) - clock_.begin()) - 1;
+  }
+
+  // As late as possible, with the link serving one at a time.
+  void begin_early(std::span<const Transfer* const> queue, int earliest, bool carried) {
+    double next_start = clock_.back();
+    for (int i = static_cast<int>(queue.size()) - 1; i >= 0; --i) {
+      const Transfer& upload = *queue[i];
+      const double seconds = static_cast<double>(upload.bytes) / rates_.upload_bytes;
+      next_start = std::min(next_start, clock_[upload.task]) - seconds * (carried ? kCarriedSlack : kSlack);
+      int begin = std::clamp(task_at(next_start), earliest, upload.task);
+      if (!carried && i >= prefetch_) begin = std::max(begin, queue[i - prefetch_]->task);
+      storage(upload.to).begin = begin;
+    }
+  }
+
+  void end_late(std::span<const Transfer* const> queue, const Section& section) {
+    double last_end = 0;
+    for (size_t i = 0; i < queue.size(); ++i) {
+      const Transfer& download = *queue[i];
+      Storage& copy = storage(download.from);
+      const bool carried = copy.wraps();
+      const double seconds = static_cast<double>(download.bytes) / rates_.download_bytes;
+      last_end = std::max(last_end, clock_[download.task + 1]) + seconds * (carried ? kCarriedSlack : kSlack);
+      int end = std::min(task_at(last_end), (carried ? section.turn : section.end) - 1);
+      if (!carried && i + prefetch_ < queue.size()) end = std::min(end, queue[i + prefetch_]->task);
+      copy.end = std::max(copy.end, end);
+    }
+  }
+
+  // Otherwise the next task could get a collective's memory, and would wait for it. A slow link may hold up to the end
+  // of the next visit.
+  void outlast_collectives(const Section& section) {
+    const std::vector<Task>& tasks = lowered_.program.tasks;
+    for (int index = section.begin; index < section.end; ++index) {
+      if (!tasks[index].overlaps()) continue;
+      const int done = std::min(task_at(clock_[index] + kSlack * lowered_.task_seconds[index]), section.end - 1);
+      int end = index;
+      while (end < done && tasks[end + 1].visit <= tasks[index].visit + 1) ++end;
+      for (const Location& location :
+           std::span(lowered_.operands).subspan(lowered_.first_operand[index], tasks[index].operands.size())) {
+        if (location.storage < 0 || storage(location).fixed || storage(location).wraps()) continue;
+        storage(location).end = std::max(storage(location).end, end);
+      }
+    }
+  }
+
+  // The CPU does not keep pace with the device's clock, so its short-lived memory simply takes turns.
+  void make_host_ring(const Section& section) {
+    std::vector<Storage*> ring;
+    for (Storage& held : lowered_.storages) {
+      const bool within = !held.fixed && !held.wraps() && held.begin >= section.begin && held.end < section.end;
+      if (within && held.space == Space::kHost && lowered_.program.tasks[held.end].site == Space::kHost)
+        ring.push_back(&held);
+    }
+    std::ranges::stable_sort(ring, {}, &Storage::begin);
+    const size_t turns = 2 * static_cast<size_t>(prefetch_);
+    for (size_t i = 0; i < ring.size(); ++i) {
+      ring[i]->end = std::max(ring[i]->end, ring[std::min(i + turns, ring.size() - 1)]->begin);
+    }
+  }
+
+  Lowered& lowered_;
+  const Rates& rates_;
+  int prefetch_;
+  std::vector<double> clock_;  // When each task starts on a device that never waits.
+};
+
+}  // namespace
+
+void lengthen_lifetimes(Lowered& lowered, const Rates& rates, int prefetch) {
+  Lengthener(lowered, rates, prefetch).run();
+}
+
+}  // namespace spillway

@@ -1,0 +1,59 @@
+#include "placement/policy/choices.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
+
+namespace spillway {
+
+std::vector<int> micro_batch_choices(const Workload& workload, const FixedChoices& fixed) {
+  const int batch = workload.batch();
+  if (fixed.micro_batch) return {std::min(*fixed.micro_batch, batch)};
+  constexpr int64_t kMostTokens = 65536;  // Products gain nothing beyond this.
+  std::vector<int> sizes = {1};
+  for (int64_t most = 2; sizes.back() < batch && most * workload.sequence_length() <= kMostTokens; most *= 2) {
+    const auto size = static_cast<int>(ceil_div<int64_t>(batch, ceil_div<int64_t>(batch, most)));
+    if (size > sizes.back()) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+std::vector<ActivationPlan> activation_plans(const Workload& workload, double recompute, double offload) {
+  std::vector<ActivationPlan> plans(workload.graph().blocks().size());
+  const auto blocks = static_cast<double>(plans.size());
+  for (size_t block = 0; block < plans.size(); ++block) {
+    const double depth = (static_cast<double>(block) + 0.5) / blocks;
+    plans[block] = {static_cast<Recompute>(std::ceil(recompute - depth)), depth < offload};
+  }
+  return plans;
+}
+
+std::vector<bool> take_share(std::span<const int64_t> sizes, std::span<const int> order, double share) {
+  double wanted = 0;
+  for (const int item : order) wanted += static_cast<double>(sizes[item]);
+  wanted *= share;
+  std::vector<bool> taken(sizes.size());
+  for (const int item : order) {
+    if (static_cast<double>(sizes[item]) / 2 > wanted) continue;
+    taken[item] = true;
+    wanted -= static_cast<double>(sizes[item]);
+  }
+  return taken;
+}
+
+std::string describe_excess(const Footprint& footprint, const Budget& budget) {
+  std::string text;
+  const auto compare = [&](int64_t need, int64_t limit, std::string_view memory, std::string_view source) {
+    if (need <= limit) return;
+    text += fmt::format("{}needs {} ({} bytes) of {}, but {} {}", text.empty() ? "" : ", and ", format_bytes(need),
+                        need, memory, source, format_bytes(limit));
+  };
+  compare(footprint.device, budget.device, "device memory", "the budget (--gpu-memory) is");
+  compare(footprint.host, budget.host, "host memory", "the budget (--host-memory) is");
+  if (text.empty()) compare(footprint.device + footprint.host, budget.together, "memory in all", "the machine has");
+  return text;
+}
+
+}  // namespace spillway

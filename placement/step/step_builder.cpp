@@ -1,0 +1,182 @@
+#include "placement/step/step_builder.h"
+
+#include <algorithm>
+
+#include "placement/step/overlap.h"
+#include "runtime/base/error.h"
+
+namespace spillway {
+
+StepBuilder::StepBuilder(const TrainingStep& step, const Placement& placement)
+    : step_(step), layout_(step.layout()), placement_(placement) {
+  const Graph& graph = step.graph();
+  if (placement.chunks.size() != layout_.chunks.size() || placement.slices.size() != layout_.slices.size() ||
+      placement.blocks.size() != graph.blocks().size() || placement.micro_batch < 1 || placement.prefetch < 0) {
+    refuse("a placement needs a micro-batch, and an entry for each of the {} chunks, {} slices and {} blocks",
+           layout_.chunks.size(), layout_.slices.size(), graph.blocks().size());
+  }
+  program_.extent = {round_up(placement.micro_batch * step.sequence_length(), step.token_multiple()),
+                     step.sequence_length()};
+}
+
+void StepBuilder::declare_buffers(bool training) {
+  const StateFormat& format = step_.format();
+  for (size_t i = 0; i < layout_.chunks.size(); ++i) {
+    program_.add({.name = layout_.chunks[i].name,
+                  .kind = BufferKind::kWeight,
+                  .bytes = layout_.chunks[i].elements * size_of(format.weights),
+                  .home = placement_.chunks[i].weights,
+                  .retained = training && placement_.chunks[i].retained && layout_.chunks[i].shards == 1});
+  }
+  for (size_t i = 0; i < layout_.chunks.size(); ++i) {
+    program_.add({.name = layout_.chunks[i].name,
+                  .kind = BufferKind::kGradient,
+                  .bytes = layout_.chunks[i].elements * size_of(format.gradients),
+                  .home = placement_.chunks[i].gradients,
+                  .outlasts_step = training && layout_.chunks[i].trainable && step_.defers_update()});
+  }
+  for (size_t i = 0; i < layout_.slices.size(); ++i) {
+    program_.add({.name = layout_.chunks[layout_.slices[i].chunk].name,
+                  .kind = BufferKind::kState,
+                  .bytes = StatePlanes(format, layout_.slices[i].elements).bytes,
+                  .home = placement_.slices[i] == UpdatePath::kResident ? Space::kDevice : Space::kHost,
+                  .carried = placement_.slices[i] == UpdatePath::kCarried && step_.defers_update()});
+  }
+  program_.add({.name = "tokens",
+                .kind = BufferKind::kInput,
+                .bytes = program_.slots * kInputs * input_stride(program_.extent),
+                .home = Space::kHost,
+                .retained = true});
+  const auto add_result = [&](std::string_view name, int64_t bytes) {
+    program_.add({.name = name, .kind = BufferKind::kResult, .bytes = bytes, .home = Space::kHost, .retained = true});
+  };
+  add_result("losses", 4 * (program_.extent.tokens + step_.graph().balance_losses()) * program_.slots);
+  int64_t shares = 0;
+  for (const ChunkNormOp& op : step_.norm_ops_) shares += op.shares();
+  add_result("gradient norms", training ? 8 * shares : 0);
+}
+
+Program StepBuilder::training(int most_slots) {
+  program_.micro_batches = ceil_div(step_.batch(), placement_.micro_batch);
+  const bool pipelined = step_.graph().mesh().size(Group::kPipeline) > 1;
+  if (pipelined) program_.slots = std::min(program_.micro_batches, most_slots);
+  declare_buffers(true);
+  ZeroWeaver zero(step_.zero_, program_, placement_);
+  PassBindings bindings = step_.bindings_;
+  const int sections = pipelined ? 1 : std::min(program_.micro_batches, 3);
+  for (int section = 0; section < sections; ++section) {
+    std::vector<Pass> passes;
+    for (bindings.slot = 0; bindings.slot < program_.slots; ++bindings.slot) {
+      zero.bind(bindings);
+      passes.push_back(training_pass(program_, step_.graph_, step_.stage_, bindings, placement_.blocks));
+      if (placement_.prefetch > 0) overlap_tensor_sums(passes.back().backward, program_);
+    }
+    Weave weave = step_.pipeline_.order(program_, std::move(passes));
+    const bool last = section == sections - 1;
+    zero.add_gathers(weave, true);
+    zero.add_sums(weave, last);
+    if (last) add_norms(weave);
+    if (section == 0 && step_.defers_update()) add_deferred_updates(weave);
+    if (last && !step_.defers_update()) add_prompt_updates(weave);
+    weave.finish_into(program_);
+  }
+  return std::move(program_);
+}
+
+Program StepBuilder::evaluation() {
+  declare_buffers(false);
+  std::vector<Pass> passes;
+  passes.push_back(evaluation_pass(program_, step_.graph_, step_.stage_, step_.bindings_));
+  Weave weave = step_.pipeline_.order(program_, std::move(passes));
+  ZeroWeaver(step_.zero_, program_, placement_).add_gathers(weave, false);
+  weave.finish_into(program_);
+  return std::move(program_);
+}
+
+// For each chunk, the first and the last task that touches its own weights or gradients.
+std::vector<std::pair<int, int>> StepBuilder::chunk_uses(Weave& weave) const {
+  const auto chunks = static_cast<int>(layout_.chunks.size());
+  std::vector<std::pair<int, int>> uses(chunks, {-1, -1});
+  for (int position = 0; position < weave.size(); ++position) {
+    for (const Operand& operand : weave.tasks()[position].operands) {
+      if (operand.buffer == kNoBuffer || operand.buffer >= layout_.state(0)) continue;
+      auto& [first, last] = uses[operand.buffer % chunks];
+      if (first < 0) first = position;
+      last = position;
+    }
+  }
+  return uses;
+}
+
+Task StepBuilder::update_task(int index, Phases phases) {
+  const Slice& slice = layout_.slices[index];
+  const int64_t state_bytes = program_.buffers[layout_.state(index)].bytes;
+  Task task = make_task(program_, step_.update_ops_[index],
+                        {flat_operand(layout_.gradients(slice.chunk), Access::kRead, step_.format().gradients,
+                                      slice.elements, slice.offset),
+                         flat_operand(layout_.weights(slice.chunk), Access::kUpdate, step_.format().weights,
+                                      slice.elements, slice.offset),
+                         {state_bytes > 0 ? layout_.state(index) : kNoBuffer, Access::kUpdate, 0, state_bytes}});
+  task.site = placement_.slices[index] == UpdatePath::kHost ? Space::kHost : Space::kDevice;
+  task.phases = phases;
+  return task;
+}
+
+// Updates that need no copy run first and free their gradients; carried state leads, so that it can leave at once.
+// Streamed state is spread over the forward pass, to keep the link busy from the start. The rest runs just in time.
+void StepBuilder::add_deferred_updates(Weave& weave) {
+  const std::vector<std::pair<int, int>> uses = chunk_uses(weave);
+  const auto streamed = std::ranges::count(placement_.slices, UpdatePath::kStreamed);
+  int64_t streamed_so_far = 0;
+  for (const UpdatePath path :
+       {UpdatePath::kHost, UpdatePath::kCarried, UpdatePath::kResident, UpdatePath::kStreamed}) {
+    for (int index = 0; index < std::ssize(layout_.slices); ++index) {
+      if (placement_.slices[index] != path) continue;
+      const int chunk = layout_.slices[index].chunk;
+      const ChunkPlacement& homes = placement_.chunks[chunk];
+      int position = uses[chunk].first;
+      const int64_t turn = path == UpdatePath::kStreamed ? ++streamed_so_far * weave.turn() / streamed : 0;
+      if (path != UpdatePath::kHost && homes.weights == Space::kDevice && homes.gradients == Space::kDevice) {
+        position = std::min(position, static_cast<int>(turn));
+      }
+      weave.before(position, update_task(index, kUpdatePhase));
+    }
+  }
+}
+
+// The device's slices go first, while it still has its copy of the chunk.
+void StepBuilder::add_prompt_updates(Weave& weave) {
+  const std::vector<std::pair<int, int>> uses = chunk_uses(weave);
+  for (const bool on_host : {false, true}) {
+    for (int index = 0; index < std::ssize(layout_.slices); ++index) {
+      if ((placement_.slices[index] == UpdatePath::kHost) != on_host) continue;
+      weave.after(uses[layout_.slices[index].chunk].second, update_task(index, kPassPhase));
+    }
+  }
+}
+
+void StepBuilder::add_norms(Weave& weave) {
+  const auto chunks = static_cast<int>(layout_.chunks.size());
+  std::vector<int> last_write(chunks, -1);
+  for (int position = 0; position < weave.size(); ++position) {
+    for (const Operand& operand : weave.tasks()[position].operands) {
+      if (operand.buffer >= chunks && operand.buffer < 2 * chunks) last_write[operand.buffer - chunks] = position;
+    }
+  }
+  int64_t first_share = 0;
+  for (int index = 0; index < chunks; ++index) {
+    const ChunkNormOp& op = step_.norm_ops_[index];
+    if (op.shares() == 0) continue;
+    // After a collective it waits a block, so that the compute stream does not.
+    const int written = last_write[index];
+    weave.after(weave.tasks()[written].overlaps() ? weave.one_visit_later(written) : written,
+                make_task(program_, op,
+                          {flat_operand(layout_.gradients(index), Access::kRead, step_.format().gradients,
+                                        layout_.chunks[index].elements),
+                           {step_.norm_shares(), Access::kWrite, 8 * first_share, 8 * op.shares()}}));
+    first_share += op.shares();
+  }
+  weave.settle();
+}
+
+}  // namespace spillway

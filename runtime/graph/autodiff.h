@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/graph/graph.h"
+
+namespace spillway {
+
+// A model with the nodes of its backward pass.
+struct TrainingGraph {
+  Graph model;                 // Its values include those of the backward pass. Its last node is the loss.
+  std::vector<Node> backward;  // The first of them also computes the loss, so training never runs the loss node itself.
+};
+
+TrainingGraph differentiate(Graph model);
+
+// What an op needs to write down its derivative.
+class Backward {
+ public:
+  explicit Backward(TrainingGraph& graph);
+
+  const Graph& graph() const { return graph_.model; }
+
+  // Whether a trainable weight lies behind the value.
+  bool wants(ValueId value) const { return value != kNoValue && wanted_[value]; }
+
+  // Removes and returns what has been summed of a value's gradient so far, or kNoValue.
+  ValueId take(ValueId value);
+  // Whether it is also the gradient of a value that has not taken it yet.
+  bool is_shared(ValueId gradient) const;
+  // A new activation for a gradient of `value`, or the place of a weight's gradient; kNoValue if none is wanted.
+  ValueId gradient_like(ValueId value);
+  // Adds a term to an activation's gradient.
+  void give(ValueId value, ValueId term);
+
+  void add_node(Node node);
+  void run();
+
+ private:
+  TrainingGraph& graph_;
+  std::vector<bool> wanted_;
+  std::vector<ValueId> gradients_;
+  int block_ = 0;
+};
+
+}  // namespace spillway

@@ -1,0 +1,123 @@
+#pragma once
+
+// One rank's step as plain data: tasks in order, with what each reads and writes. No addresses and no events.
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "runtime/graph/op.h"
+
+namespace spillway {
+
+enum class Space : uint8_t { kDevice, kHost };
+
+enum class BufferKind : uint8_t { kWeight, kGradient, kState, kActivation, kWorkspace, kInput, kResult };
+constexpr int kBufferKinds = 7;
+
+std::string_view name_of(BufferKind kind);
+
+using BufferId = int32_t;
+constexpr BufferId kNoBuffer = -1;
+
+// Bytes with one meaning and one home. Weights and state last for the whole run. The host writes inputs before each
+// section and reads results after it.
+struct Buffer {
+  std::string_view name;  // Lives as long as the graph and the chunk layout do.
+  BufferKind kind = BufferKind::kActivation;
+  int64_t bytes = 0;
+  Space home = Space::kDevice;
+  bool outlasts_step = false;  // A gradient that the next step's update reads.
+  bool retained = false;       // A device copy stays until its last use in a section.
+  bool carried = false;        // Its first device copy is loaded at the end of the step before.
+  bool gathered = false;       // A whole copy of weights whose shards live elsewhere.
+
+  bool persistent() const { return (kind == BufferKind::kWeight && !gathered) || kind == BufferKind::kState; }
+};
+
+enum class Access : uint8_t { kRead, kWrite, kUpdate };
+
+struct Operand {
+  static constexpr int64_t kRowAToken = -1;  // And -n is a row for every n tokens.
+
+  BufferId buffer = kNoBuffer;
+  Access access = Access::kRead;
+  int64_t offset = 0;
+  int64_t bytes = 0;  // The planned capacity. A micro-batch may use less.
+  DType type = DType::kFp32;
+  int64_t rows = kRowAToken;
+  int64_t cols = 0;
+  uint32_t salt = 0;
+  int slot = 0;  // The micro-batch whose tokens its rows are.
+};
+
+inline Operand flat_operand(BufferId buffer, Access access, DType type, int64_t count, int64_t first = 0) {
+  return {buffer, access, first * size_of(type), count * size_of(type), type, 1, count};
+}
+
+// A step may finish the update of the step before. The first step has none to finish, and reading the state needs
+// nothing else, so a schedule can run either part alone.
+enum Phases : uint8_t { kPassPhase = 1, kUpdatePhase = 2, kBothPhases = 3 };
+
+// The layer stream has the tensor group's sums that run beside compute. They cannot queue behind ZeRO's long
+// collectives.
+enum StreamId : uint8_t {
+  kComputeStream,
+  kUploadStream,
+  kDownloadStream,
+  kHostStream,
+  kCollectiveStream,
+  kLayerStream
+};
+constexpr int kStreams = 6;
+
+struct Task {
+  const Op* op = nullptr;
+  std::vector<Operand> operands;  // The op's arguments, then its workspace if it has one.
+  Cost cost;
+  Space site = Space::kDevice;
+  Phases phases = kPassPhase;
+  bool has_workspace = false;
+  int block = 0;
+  int visit = 0;  // Goes up each time the step moves to another block.
+  int slot = 0;   // Which of its section's micro-batches it belongs to.
+  StreamId device_stream = kComputeStream;
+
+  StreamId stream() const { return site == Space::kHost ? kHostStream : device_stream; }
+  bool overlaps() const { return device_stream != kComputeStream; }
+};
+
+// The tasks of one micro-batch, or in a pipeline those of all. All streams drain between sections.
+struct Section {
+  int begin = 0;
+  int turn = 0;  // The first task of the backward pass.
+  int end = 0;
+};
+
+// With several micro-batches the sections are the first, the last, and one between them that repeats as often as
+// needed. So the size of a program does not grow with the batch.
+struct Program {
+  Extent extent;
+  int micro_batches = 1;
+  int slots = 1;  // The micro-batches in a section.
+  std::vector<Buffer> buffers;
+  std::vector<Task> tasks;
+  std::vector<Section> sections;
+
+  BufferId add(const Buffer& buffer) {
+    buffers.push_back(buffer);
+    return static_cast<BufferId>(buffers.size() - 1);
+  }
+
+  // The section that runs micro-batch `index` of `count`.
+  int section_for(int index, int count) const {
+    return index == 0 ? 0 : (index == count - 1 ? static_cast<int>(sections.size()) - 1 : 1);
+  }
+
+  int repeats(int section) const { return sections.size() == 3 && section == 1 ? micro_batches - 2 : 1; }
+};
+
+// Completes a task whose operands are known: its cost, and a workspace if its op wants one.
+Task make_task(Program& program, const Op& op, std::vector<Operand> operands);
+
+}  // namespace spillway

@@ -1,0 +1,73 @@
+#include <future>
+
+#include "tests/optim/data/support.h"
+
+namespace spillway::test {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::Contains;
+using testing::HasSubstr;
+
+std::vector<fs::path> files_in(const fs::path& folder, std::string_view extension) {
+  std::vector<fs::path> files;
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.path().extension() == extension) files.push_back(entry.path());
+  }
+  return files;
+}
+
+// Token rows use the cache too once the file is large, and need no Python.
+class Cache : public DataTest {
+ protected:
+  std::string large = numbered_rows({3, 4}) + std::string(8 << 20, '\n');
+};
+
+TEST_F(Cache, ReplacesADamagedEntry) {
+  const std::vector<Ids> rows = ids_of(open(large));
+  const fs::path entry = files_in(folder / "cache", ".tokens").at(0);
+  const std::string good = read_file(entry);
+  write_file(entry, good.substr(0, good.size() - 4));
+  EXPECT_EQ(ids_of(open(large)), rows);
+  EXPECT_THAT(notes, Contains(HasSubstr("is damaged")));
+  EXPECT_EQ(read_file(entry), good);
+}
+
+TEST_F(Cache, KeepsNothingOfAFileThatWasRefused) {
+  EXPECT_THROW(open(large + "oops"), Refusal);
+  EXPECT_TRUE(files_in(folder / "cache", ".tokens").empty());
+  EXPECT_TRUE(files_in(folder / "cache", ".partial").empty());
+}
+
+TEST_F(Cache, IsDoneWithoutIfItCannotBeWritten) {
+  write_file(folder / "cache", "a file where the folder should be");
+  EXPECT_EQ(open(large).sequences(), 2);
+  EXPECT_THAT(notes, Contains(HasSubstr("set SPILLWAY_CACHE")));
+}
+
+TEST_F(Cache, LiesUnderXdgCacheHomeAndIsSharedByRanksThatStartTogether) {
+  const ScopedVariable unset("SPILLWAY_CACHE", nullptr);
+  const ScopedVariable xdg("XDG_CACHE_HOME", (folder / "xdg").c_str());
+  write_file(options.file = folder / "rows.jsonl", large);
+  const auto rank = [&] { return Dataset::open(options, nullptr).fingerprint(); };
+  auto other = std::async(std::launch::async, rank);
+  const std::string ours = rank();
+  EXPECT_EQ(ours, other.get());
+  EXPECT_EQ(files_in(folder / "xdg/spillway", ".tokens").size(), 1u);
+}
+
+using TokenizerCache = TokenizerTest;
+
+TEST_F(TokenizerCache, GoesByContentAndNeedsNoPythonOnAHit) {
+  const std::string row = R"({"text": "the lake"})";
+  const std::vector<Ids> rows = ids_of(open(row));
+  const ScopedVariable python("SPILLWAY_PYTHON", (folder / "absent").c_str());
+  options.seq_len = 100;
+  EXPECT_EQ(ids_of(open(row, "renamed.jsonl")), rows);
+  EXPECT_THAT(refusal(R"({"text": "the lane"})"), HasSubstr("cannot start"));
+  use_template("marked");
+  EXPECT_THAT(refusal(row), HasSubstr("cannot start"));
+}
+
+}  // namespace
+}  // namespace spillway::test

@@ -1,0 +1,155 @@
+#include <nlohmann/json.hpp>
+
+#include "optim/data/python.h"
+#include "optim/data/tokenizer_pool.h"
+#include "tests/optim/data/support.h"
+
+namespace spillway::test {
+namespace {
+
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+constexpr int32_t kStart = 0;
+constexpr int32_t kEnd = 1;
+
+nlohmann::json expected(const char* key) {
+  return nlohmann::json::parse(read_file(fixture("data/expected.json")))[key];
+}
+
+class Tokenizing : public TokenizerTest {
+ protected:
+  // Checks the ids against apply_chat_template's, and returns the rows with their targets marked.
+  std::vector<std::string> chats_through(const char* name) {
+    use_template(name);
+    EXPECT_EQ(ids_of(open(read_file(fixture("data/chats.jsonl")))), expected(name).get<std::vector<Ids>>());
+    return shown_rows();
+  }
+};
+
+std::vector<std::string> targets_in(const std::string& row) {
+  std::vector<std::string> targets;
+  for (size_t at = 0; (at = row.find("⟦", at)) != row.npos;) {
+    at += std::string_view("⟦").size();
+    targets.push_back(row.substr(at, row.find("⟧", at) - at));
+  }
+  return targets;
+}
+
+TEST_F(Tokenizing, FindsTurnsUnderATemplateThatDropsOldReasoning) {
+  const std::vector<std::string> rows = chats_through("reasoning");
+  ASSERT_EQ(rows.size(), 3u);
+  EXPECT_EQ(rows[0], R"(<s><|turn|>system\nBe brief.<|end|>\n<|turn|>user\nSay yes<|end|>\n<|turn|>assistant\n)"
+                     R"(⟦yes<|end|>⟧\n<|turn|>user\nyes<|end|>\n<|turn|>assistant\n⟦é 水<|end|>⟧\n)");
+  EXPECT_THAT(targets_in(rows[1]), ElementsAre("2<|end|>", "<think>new</think>4<|end|>"));
+  EXPECT_THAT(targets_in(rows[2]), ElementsAre(R"(depth{"of": "lake"}<|end|>)", "9 m<|end|>", "Sure<|end|>"));
+}
+
+TEST_F(Tokenizing, FindsTurnsUnderATemplateThatMovesTheSystemPrompt) {
+  EXPECT_THAT(chats_through("moving_system"),
+              ElementsAre("<s>[Q]Say yes[A]⟦yes</s>⟧[Q]yes[A]⟦é 水</s>⟧", "<s>[Q]1+1?[A]⟦2</s>⟧[Q]2+2?[A]⟦4</s>⟧",
+                          R"(<s>[Q]How deep?[A]⟦depth{"of": "lake"}</s>⟧[R]9[/R]⟦9 m</s>⟧[Q]Thanks[A]⟦Sure</s>⟧)"));
+  EXPECT_THAT(notes, Contains(HasSubstr("does not use `tools`")));
+}
+
+TEST_F(Tokenizing, FollowsGenerationMarksToTheEndOfTheTurn) {
+  EXPECT_THAT(targets_in(chats_through("marked").at(2)),
+              ElementsAre(R"(depth{"of": "lake"}<|end|>)", "9 m<|end|>", "Sure<|end|>"));
+}
+
+TEST_F(Tokenizing, TakesEveryShapeOfRow) {
+  use_template("moving_system");
+  const Dataset dataset = open(R"(
+{"text": "a\u001b[2J ⟦b", "messages": null}
+{"text": "<s>once</s>"}
+{"text": ""}
+{"text": null}
+{"prompt": "the lake is ", "completion": "full"}
+{"prompt": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}, {"role": "user", "content": "r"}],
+ "completion": [{"role": "assistant", "content": "b"}]}
+{"instruction": "Add", "input": "1, 2", "output": 3, "text": "unused"}
+{"conversations": [{"from": "human", "value": "q"},
+  {"from": "function_call", "value": "{\"name\": \"f\", \"arguments\": {\"x\": 1}}"},
+  {"from": "observation", "value": "r"}, {"from": "gpt", "value": "a"}]}
+{"messages": [{"role": "user", "content": [{"type": "text", "text": "q"}]},
+  {"role": "assistant", "content": "bad", "weight": 0, "tool_calls": null}, {"role": "user", "content": "r"},
+  {"role": "assistant", "content": null, "tool_calls": [{"function": {"name": "f", "arguments": "{\"x\":1}"}}]}]}
+{"messages": [{"role": "user", "content": "unanswered"}]})");
+  EXPECT_EQ(dataset.stats().dropped_rows, 3);
+  EXPECT_THAT(shown_rows(),
+              ElementsAre(R"(<s>⟦a\u001b[2J \u27e6b</s>⟧)", "<s>⟦once</s>⟧", "<s>the lake is⟦ full</s>⟧",
+                          "<s>[Q]q[A]a</s>[Q]r[A]⟦b</s>⟧", R"(<s>[Q]Add\n\n1, 2[A]⟦3</s>⟧)",
+                          R"(<s>[Q]q[A]⟦f{"x": 1}</s>⟧[R]r[/R]⟦a</s>⟧)", R"(<s>[Q]q[A]bad</s>[Q]r[A]⟦f{"x": 1}</s>⟧)"));
+}
+
+TEST_F(Tokenizing, WithoutATemplateTakesAlpacaAndRefusesChats) {
+  open(R"({"instruction": "Add", "input": "", "output": "3"})");
+  EXPECT_THAT(shown_rows(), ElementsAre(R"(<s>### Instruction:\nAdd\n\n### Response:\n⟦3</s>⟧)"));
+  EXPECT_THAT(refusal("{\"text\": \"a\"}\n\n" + read_file(fixture("data/chats.jsonl"))),
+              HasSubstr("rows.jsonl:3: the row is a chat, but the model"));
+}
+
+TEST_F(Tokenizing, NamesTheLineOfABadRow) {
+  write_file(options.model_folder / "chat_template.jinja",
+             "{% for m in messages %}{{ raise_exception('no system') if m.role == 'system' }}{{ m.content[:5] }}</s>"
+             "{% endfor %}");
+  const std::pair<std::string, std::string> cases[] = {
+      {R"({"text": ["a"]})", "text is ['a'], but must be a string"},
+      {R"({"prompt": "a"})", "the row has no completion"},
+      {R"({"instruction": "a"})", "the row has no output"},
+      {R"({"messages": "a"})", "messages is 'a', but must be a list"},
+      {R"({"messages": [{"role": "asistant", "content": "a"}]})", "messages[0] has the role 'asistant'"},
+      {R"({"messages": [{"role": "user", "contents": "a"}]})", "messages[0] has no content"},
+      {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "messages[0].content has a part"},
+      {R"({"messages": [{"role": "system", "content": "a"}]})", "the model's chat template rejects this chat: no sys"},
+      {R"({"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}]})", "the chat has tool calls"},
+      {R"({"instruction": "a", "output": "too long for this template"})", "cannot find the turn"}};
+  data::Python python(options.model_folder, "rows.jsonl", notify);  // One process for all, to save time.
+  for (const auto& [row, message] : cases) {
+    python.send("rows", "[[7," + row + "]]");
+    EXPECT_THAT(refusal_of([&] { python.receive(); }), HasSubstr("rows.jsonl:7: " + message));
+  }
+}
+
+TEST_F(Tokenizing, GivesALongTextFileTheIdsOfTheWholeText) {
+  // Two paragraphs give the ids of a first and a last one. Every one but the last is tokenized like the first.
+  const Ids two = expected("text");
+  const std::string words = expected("words");
+  const auto second = std::find(two.begin() + 2, two.end(), two[1]);
+  ASSERT_NE(second, two.end());
+  std::string text = "\xef\xbb\xbf" + words;
+  Ids whole = {kStart};
+  while (std::ssize(text) < 9 * data::kRequestBytes) {  // Enough for two processes.
+    text += words.substr(0, words.size() - 2) + "\r\n\r\n";
+    whole.insert(whole.end(), two.begin() + 1, second);
+  }
+  whole.insert(whole.end(), second, two.end());
+  whole.push_back(kEnd);
+
+  Ids joined = {kStart};
+  for (const Ids& row : ids_of(open(text, "book.txt"))) joined.insert(joined.end(), row.begin() + 1, row.end());
+  EXPECT_TRUE(joined == whole);
+}
+
+TEST_F(Tokenizing, LosesNothingOfATextWithNowhereToCut) {
+  const std::string text = "b" + std::string(data::kRequestBytes, 'a') + "水" + std::string(data::kRequestBytes, 'a');
+  options.seq_len = 1 << 20;
+  open(text, "book.txt");
+  EXPECT_TRUE(shown_rows() == std::vector{"<s>⟦" + text + "</s>⟧"});
+}
+
+TEST_F(Tokenizing, NeverRunsCodeFromTheModelFolder) {
+  const std::string code = "open(r'" + (folder / "ran").string() + "', 'w')\n";
+  for (const char* name : {"custom.py", "json.py"}) write_file(options.model_folder / name, code);
+  write_file(options.model_folder / "tokenizer_config.json",
+             R"({"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", null]}})");
+  const std::filesystem::path before = std::filesystem::current_path();
+  std::filesystem::current_path(options.model_folder);
+  EXPECT_THAT(refusal("words", "book.txt"), HasSubstr("never run"));
+  std::filesystem::current_path(before);
+  EXPECT_FALSE(std::filesystem::exists(folder / "ran"));
+}
+
+}  // namespace
+}  // namespace spillway::test
