@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "optim/session/settings.h"
@@ -21,8 +22,11 @@ struct DataPosition {
 inline int64_t total_steps(const Settings& options, int64_t sequences, int64_t done, DataPosition position) {
   if (options.steps && !options.epochs) return *options.steps;
   const auto steps_for = [&](int64_t count) { return ceil_div<int64_t>(count, options.batch); };
-  const int64_t left = steps_for(sequences - position.sequence) +
-                       (options.epochs.value_or(1) - position.epoch - 1) * steps_for(sequences);
+  const double epochs = options.epochs.value_or(1);
+  const auto whole = static_cast<int64_t>(epochs);
+  const double part = (epochs - static_cast<double>(whole)) * static_cast<double>(steps_for(sequences));
+  const int64_t left = steps_for(sequences - position.sequence) + (whole - position.epoch - 1) * steps_for(sequences) +
+                       static_cast<int64_t>(std::ceil(part * (1 - 1e-9)));
   return std::min(options.steps.value_or(INT64_MAX), done + left);
 }
 

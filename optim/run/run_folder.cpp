@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "optim/session/setting_table.h"
 #include "runtime/io/json.h"
 #include "runtime/io/replace.h"
 
@@ -12,10 +13,8 @@ namespace fs = std::filesystem;
 
 // With the flags that may change on a resume, but that ask for another result.
 RunSettings whole_request(RunSettings settings, const Settings& options) {
-  constexpr const char* kLeftOut = "left out";
-  settings["steps"] = options.steps ? std::to_string(*options.steps) : kLeftOut;
-  settings["epochs"] = options.epochs ? std::to_string(*options.epochs) : kLeftOut;
-  settings["export-dtype"] = options.export_dtype ? name_of(*options.export_dtype) : kLeftOut;
+  const RunSettings all = shown_settings(options, Constancy::kFree);
+  for (const char* name : {"steps", "epochs", "export-dtype"}) settings[name] = all.at(name);
   return settings;
 }
 

@@ -4,13 +4,11 @@
 
 #include "chunks/state/state_dict.h"
 #include "optim/run/run_record.h"
+#include "optim/session/setting_table.h"
 #include "runtime/base/hash.h"
 
 namespace spillway {
 namespace {
-
-// After a change to one of these, a position within an epoch means other rows.
-constexpr std::array kOrderSettings = {"data", "eval-split", "seq-len", "no-pack", "no-shuffle", "seed"};
 
 void check_allowed_names(const Settings& options, const RunSettings& settings) {
   for (const std::string& name : options.allow_change) {
@@ -91,8 +89,9 @@ void RunStart::accept_checkpoint() {
   if (record.step != candidates_[tried_]) throw DamagedCheckpoint(fmt::format("it holds step {}", record.step));
   step_ = record.step;
   position_ = recorded_position(record);
+  const RunSettings of_order = shown_settings({}, Constancy::kOverEpoch);
   for (const std::string& name : changed_settings(record.settings, settings_)) {
-    if (std::ranges::count(kOrderSettings, name) > 0) position_.sequence = 0;
+    if (of_order.contains(name)) position_.sequence = 0;
   }
   if (total_steps_ == 0) total_steps_ = spillway::total_steps(blueprint_.options(), sequences_, step_, position_);
   check_settings();

@@ -41,6 +41,13 @@ int ranks_of(const Settings& options, const World& world, Blueprint::Purpose pur
 
 int first_of_stage(const MeshShape& shape, int stage) { return stage * (shape.ranks / shape.pipeline); }
 
+int64_t warmup_steps(const Settings& options, int64_t total_steps) {
+  if (!options.warmup) return total_steps * 3 / 100;
+  // Rounded up, as transformers does, but not for the sake of a share's binary error.
+  const double steps = *options.warmup < 1 ? *options.warmup * static_cast<double>(total_steps) : *options.warmup;
+  return static_cast<int64_t>(std::ceil(steps - 1e-6));
+}
+
 void complete_lora(Settings& options) {
   if (options.lora_rank == 0) {
     if (options.lora_alpha || !options.lora_target.empty()) {
@@ -272,8 +279,7 @@ Blueprint::Weights Blueprint::open_weights() const {
 }
 
 std::unique_ptr<Session> Blueprint::make_session(Plan plan, int64_t total_steps, ExecutorOptions executor) {
-  const LearningRate rate{*options_.lr, options_.lr_schedule, options_.warmup.value_or(total_steps * 3 / 100),
-                          total_steps};
+  const LearningRate rate{*options_.lr, options_.lr_schedule, warmup_steps(options_, total_steps), total_steps};
   return std::make_unique<Session>(
       *backend_, *step_, machine_, std::move(plan),
       SessionOptions{{rate, options_.adam_beta1, options_.adam_beta2, options_.adam_eps, options_.weight_decay},

@@ -1,6 +1,7 @@
 #include "optim/session/micro_batch_inputs.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "placement/step/pass.h"
@@ -48,6 +49,7 @@ void MicroBatchInputs::fill(std::span<const Sequence> sequences) {
     std::iota(array(Input::kPositions) + first, array(Input::kPositions) + end, 0);
     array(Input::kLabels)[end - 1] = kIgnoredLabel;
     std::ranges::copy(row.labels.subspan(label_shift_), array(Input::kLabels) + first);
+    std::fill(array(Input::kWeights) + first, array(Input::kWeights) + end, std::bit_cast<int32_t>(1.0F));
   };
   for (const Sequence& sequence : sequences) {
     for (const Row& row : sequence) {

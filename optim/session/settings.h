@@ -18,7 +18,8 @@ enum class OptimizerKind : uint8_t { kAdamW, kSgd };
 enum class PolicyKind : uint8_t { kAuto, kStatic };
 enum class RecomputeChoice : uint8_t { kAuto, kNone, kAll };
 
-// The flags of train, plan, tune and trace. What is left out has a default that depends on the rest.
+// The flags of train, plan, tune and trace, as setting_table.cpp describes them. What is left out has a default that
+// depends on the rest.
 struct Settings {
   std::string model;
   bool from_scratch = false;
@@ -39,7 +40,7 @@ struct Settings {
   bool no_save = false;
   std::optional<DType> export_dtype;
   std::optional<int64_t> steps;
-  std::optional<int64_t> epochs;
+  std::optional<double> epochs;
 
   std::optional<int64_t> save_every;  // 0 is never.
   double save_minutes = 30;           // Without `save_every`.
@@ -59,7 +60,7 @@ struct Settings {
   OptimizerKind optimizer = OptimizerKind::kAdamW;
   std::optional<double> lr;
   LearningRateShape lr_schedule = LearningRateShape::kCosine;
-  std::optional<int64_t> warmup;
+  std::optional<double> warmup;  // Steps or, below 1, a share of the run.
   double adam_beta1 = 0.9;
   double adam_beta2 = 0.999;
   double adam_eps = 1e-8;

@@ -14,6 +14,8 @@ struct Row {
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;
   std::shared_ptr<const void> storage;  // Of a row that was made for one batch, as a masked one is.
+  std::span<const float> weights;       // Of each label's loss. Left out, they are 1.
+  bool shifted = false;                 // Each label already stands beside the token that predicts it.
 };
 
 // Rows packed into at most the sequence length. They never see each other, and each starts at position 0.

@@ -40,10 +40,10 @@ class CpuKernels final : public Kernels {
   void dispatch(Matrix x, const Slots& slots, Matrix sorted) override;
   void combine(Matrix sorted, const Slots& slots, Matrix addend, Matrix out) override;
   void combine_backward(Matrix sorted, const Slots& slots, Matrix out_gradient, float* weight_gradients) override;
-  void cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) override;
+  void cross_entropy(Matrix logits, const int32_t* labels, LossWeights weights, float* losses) override;
   void localize_ids(const int32_t* ids, int64_t tokens, int32_t first, int32_t count, int32_t* out) override;
   void summarize_logits(const LogitShare& share, LogitSummary* out) override;
-  void split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks, float scale,
+  void split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks, LossWeights weights,
                            float* losses) override;
   void softmax(Matrix scores, const CausalBand& band, Matrix probabilities) override;
   void softmax_backward(Matrix probability_gradient, Matrix probabilities) override;

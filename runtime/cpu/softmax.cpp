@@ -6,7 +6,7 @@
 
 namespace spillway {
 
-void CpuKernels::cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) {
+void CpuKernels::cross_entropy(Matrix logits, const int32_t* labels, LossWeights weights, float* losses) {
   for_each_row(logits, [&]<class T>(T, int64_t row) {
     T* x = logits.row<T>(row);
     const int32_t label = labels[row];
@@ -15,6 +15,7 @@ void CpuKernels::cross_entropy(Matrix logits, const int32_t* labels, float scale
       std::fill_n(x, logits.cols, T{});
       return;
     }
+    const float scale = weights.of(row);
     const Normaliser all = normaliser(x, logits.cols);
     losses[row] = std::log(all.sum) + (all.largest - widen(x[label]));
     for (int64_t i = 0; i < logits.cols; ++i) {

@@ -22,12 +22,13 @@ void CpuKernels::summarize_logits(const LogitShare& share, LogitSummary* out) {
   });
 }
 
-void CpuKernels::split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks, float scale,
-                                     float* losses) {
+void CpuKernels::split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks,
+                                     LossWeights weights, float* losses) {
   for_each_row(share.logits, [&]<class T>(T, int64_t row) {
     const LogitSummary whole = join_summaries(summaries + row, ranks, share.logits.rows);
     const bool ignored = share.labels[row] < 0;
     losses[row] = ignored ? 0 : whole.log_sum - whole.target;
+    const float scale = weights.of(row);
     T* x = share.logits.row<T>(row);
     for (int64_t i = 0; i < share.logits.cols; ++i) {
       const float target = i + share.first == share.labels[row] ? 1 : 0;

@@ -8,7 +8,7 @@ namespace {
 
 // A block a row. The second pass finds the row in the cache.
 template <class T, int N>
-__global__ void cross_entropy_kernel(Matrix logits, const int32_t* labels, float scale, float* losses) {
+__global__ void cross_entropy_kernel(Matrix logits, const int32_t* labels, LossWeights weights, float* losses) {
   T* x = logits.row<T>(blockIdx.x);
   const int count = static_cast<int>(logits.cols);
   const int32_t label = labels[blockIdx.x];
@@ -33,6 +33,7 @@ __global__ void cross_entropy_kernel(Matrix logits, const int32_t* labels, float
   sum = sum_row(sum * exponential<T>(largest - top));
   if (threadIdx.x == 0) losses[blockIdx.x] = logf(sum) + (top - target);
   const float share = 1 / sum;
+  const float scale = weights.of(blockIdx.x);
 #pragma unroll 2
   for (int column = threadIdx.x * N; column < count; column += step) {
     auto values = Vector<T, N>::load(x + column);
@@ -78,11 +79,11 @@ constexpr int kSoftmaxThreads = 128;
 
 }  // namespace
 
-void CudaKernels::cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) {
+void CudaKernels::cross_entropy(Matrix logits, const int32_t* labels, LossWeights weights, float* losses) {
   with_vectors(logits.type, logits.cols % kWide == 0 && rows_aligned({logits}), [&]<class T, int N>() {
     // The more threads a row has, the fewer rows share the cache.
     const int threads = logits.cols >= 16384 ? 1024 : 256;
-    cross_entropy_kernel<T, N><<<logits.rows, threads, 0, stream_>>>(logits, labels, scale, losses);
+    cross_entropy_kernel<T, N><<<logits.rows, threads, 0, stream_>>>(logits, labels, weights, losses);
   });
   check_launch("cross-entropy");
 }

@@ -28,10 +28,11 @@ __global__ void summarize_kernel(LogitShare share, LogitSummary* out) {
 }
 
 template <class T>
-__global__ void split_cross_entropy_kernel(LogitShare share, const LogitSummary* summaries, int ranks, float scale,
-                                           float* losses) {
+__global__ void split_cross_entropy_kernel(LogitShare share, const LogitSummary* summaries, int ranks,
+                                           LossWeights weights, float* losses) {
   const LogitSummary whole = join_summaries(summaries + blockIdx.x, ranks, share.logits.rows);
   const int32_t label = share.labels[blockIdx.x];
+  const float scale = weights.of(blockIdx.x);
   if (threadIdx.x == 0) losses[blockIdx.x] = label < 0 ? 0 : whole.log_sum - whole.target;
   T* x = share.logits.row<T>(blockIdx.x);
   for (int i = threadIdx.x; i < share.logits.cols; i += kThreads) {
@@ -53,10 +54,11 @@ void CudaKernels::summarize_logits(const LogitShare& share, LogitSummary* out) {
   check_launch("summarizing logits");
 }
 
-void CudaKernels::split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks, float scale,
-                                      float* losses) {
+void CudaKernels::split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks,
+                                      LossWeights weights, float* losses) {
   with_type(share.logits.type, [&]<class T>(T) {
-    split_cross_entropy_kernel<T><<<share.logits.rows, kThreads, 0, stream_>>>(share, summaries, ranks, scale, losses);
+    split_cross_entropy_kernel<T>
+        <<<share.logits.rows, kThreads, 0, stream_>>>(share, summaries, ranks, weights, losses);
   });
   check_launch("split cross-entropy");
 }

@@ -43,7 +43,7 @@ void add_tiles(Parameter& parameter, const Mesh& mesh, int segments) {
 }  // namespace
 
 Graph::Graph(GraphOptions options) : options_(std::move(options)) {
-  for (const char* name : {"ids", "positions", "labels", "order", "row starts"}) {
+  for (const char* name : {"ids", "positions", "labels", "order", "row starts", "token weights"}) {
     add_value({.name = name, .kind = Value::Kind::kInput, .index = static_cast<int>(values_.size())});
   }
   add_value({.name = "losses", .kind = Value::Kind::kLosses});

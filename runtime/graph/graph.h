@@ -15,9 +15,10 @@ namespace spillway {
 using ValueId = int32_t;
 constexpr ValueId kNoValue = -1;
 
-// The int32 arrays that describe a micro-batch. Labels are already shifted, and kOrder lists the tokens sorted by id.
-enum class Input : uint8_t { kIds, kPositions, kLabels, kOrder, kRowStarts };
-constexpr int kInputs = 5;
+// The arrays that describe a micro-batch, all int32 but the float weights of the tokens' losses. Labels are already
+// shifted, and kOrder lists the tokens sorted by id.
+enum class Input : uint8_t { kIds, kPositions, kLabels, kOrder, kRowStarts, kWeights };
+constexpr int kInputs = 6;
 
 // How a tensor starts in a model that is trained from scratch.
 struct Initializer {

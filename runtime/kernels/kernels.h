@@ -160,6 +160,14 @@ struct ExpertProducts {
   bool accumulate = false;  // Into an fp32 weight gradient.
 };
 
+// What the gradient of each token's loss is multiplied by.
+struct LossWeights {
+  float scale = 1;
+  const float* of_tokens = nullptr;  // Null is all 1.
+
+  SPILLWAY_INLINE float of(int64_t token) const { return of_tokens != nullptr ? scale * of_tokens[token] : scale; }
+};
+
 // One rank's columns of the logits, where tensor parallelism splits the vocabulary.
 struct LogitShare {
   Matrix logits;
@@ -247,15 +255,15 @@ class Kernels {
   // Replaces `sorted` by its gradient. `weight_gradients` is optional.
   virtual void combine_backward(Matrix sorted, const Slots& slots, Matrix out_gradient, float* weight_gradients) = 0;
 
-  // Writes each row's loss, and replaces the logits by `scale` times their gradient. A negative label gives zeros.
-  virtual void cross_entropy(Matrix logits, const int32_t* labels, float scale, float* losses) = 0;
+  // Writes each row's loss, and replaces the logits by their weighted gradient. A negative label gives zeros.
+  virtual void cross_entropy(Matrix logits, const int32_t* labels, LossWeights weights, float* losses) = 0;
 
   // For a split vocabulary. Ids become rows of this rank's table, or -1, which the embedding's kernels take as zeros.
   virtual void localize_ids(const int32_t* ids, int64_t tokens, int32_t first, int32_t count, int32_t* out) = 0;
   virtual void summarize_logits(const LogitShare& share, LogitSummary* out) = 0;
   // As cross_entropy, given each rank's summaries, one rank after the other.
-  virtual void split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks, float scale,
-                                   float* losses) = 0;
+  virtual void split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks,
+                                   LossWeights weights, float* losses) = 0;
 
   virtual void softmax(Matrix scores, const CausalBand& band, Matrix probabilities) = 0;
   // Replaces the probabilities by the gradient of the scores.

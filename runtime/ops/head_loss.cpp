@@ -19,8 +19,9 @@ struct Head {
   bool bias_gradient = false;
 };
 
-// x, weight, labels, bias -> losses, x_gradient, weight gradient, bias gradient. The gradients are made while a slice's
-// logits exist, so the derivative is this op again with more outputs.
+enum HeadOperand : uint8_t { kX, kTable, kLabels, kBias, kTokenWeights, kLosses, kOfX, kOfTable, kOfBias };
+
+// The gradients are made while a slice's logits exist, so the derivative is this op again with more outputs.
 class HeadLoss final : public Op {
  public:
   explicit HeadLoss(const Head& head) : head_(head) {}
@@ -49,23 +50,23 @@ class HeadLoss final : public Op {
   void run(const Launch& launch) const override {
     Workspace workspace(launch.workspace);
     const Matrix buffer = workspace.take(head_.type, slice(launch.batch.extent), padded_vocabulary());
-    const Matrix weight = launch[1];
-    for (int64_t first = 0; first < launch[0].rows; first += buffer.rows) {
-      const int64_t count = std::min(buffer.rows, launch[0].rows - first);
-      const Matrix x = launch[0].row_range(first, count);
+    const Matrix weight = launch[kTable];
+    for (int64_t first = 0; first < launch[kX].rows; first += buffer.rows) {
+      const int64_t count = std::min(buffer.rows, launch[kX].rows - first);
+      const Matrix x = launch[kX].row_range(first, count);
       const Matrix logits = buffer.row_range(0, count).columns(0, weight.rows);
-      launch.kernels.multiply({.a = x, .b = weight, .out = logits, .transpose_b = true, .bias = launch[3]});
-      loss(launch, {logits, launch.data<int32_t>(2) + first, head_.first_id}, launch.data<float>(4) + first, workspace);
+      launch.kernels.multiply({.a = x, .b = weight, .out = logits, .transpose_b = true, .bias = launch[kBias]});
+      loss(launch, {logits, launch.data<int32_t>(kLabels) + first, head_.first_id}, first, workspace);
       if (head_.input_gradient) {
-        launch.kernels.multiply({.a = logits, .b = weight, .out = launch[5].row_range(first, count)});
+        launch.kernels.multiply({.a = logits, .b = weight, .out = launch[kOfX].row_range(first, count)});
       }
       if (head_.weight_gradient) {
-        const GradientSink sink = launch.sink(6);
+        const GradientSink sink = launch.sink(kOfTable);
         product_into(launch.kernels, logits, x, {sink.values, sink.accumulate || first > 0, sink.key.with(first)},
                      workspace);
       }
       if (head_.bias_gradient) {
-        const GradientSink sink = launch.sink(7);
+        const GradientSink sink = launch.sink(kOfBias);
         const Matrix partials = Workspace(workspace).take(DType::kFp32, partial_rows(count, logits.cols), logits.cols);
         launch.kernels.partial_sums(logits, partials);
         launch.kernels.sum_partials(partials, {sink.values, sink.accumulate || first > 0, sink.key.with(first)});
@@ -75,27 +76,28 @@ class HeadLoss final : public Op {
 
   void backward(Backward& backward, const Node& node) const override {
     Head head = head_;
-    head.input_gradient = backward.wants(node.inputs[0]);
-    head.weight_gradient = backward.wants(node.inputs[1]);
-    head.bias_gradient = backward.wants(node.inputs[3]);
-    const ValueId x_gradient = backward.gradient_like(node.inputs[0]);
+    head.input_gradient = backward.wants(node.inputs[kX]);
+    head.weight_gradient = backward.wants(node.inputs[kTable]);
+    head.bias_gradient = backward.wants(node.inputs[kBias]);
+    const ValueId x_gradient = backward.gradient_like(node.inputs[kX]);
     backward.add_node({std::make_shared<HeadLoss>(head),
                        node.inputs,
-                       {node.outputs[0], x_gradient, backward.gradient_like(node.inputs[1]),
-                        backward.gradient_like(node.inputs[3])}});
-    backward.give(node.inputs[0], x_gradient);
+                       {node.outputs[0], x_gradient, backward.gradient_like(node.inputs[kTable]),
+                        backward.gradient_like(node.inputs[kBias])}});
+    backward.give(node.inputs[kX], x_gradient);
   }
 
  private:
   // With a split vocabulary the ranks exchange two numbers a token, and never the logits.
-  void loss(const Launch& launch, const LogitShare& share, float* losses, Workspace workspace) const {
-    const float scale = launch.batch.gradient_scale;
-    if (head_.ranks == 1) return launch.kernels.cross_entropy(share.logits, share.labels, scale, losses);
+  void loss(const Launch& launch, const LogitShare& share, int64_t first, Workspace workspace) const {
+    const LossWeights weights{launch.batch.gradient_scale, launch.data<float>(kTokenWeights) + first};
+    float* losses = launch.data<float>(kLosses) + first;
+    if (head_.ranks == 1) return launch.kernels.cross_entropy(share.logits, share.labels, weights, losses);
     const Matrix mine = workspace.take(DType::kFp32, share.logits.rows, 2);
     const Matrix all = workspace.take(DType::kFp32, head_.ranks * mine.rows, 2);
     launch.kernels.summarize_logits(share, mine.row<LogitSummary>(0));
     launch.group(Group::kTensor).all_gather(mine.data, all.data, mine.bytes(), launch.cuda_stream);
-    launch.kernels.split_cross_entropy(share, all.row<LogitSummary>(0), head_.ranks, scale, losses);
+    launch.kernels.split_cross_entropy(share, all.row<LogitSummary>(0), head_.ranks, weights, losses);
   }
 
   int64_t summary_bytes(const Extent& extent, int ranks) const {
@@ -129,7 +131,9 @@ void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) {
                   graph.gradient_type(),
                   static_cast<int32_t>(parameter.tiles.front().row),
                   split ? graph.mesh().size(Group::kTensor) : 1};
-  graph.add_node({std::make_shared<HeadLoss>(head), {x, weight, graph.input(Input::kLabels), bias}, {graph.losses()}});
+  graph.add_node({std::make_shared<HeadLoss>(head),
+                  {x, weight, graph.input(Input::kLabels), bias, graph.input(Input::kWeights)},
+                  {graph.losses()}});
 }
 
 }  // namespace spillway::ops

@@ -46,7 +46,7 @@ class KernelBench {
     std::iota(counting.begin(), counting.end(), 0);
     const int32_t* indices = upload(std::as_bytes(std::span(counting))).row<int32_t>(0);
     auto* losses = free_.take(DType::kFp32, 1, kTokens).row<float>(0);
-    measure("cross-entropy", 2 * wide.bytes(), [&] { kernels_->cross_entropy(wide, indices, 1, losses); });
+    measure("cross-entropy", 2 * wide.bytes(), [&] { kernels_->cross_entropy(wide, indices, {}, losses); });
     const std::vector<float> frequencies(64, 0.01F);
     const Matrix heads = gate_up.columns(0, 2 * kHidden);
     measure("rope", 4 * kTokens * heads.cols, [&] { kernels_->rotate(heads, {indices, frequencies}); });

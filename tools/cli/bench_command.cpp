@@ -4,7 +4,7 @@
 #include "tools/bench/checkpoint_rates.h"
 #include "tools/bench/kernel_rates.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/run_flags.h"
+#include "tools/cli/flags.h"
 
 namespace spillway {
 namespace {
@@ -28,7 +28,7 @@ void bench_cpu_update(int64_t parameters, int threads) {
 void bench_checkpoint(Arguments arguments, const Notify& notify) {
   Flags flags("bench checkpoint", "Measures saving and loading on the disk of --out, with random weights and data.");
   Settings options;
-  add_run_flags(flags, options);
+  flags.add(options);
   if (flags.parse(arguments)) fmt::print("{}", measure_checkpoints(options, notify));
 }
 
@@ -40,10 +40,12 @@ void bench_command(Arguments arguments, const Notify& notify) {
   std::optional<bool> kernels;
   int64_t parameters = int64_t{1} << 28;
   int threads = Topology().cpus();
-  flags.choice<bool>("part", kernels, {{"cpu-update", false}, {"kernels", true}},
-                     "The CPU's AdamW, or the GPU's kernels at 7B shapes; see also `bench checkpoint --help`");
-  flags.integer("--parameters", parameters, 1, int64_t{1} << 36, "For cpu-update; each takes 16 bytes (2^28)");
-  flags.integer("--threads", threads, 1, 4096, "For cpu-update (all that are allowed)");
+  flags.add(
+      option::choice<bool>("part", kernels, {{"cpu-update", false}, {"kernels", true}},
+                           "The CPU's AdamW, or the GPU's kernels at 7B shapes; see also `bench checkpoint --help`"));
+  flags.add(
+      option::integer("--parameters", parameters, 1, int64_t{1} << 36, "For cpu-update; each takes 16 bytes (2^28)"));
+  flags.add(option::integer("--threads", threads, 1, 4096, "For cpu-update (all that are allowed)"));
   if (!flags.parse(arguments)) return;
   if (!kernels) refuse("say what to measure: `spillway bench cpu-update`, `kernels` or `checkpoint`");
   if (*kernels) return fmt::print("{}", measure_kernels(*make_cuda_backend(false)));

@@ -16,12 +16,14 @@ void data_command(Arguments arguments, const Notify& notify) {
   bool no_pack = false;
   int64_t rows = 3;
   std::filesystem::path out;
-  flags.text("--model", "FOLDER|NAME", model, "The model whose tokenizer and chat template to use");
-  flags.text("--data", "FILE", options.file, "JSONL, plain text, or a token file");
-  flags.integer("--seq-len", seq_len, 2, 1 << 24, "Tokens a sequence (2048, or the model's limit if less)");
-  flags.toggle("--no-pack", no_pack, "Count one row a sequence");
-  flags.integer("--rows", rows, 0, INT32_MAX, "Rows to show (3)");
-  flags.text("--out", "FILE", out, "Also write a token file, which --data takes later without a tokenizer");
+  flags.add(option::text("--model", "FOLDER|NAME", model, "The model whose tokenizer and chat template to use"));
+  flags.add(option::text("--data", "FILE", options.file, "JSONL, plain text, or a token file"));
+  flags.add(
+      option::integer("--seq-len", seq_len, 2, 1 << 24, "Tokens a sequence (2048, or the model's limit if less)"));
+  flags.add(option::toggle("--no-pack", no_pack, "Count one row a sequence"));
+  flags.add(option::integer("--rows", rows, 0, INT32_MAX, "Rows to show (3)"));
+  flags.add(
+      option::text("--out", "FILE", out, "Also write a token file, which --data takes later without a tokenizer"));
   if (!flags.parse(arguments)) return;
   if (model.empty() || options.file.empty()) refuse("--model and --data are needed");
   options.model_folder = resolve_model(model, false, notify);

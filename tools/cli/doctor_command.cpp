@@ -1,8 +1,9 @@
 #include "optim/session/machine_profile.h"
+#include "optim/session/setting_table.h"
 #include "runtime/host/parallel.h"
 #include "runtime/io/replace.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/run_flags.h"
+#include "tools/cli/flags.h"
 #include "tools/reports/survey.h"
 
 namespace spillway {
@@ -23,10 +24,12 @@ void doctor_command(Arguments arguments, const Notify& notify) {
   SurveyOptions options;
   std::filesystem::path profile;
   std::optional<DeviceKind> device;
-  flags.text("--save", "FILE", profile, "Write the profile that --machine of plan, tune and trace reads");
-  flags.text("--out", "FOLDER", options.out, "Where runs will go, to look at its disk; nothing is written there (.)");
-  flags.size("--pin", options.pin_bytes, "Host memory to try to pin (a quarter of what is free, up to 4GiB)");
-  add_device_flag(flags, device);
+  flags.add(option::text("--save", "FILE", profile, "Write the profile that --machine of plan, tune and trace reads"));
+  flags.add(option::text("--out", "FOLDER", options.out,
+                         "Where runs will go, to look at its disk; nothing is written there (.)"));
+  flags.add(
+      option::size("--pin", options.pin_bytes, "Host memory to try to pin (a quarter of what is free, up to 4GiB)"));
+  flags.add(device_option(device));
   if (!flags.parse(arguments)) return;
   if (!profile.empty()) check_destination(profile);
 

@@ -6,7 +6,7 @@
 #include "models/hf/export.h"
 #include "optim/run/checkpointing.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/run_flags.h"
+#include "tools/cli/flags.h"
 
 namespace spillway {
 
@@ -18,12 +18,13 @@ void export_command(Arguments arguments, const Notify& notify) {
   std::optional<int64_t> shard_bytes;
   bool only_adapter = false;
   bool overwrite = false;
-  flags.text("checkpoint", "FOLDER", from, "A checkpoint, or a run's folder for its newest");
-  flags.text("--out", "FOLDER", out, "Where the model goes");
-  add_dtype_flag(flags, "--export-dtype", type, "Of the model (as the run would export it); fp32 is exact");
-  flags.size("--max-shard-size", shard_bytes, "Of each safetensors file (5GB)");
-  flags.toggle("--adapter", only_adapter, "Of a LoRA run, write the PEFT adapter and not the merged model");
-  flags.toggle("--overwrite", overwrite, "Replace a model or adapter that is in --out");
+  flags.add(option::text("checkpoint", "FOLDER", from, "A checkpoint, or a run's folder for its newest"));
+  flags.add(option::text("--out", "FOLDER", out, "Where the model goes"));
+  flags.add(option::dtype("--export-dtype", type, "Of the model (as the run would export it); fp32 is exact"));
+  flags.add(option::size("--max-shard-size", shard_bytes, "Of each safetensors file (5GB)"));
+  flags.add(
+      option::toggle("--adapter", only_adapter, "Of a LoRA run, write the PEFT adapter and not the merged model"));
+  flags.add(option::toggle("--overwrite", overwrite, "Replace a model or adapter that is in --out"));
   if (!flags.parse(arguments)) return;
   if (from.empty() || out.empty()) refuse("name a checkpoint and a folder: `spillway export run --out model`");
   if (only_adapter && (type || shard_bytes))

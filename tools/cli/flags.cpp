@@ -1,36 +1,15 @@
 #include "tools/cli/flags.h"
 
 #include <CLI/CLI.hpp>
-#include <charconv>
-#include <numeric>
 #include <set>
 
 #include "optim/data/text_input.h"
+#include "optim/session/setting_table.h"
 #include "runtime/base/units.h"
 #include "runtime/io/file.h"
 
 namespace spillway {
 namespace {
-
-size_t edit_distance(const std::string& a, const std::string& b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 0; j < b.size(); ++j) {
-      diagonal = std::exchange(row[j + 1], std::min({row[j + 1] + 1, row[j] + 1, diagonal + (letter == b[j] ? 0 : 1)}));
-    }
-  }
-  return row.back();
-}
-
-template <class T>
-std::optional<T> whole_number(std::string text) {
-  std::erase(text, '_');  // TOML groups digits with these.
-  T value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
-}
 
 // As UTF-8 with \n line ends, however it was saved.
 std::string read_config(const std::string& path) {
@@ -60,22 +39,27 @@ std::string plain_lines(std::string_view text) {
   return kept;
 }
 
-}  // namespace
-
-std::string suggestion(const std::string& mistyped, std::span<const std::string> known) {
-  constexpr size_t kLongest = 100;
-  if (known.empty() || mistyped.size() > kLongest) return "";
-  const std::string& nearest =
-      *std::ranges::min_element(known, {}, [&](const auto& word) { return edit_distance(mistyped, word); });
-  return edit_distance(mistyped, nearest) <= std::max<size_t>(2, mistyped.size() / 3)
-             ? fmt::format(" Did you mean {}?", nearest)
-             : "";
+// Other trainers' configs would be misread as keys that nobody wrote.
+void require_toml(const std::filesystem::path& path, const std::string& text) {
+  std::istringstream lines(plain_lines(text));
+  std::string first;
+  while (first.empty() && std::getline(lines >> std::ws, first)) first.resize(std::min(first.size(), first.find('=')));
+  if (first.starts_with('{') || first.starts_with("---") || first.find(':') != std::string::npos) {
+    refuse(
+        "{} is YAML or JSON, and --config takes TOML, with lines such as `lr = 1e-4`. docs/migrating.md has our names "
+        "for the settings of axolotl, TRL and DeepSpeed",
+        path.string());
+  }
 }
+
+}  // namespace
 
 struct Flags::State {
   // Gives each flag that the command line left out its value from the file.
   void apply_config() {
-    std::istringstream text{plain_lines(read_config(config))};
+    const std::string content = read_config(config);
+    require_toml(config, content);
+    std::istringstream text{plain_lines(content)};
     CLI::ConfigTOML toml;
     toml.comment('\0');
     std::set<std::string> seen;
@@ -84,7 +68,7 @@ struct Flags::State {
       std::string name = "--" + item.name;
       std::ranges::replace(name, '_', '-');
       CLI::Option* option = name == "--config" || name == "--help" ? nullptr : app.get_option_no_throw(name);
-      if (option == nullptr) refuse("{}: there is no key '{}'.{}", config, item.name, suggestion(name, names));
+      if (option == nullptr) refuse("{}: there is no key '{}'.{}", config, item.name, advice_on(name, names));
       if (!seen.insert(name).second || (item.inputs.size() > 1 && option->get_expected_max() <= 1)) {
         refuse("{}: '{}' is given more than one value; keep one", config, item.name);
       }
@@ -107,53 +91,43 @@ Flags::Flags(const std::string& command, const std::string& description) : state
   CLI::App& app = state_->app;
   app.name("spillway " + command)->description(description)->allow_extras();
   app.get_formatter()->column_width(36);
-  text("--config", "FILE", state_->config, "A TOML file of these flags, without their dashes; the command line wins");
+  add(option::text("--config", "FILE", state_->config,
+                   "A TOML file of these flags, without their dashes; the command line wins"));
 }
 
 Flags::~Flags() = default;
 
 void Flags::group(const std::string& heading) { state_->heading = heading; }
 
-void Flags::toggle(const std::string& name, bool& target, const std::string& help) {
-  state_->names.push_back(name);
-  state_->app.add_flag(name, target, help)->group(state_->heading);
-}
-
-void Flags::value(const std::string& name, const std::string& placeholder, const std::string& help, Reader read) {
-  state_->names.push_back(name);
-  const auto named_read = [name, read = std::move(read)](const std::string& given) {
+void Flags::add(const Option& option) {
+  state_->names.push_back(option.name);
+  const auto read = [option](const std::string& given) {
     try {
-      read(given);
+      option.read(given);
     } catch (const Refusal& refusal) {
-      refuse("{}: {}", name, refusal.what());
+      refuse("{}: {}", option.name, refusal.what());
     }
   };
-  CLI::Option* option = state_->app.add_option_function<std::string>(name, named_read, help);
-  option->type_name(placeholder)->group(state_->heading);
-  if (name.starts_with("-")) option->take_last();
+  CLI::App& app = state_->app;
+  CLI::Option* added = nullptr;
+  if (option.kind == Option::Kind::kToggle) {
+    added = app.add_flag_function(
+        option.name, [read](int64_t count) { read(count > 0 ? "true" : "false"); }, option.help);
+  } else if (option.kind == Option::Kind::kRepeated) {
+    added = app.add_option_function<std::vector<std::string>>(
+        option.name, [read](const std::vector<std::string>& all) { std::ranges::for_each(all, read); }, option.help);
+  } else {
+    added = app.add_option_function<std::string>(option.name, read, option.help);
+    if (option.name.starts_with("-")) added->take_last();
+  }
+  added->type_name(option.placeholder)->group(state_->heading);
 }
 
-void Flags::repeated(const std::string& name, const std::string& placeholder, const std::string& help,
-                     std::vector<std::string>& target) {
-  state_->names.push_back(name);
-  state_->app.add_option(name, target, help)->type_name(placeholder)->group(state_->heading);
-}
-
-void Flags::size(const std::string& name, std::optional<int64_t>& target, const std::string& help) {
-  value(name, "SIZE", help, [&target](const std::string& given) { target = parse_bytes(given); });
-}
-
-int64_t Flags::read_integer(const std::string& text, int64_t least, int64_t most) {
-  const std::optional<int64_t> value = whole_number<int64_t>(text);
-  if (!value || *value < least || *value > most) refuse("'{}' is not a whole number from {} to {}", text, least, most);
-  return *value;
-}
-
-double Flags::read_number(const std::string& text, double least, double most) {
-  const std::optional<double> value = whole_number<double>(text);
-  if (!value || !(*value >= least && *value <= most))
-    refuse("'{}' is not a number from {:g} to {:g}", text, least, most);
-  return *value;
+void Flags::add(Settings& settings) {
+  for (const Setting& setting : setting_table(settings)) {
+    group(setting.group);
+    add(setting.option);
+  }
 }
 
 bool Flags::parse(std::span<const std::string> arguments) {
@@ -168,7 +142,7 @@ bool Flags::parse(std::span<const std::string> arguments) {
   }
   if (const std::vector<std::string> extras = app.remaining(); !extras.empty()) {
     const std::string name = extras[0].substr(0, extras[0].find('='));
-    refuse("`{0}` does not take '{1}'.{2} See `{0} --help`", app.get_name(), name, suggestion(name, state_->names));
+    refuse("`{0}` does not take '{1}'.{2} See `{0} --help`", app.get_name(), name, advice_on(name, state_->names));
   }
   if (!state_->config.empty()) state_->apply_config();
   return true;

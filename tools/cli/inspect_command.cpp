@@ -120,9 +120,9 @@ void inspect_command(Arguments arguments, const Notify& notify) {
   Flags flags("inspect", "Lists and verifies a model folder, a checkpoint, or all the checkpoints of a run.");
   fs::path folder;
   Request request;
-  flags.text("folder", "FOLDER", folder, "A model, a checkpoint or a run");
-  flags.toggle("--tensors", request.tensors, "List every tensor");
-  flags.toggle("--verify", request.verify, "Read every byte");
+  flags.add(option::text("folder", "FOLDER", folder, "A model, a checkpoint or a run"));
+  flags.add(option::toggle("--tensors", request.tensors, "List every tensor"));
+  flags.add(option::toggle("--verify", request.verify, "Read every byte"));
   if (!flags.parse(arguments)) return;
   if (folder.empty()) refuse("name a folder: `spillway inspect run`");
 

@@ -1,6 +1,6 @@
 #include "optim/run/plan_report.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/run_flags.h"
+#include "tools/cli/flags.h"
 
 namespace spillway {
 
@@ -11,11 +11,11 @@ void plan_command(Arguments arguments, const Notify& notify) {
   Settings options;
   bool json = false;
   bool schedule = false;
-  flags.toggle("--json", json, "Print one JSON object");
-  flags.toggle("--schedule", schedule, "Print every instruction of the step");
-  flags.text("--machine", "FILE|h100", options.machine,
-             "Plan for a profile from `spillway doctor`, or the reference machine");
-  add_run_flags(flags, options);
+  flags.add(option::toggle("--json", json, "Print one JSON object"));
+  flags.add(option::toggle("--schedule", schedule, "Print every instruction of the step"));
+  flags.add(option::text("--machine", "FILE|h100", options.machine,
+                         "Plan for a profile from `spillway doctor`, or the reference machine"));
+  flags.add(options);
   if (!flags.parse(arguments)) return;
   std::vector<StagePlan> stages;
   for (; options.planned_stage < options.pp; ++options.planned_stage) {

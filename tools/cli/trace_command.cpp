@@ -3,7 +3,7 @@
 #include "placement/trace/trace_report.h"
 #include "runtime/io/replace.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/run_flags.h"
+#include "tools/cli/flags.h"
 #include "tools/reports/report_folder.h"
 
 namespace spillway {
@@ -62,9 +62,10 @@ void trace_command(Arguments arguments, const Notify& notify) {
               "Runs --steps steps (4) of `spillway train`, on random tokens if there is no --data, and shows where the "
               "memory and the time of the last one went. --out gets a page and a Perfetto file; no model is saved.");
   Settings options;
-  flags.text("--machine", "FILE|h100", options.machine,
-             "Run nothing, and show the prediction for a profile from `spillway doctor` or the reference machine");
-  add_run_flags(flags, options);
+  flags.add(option::text(
+      "--machine", "FILE|h100", options.machine,
+      "Run nothing, and show the prediction for a profile from `spillway doctor` or the reference machine"));
+  flags.add(options);
   if (!flags.parse(arguments)) return;
   if (options.machine.empty()) {
     Blueprint blueprint(TimedRun::complete(options, kDefaultSteps), Blueprint::Purpose::kRun, notify);

@@ -3,14 +3,14 @@
 #include "optim/run/train.h"
 #include "runtime/ranks/launch/launch.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/run_flags.h"
+#include "tools/cli/flags.h"
 
 namespace spillway {
 
 void train_command(Arguments arguments, const Notify& notify) {
   Flags flags("train", "Trains a model and exports it. Defaults are in brackets.");
   Settings options;
-  add_run_flags(flags, options);
+  flags.add(options);
   if (!flags.parse(arguments)) return;
   std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the run must still get to save.
   if (options.nproc) launch_ranks(*options.nproc);

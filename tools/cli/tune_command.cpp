@@ -1,7 +1,7 @@
 #include "optim/run/timed_run.h"
 #include "runtime/io/replace.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/run_flags.h"
+#include "tools/cli/flags.h"
 #include "tools/reports/report_folder.h"
 #include "tools/tune/tuning.h"
 
@@ -17,12 +17,13 @@ void tune_command(Arguments arguments, const Notify& notify) {
   bool json = false;
   int measured = 0;
   int rows = 10;
-  flags.toggle("--json", json, "Print one JSON object, with every setting that fits");
-  flags.integer("--top", rows, 1, 10000, "Settings to show in the table (10)");
-  flags.integer("--measure", measured, 0, 100, "Time auto and the best N for real, over --steps steps (5) each");
-  flags.text("--machine", "FILE|h100", options.machine,
-             "Tune for a profile from `spillway doctor`, or the reference machine");
-  add_run_flags(flags, options);
+  flags.add(option::toggle("--json", json, "Print one JSON object, with every setting that fits"));
+  flags.add(option::integer("--top", rows, 1, 10000, "Settings to show in the table (10)"));
+  flags.add(
+      option::integer("--measure", measured, 0, 100, "Time auto and the best N for real, over --steps steps (5) each"));
+  flags.add(option::text("--machine", "FILE|h100", options.machine,
+                         "Tune for a profile from `spillway doctor`, or the reference machine"));
+  flags.add(options);
   if (!flags.parse(arguments)) return;
   if (options.placement) refuse("tune compares both placements; leave out --placement");
   if (options.zero) refuse("tune sweeps --shard-param-frac, which --zero {} fixes; leave it out", *options.zero);

@@ -206,7 +206,7 @@ TEST_P(RowKernels, CrossEntropyAndItsGradient) {
         gradient.add_at(row, 0, logits.block(row, 1, 0, width), 512);
       }
       const Matrix out = device().blank(DType::kFp32, 4, 1);
-      kernels().cross_entropy(in, device().upload(labels), 512, out.row<float>(0));
+      kernels().cross_entropy(in, device().upload(labels), {512}, out.row<float>(0));
       EXPECT_EQ(mismatch(device().download(out), losses, {.relative = 1e-6, .absolute = 1e-5}), "") << width;
       EXPECT_EQ(mismatch(device().download(in), gradient, rounded(type)), "") << width;
     });
