@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "chunks/state/random_weights.h"
 #include "chunks/state/state_dict.h"
 #include "optim/library/own_model.h"
 #include "optim/library/own_policy.h"
@@ -59,14 +58,12 @@ To moved_into(From from) {
 
 class Training::State {
  public:
-  State(Settings options, const TrainingSettings& settings, const ModelConfig* own)
+  State(Settings options, const TrainingSettings& settings, std::shared_ptr<const SourceModel> own)
       : blueprint(
             std::move(options), Blueprint::Purpose::kRun, settings.notify ? settings.notify : [](const std::string&) {},
-            nullptr, own),
+            nullptr, std::move(own)),
         tensors(blueprint.step().graph().tensors()) {
-    const std::unique_ptr<TensorSource> weights =
-        own != nullptr ? std::make_unique<RandomWeights>(blueprint.step().graph().parameters(), settings.seed)
-                       : blueprint.open_weights().source;
+    const std::unique_ptr<TensorSource> weights = blueprint.open_weights().source;
     session =
         blueprint.make_session(settings.policy ? plan_with(settings.policy, blueprint.problem()) : blueprint.plan(), 1);
     session->state().load(Field::kWeight, *weights);
@@ -89,7 +86,7 @@ class Training::State {
             .model = blueprint.options().model,
             .machine = blueprint.machine(),
             .budget = blueprint.problem().budget,
-            .sequences = blueprint.options().batch,
+            .sequences = *blueprint.options().batch,
             .sequence_length = blueprint.step().sequence_length()};
   }
 
@@ -99,10 +96,9 @@ class Training::State {
 };
 
 Training::Training(const OwnModel& model, const TrainingSettings& settings) {
-  const ModelConfig config = config_of(model);
   Settings options = options_of("own model", settings);
   options.from_scratch = true;
-  state_ = std::make_unique<State>(std::move(options), settings, &config);
+  state_ = std::make_unique<State>(options, settings, std::make_shared<SourceModel>(options, config_of(model)));
 }
 
 Training::Training(const std::string& hugging_face_folder_or_name, const TrainingSettings& settings)
@@ -114,8 +110,8 @@ Training& Training::operator=(Training&&) noexcept = default;
 
 double Training::step(std::span<const TokenRow> rows) {
   const Blueprint& blueprint = state_->blueprint;
-  if (rows.empty() || std::ssize(rows) > blueprint.options().batch) {
-    refuse("a step got {} rows; give from 1 to the batch, {}", rows.size(), blueprint.options().batch);
+  if (rows.empty() || std::ssize(rows) > *blueprint.options().batch) {
+    refuse("a step got {} rows; give from 1 to the batch, {}", rows.size(), *blueprint.options().batch);
   }
   const auto known = [&](int32_t id) { return id >= 0 && id < blueprint.config().vocabulary; };
   std::vector<Sequence> sequences;

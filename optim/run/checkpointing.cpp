@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "chunks/checkpoint/snapshot.h"
-#include "models/hf/companions.h"
-#include "models/hf/config.h"
 #include "optim/run/run_record.h"
 #include "runtime/io/file.h"
 
@@ -21,22 +19,16 @@ SavedContent content_of(const Settings& options) {
 
 double seconds_between_saves(const Settings& options) { return 60 * options.save_minutes; }
 
-void add_model_files(const fs::path& model, const fs::path& checkpoint) {
-  const fs::path folder = checkpoint / kModelFilesFolder;
-  fs::create_directory(folder);
-  write_text(folder / kConfigFile, read_text(model / kConfigFile, kMaxJsonBytes));
-  copy_companions(model, folder);
-}
-
 // A resume keeps the metrics up to its checkpoint, so they must outlast a power cut as well.
 void sync_metrics(const fs::path& path) {
   if (fs::is_regular_file(path)) File::open(path).sync();
 }
 
-SaverOptions saver_options(const Blueprint& blueprint, const Plan& plan, const RunFolder& run) {
+SaverOptions saver_options(const Blueprint& blueprint, const Plan& plan, const RunFolder& run,
+                           const Exporter& exporter) {
   return {blueprint.options().keep_last, blueprint.options().no_background_save ? 0 : spare_host_bytes(blueprint, plan),
-          [model = blueprint.model_folder(), metrics = run.metrics()](const fs::path& folder) {
-            add_model_files(model, folder);
+          [&exporter, metrics = run.metrics()](const fs::path& folder) {
+            exporter.add_model_files(folder);
             sync_metrics(metrics);
           },
           blueprint.notify(), &blueprint.world()};
@@ -74,14 +66,10 @@ int64_t run_checkpoint_bytes(const Blueprint& blueprint) {
 }
 
 void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const CheckpointSeries& series,
-                        int64_t steps_left, DType export_type) {
+                        int64_t steps_left, int64_t export_bytes) {
   const Settings& options = blueprint.options();
   const int64_t saves = expected_saves(options, plan, steps_left);
   if (options.no_save || saves == 0) return;
-  int64_t export_bytes = 0;
-  for (const TensorInfo& tensor : blueprint.step().graph().tensors()) {
-    export_bytes += element_count(tensor.shape) * size_of(export_type);
-  }
   // Those that are there now give their room to later ones. An old one goes only after a new one is whole.
   int64_t present = 0;
   for (const int64_t step : series.steps()) present += bytes_in(series.path_of(step));
@@ -98,14 +86,15 @@ void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const Chec
   }
 }
 
-Checkpointing::Checkpointing(const Blueprint& blueprint, Session& session, const RunFolder& folder, RunRecord record,
-                             int64_t total_steps)
+Checkpointing::Checkpointing(const Blueprint& blueprint, Session& session, const RunFolder& folder,
+                             const Exporter& exporter, RunSettings settings, int64_t total_steps)
     : blueprint_(blueprint),
       session_(session),
-      record_(std::move(record)),
+      record_{.settings = std::move(settings)},
       total_steps_(total_steps),
       snapshot_bytes_(snapshot_bytes(state())),
-      saver_(folder.checkpoints(), saver_options(blueprint, session.plan(), folder)) {
+      saver_(folder.checkpoints(), saver_options(blueprint, session.plan(), folder, exporter)) {
+  exporter.describe(record_);
   record_.step = session.progress().steps;
 }
 

@@ -2,13 +2,11 @@
 
 #include "chunks/checkpoint/saver.h"
 #include "optim/run/data_position.h"
+#include "optim/run/exporter.h"
 #include "optim/run/run_folder.h"
 #include "runtime/base/stopwatch.h"
 
 namespace spillway {
-
-// The folder within a checkpoint that has the model's config and tokenizer, so that it can be exported alone.
-constexpr const char* kModelFilesFolder = "model";
 
 // Whether the run saves without being stopped.
 inline bool saves_regularly(const Settings& options) { return !options.no_save && options.save_every != 0; }
@@ -21,14 +19,14 @@ int64_t run_checkpoint_bytes(const Blueprint& blueprint);
 
 // Refuses unless the disk has room for the checkpoints that will exist at one time, and for the export.
 void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const CheckpointSeries& series,
-                        int64_t steps_left, DType export_type);
+                        int64_t steps_left, int64_t export_bytes);
 
 // When a run saves: every so many steps or, by default, every so many minutes.
 class Checkpointing {
  public:
-  // `record` holds what is the same at every step. The blueprint and the session must outlive it.
-  Checkpointing(const Blueprint& blueprint, Session& session, const RunFolder& folder, RunRecord record,
-                int64_t total_steps);
+  // The blueprint, the session and the exporter must outlive it.
+  Checkpointing(const Blueprint& blueprint, Session& session, const RunFolder& folder, const Exporter& exporter,
+                RunSettings settings, int64_t total_steps);
 
   // Saves if it is due, in the background where there is memory for that. Not for the last step.
   void after_step(DataPosition position, double step_seconds);

@@ -21,7 +21,7 @@ struct DataPosition {
 // The length of a run over so many sequences that has taken `done` steps to reach `position`.
 inline int64_t total_steps(const Settings& options, int64_t sequences, int64_t done, DataPosition position) {
   if (options.steps && !options.epochs) return *options.steps;
-  const auto steps_for = [&](int64_t count) { return ceil_div<int64_t>(count, options.batch); };
+  const auto steps_for = [&](int64_t count) { return ceil_div<int64_t>(count, *options.batch); };
   const double epochs = options.epochs.value_or(1);
   const auto whole = static_cast<int64_t>(epochs);
   const double part = (epochs - static_cast<double>(whole)) * static_cast<double>(steps_for(sequences));

@@ -6,16 +6,9 @@
 
 namespace spillway {
 
-Evaluator::Evaluator(const Blueprint& blueprint, Dataset& training) : every_(blueprint.options().eval_every) {
-  const Settings& options = blueprint.options();
-  if (options.eval_split && !options.eval_data.empty()) refuse("give either --eval-data or --eval-split, not both");
-  if (options.eval_split) {
-    data_ = training.hold_out(*options.eval_split, options.seed);
-  } else if (!options.eval_data.empty()) {
-    DataOptions in_order = blueprint.data_options(options.eval_data);
-    in_order.shuffle = false;
-    data_ = Dataset::open(in_order, blueprint.notify());
-  } else if (every_) {
+Evaluator::Evaluator(const Blueprint& blueprint, const std::optional<Dataset>& data)
+    : data_(data), every_(blueprint.options().eval_every) {
+  if (every_ && !data_) {
     refuse("--eval-every {} has nothing to evaluate; add --eval-data FILE or --eval-split SHARE", *every_);
   }
   if (data_) blueprint.notify()(fmt::format("Evaluation: {}", data_->describe()));

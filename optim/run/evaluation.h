@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "optim/data/dataset.h"
 #include "optim/session/blueprint.h"
 
 namespace spillway {
@@ -9,8 +10,8 @@ namespace spillway {
 // The loss on rows that are not trained on: before the first step, at intervals, and after the last.
 class Evaluator {
  public:
-  // Opens --eval-data, or takes --eval-split out of `training`. With neither, nothing is ever due.
-  Evaluator(const Blueprint& blueprint, Dataset& training);
+  // The data must outlive it. Without any, nothing is ever due.
+  Evaluator(const Blueprint& blueprint, const std::optional<Dataset>& data);
 
   std::string data_name() const { return data_ ? "rows with fingerprint " + data_->fingerprint() : "left out"; }
   bool due_after(int64_t step, int64_t total_steps) const;
@@ -19,7 +20,7 @@ class Evaluator {
   std::optional<Evaluation> run(Session& session) const;
 
  private:
-  std::optional<Dataset> data_;
+  const std::optional<Dataset>& data_;
   std::optional<int64_t> every_;
 };
 

@@ -1,32 +1,12 @@
 #include "optim/run/run_settings.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
-#include "models/adapters/lora.h"
-#include "models/hf/config.h"
 #include "optim/session/setting_table.h"
 #include "runtime/base/hash.h"
 
 namespace spillway {
 namespace {
-
-// The config and a sample of the weights, so that the folder may move but not become another model's.
-std::string model_fingerprint(const Blueprint& blueprint, const TensorSource& weights) {
-  constexpr size_t kTensors = 16;
-  constexpr int64_t kElements = 64;
-  Hash hash;
-  hash.add(read_config_file(blueprint.model_folder()).value().dump());
-  std::vector<TensorInfo> tensors = without_adapters(blueprint.step().graph().tensors());
-  std::ranges::sort(tensors, {}, &TensorInfo::name);
-  for (size_t sample = 0; sample < kTensors && !blueprint.options().from_scratch; ++sample) {
-    const TensorInfo& tensor = tensors[sample * tensors.size() / kTensors];
-    std::vector<float> values(std::min(kElements, element_count(tensor.shape)));
-    weights.read(tensor.name, 0, values);
-    for (const float value : values) hash.add(bits_of(value));
-  }
-  return fmt::format("the model with fingerprint {:016x}", hash.value());
-}
 
 std::string frozen_set(const Graph& graph) {
   std::vector<std::string> names;
@@ -43,10 +23,10 @@ std::string frozen_set(const Graph& graph) {
 
 }  // namespace
 
-RunSettings run_settings(const Blueprint& blueprint, const Dataset& data, const TensorSource& weights) {
+RunSettings run_settings(const Blueprint& blueprint, const Dataset& data, const SourceModel::Weights& weights) {
   RunSettings settings = shown_settings(blueprint.options(), Constancy::kOverRun);
   // These count by what they hold, and not by how they are named.
-  settings["model"] = model_fingerprint(blueprint, weights);
+  settings["model"] = blueprint.model().fingerprint(blueprint.step().graph(), weights);
   settings["freeze"] = frozen_set(blueprint.step().graph());
   settings["data"] = fmt::format("{} rows with fingerprint {}", data.stats().rows, data.fingerprint());
   return settings;

@@ -14,7 +14,7 @@ Settings TimedRun::complete(Settings options, int64_t default_steps) {
   return options;
 }
 
-TimedRun::TimedRun(Blueprint& blueprint, const Blueprint::Weights& weights, const Dataset& data, Plan plan,
+TimedRun::TimedRun(Blueprint& blueprint, const SourceModel::Weights& weights, const Dataset& data, Plan plan,
                    ExecutorOptions executor)
     : blueprint_(blueprint),
       data_(data),
@@ -24,7 +24,7 @@ TimedRun::TimedRun(Blueprint& blueprint, const Blueprint::Weights& weights, cons
 }
 
 double TimedRun::step() {
-  const int batch = blueprint_.options().batch;
+  const int batch = *blueprint_.options().batch;
   // An epoch's last step may be short, and so is left out.
   const int64_t steps_an_epoch = std::max<int64_t>(1, data_.sequences() / batch);
   for (bool whole = false; !whole;) {

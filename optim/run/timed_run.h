@@ -1,7 +1,7 @@
 #pragma once
 
 #include "optim/run/memory_meter.h"
-#include "optim/session/blueprint.h"
+#include "optim/run/prepared_run.h"
 #include "placement/trace/tracer.h"
 
 namespace spillway {
@@ -13,7 +13,7 @@ class TimedRun {
   static Settings complete(Settings options, int64_t default_steps);
 
   // The blueprint and the data must outlive it.
-  TimedRun(Blueprint& blueprint, const Blueprint::Weights& weights, const Dataset& data, Plan plan,
+  TimedRun(Blueprint& blueprint, const SourceModel::Weights& weights, const Dataset& data, Plan plan,
            ExecutorOptions executor = {});
 
   // Runs on until a step does all the work of a step, and gives its wall time. The first has no update to finish,

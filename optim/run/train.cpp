@@ -1,11 +1,9 @@
 #include "optim/run/train.h"
 
-#include "models/adapters/lora.h"
-#include "models/adapters/peft.h"
-#include "models/hf/export.h"
 #include "optim/run/checkpointing.h"
 #include "optim/run/evaluation.h"
 #include "optim/run/plan_report.h"
+#include "optim/run/prepared_run.h"
 #include "optim/run/run_log.h"
 #include "optim/run/run_start.h"
 #include "runtime/base/units.h"
@@ -34,7 +32,7 @@ struct Run {
   }
 
   void take_steps_up_to(int64_t last) {
-    const int batch = blueprint.options().batch;
+    const int batch = *blueprint.options().batch;
     for (evaluate_if_due(); step() < last && !signalled(); evaluate_if_due()) {
       const StepResult result = session.step(data.batch(position.epoch, position.sequence, batch));
       const double seconds = log.add_step(step(), position.epoch + 1, result);
@@ -70,37 +68,19 @@ struct Run {
   }
 };
 
-// Frozen tensors have no master copy, so the export has them as they were trained with.
-void warn_of_rounding(const Blueprint& blueprint, DType stored) {
-  const DType working = blueprint.step().format().weights;
-  if (blueprint.options().from_scratch || blueprint.options().no_save || working == DType::kFp32 || working == stored)
-    return;
-  if (std::ranges::all_of(blueprint.step().graph().parameters(), &Parameter::trainable)) return;
-  blueprint.notify()(
-      fmt::format("warning: frozen tensors are rounded from {0} to {1}, in the export too; --precision {0} "
-                  "keeps them as they are",
-                  name_of(stored), name_of(working)));
-}
-
-// A hub name, or a path that holds from any folder.
-std::string base_model_name(const Settings& options) {
-  std::error_code no_folder;
-  const std::filesystem::path folder = std::filesystem::canonical(options.model, no_folder);
-  return no_folder ? options.model : folder.string();
-}
-
 }  // namespace
 
 void train(const Settings& given, World& world, const Notify& notify) {
   const Stopwatch since_launch;
   RunFolder folder(given.out);
   on_first_rank(world, [&] { folder.claim(); });
-  Blueprint blueprint(given, Blueprint::Purpose::kRun, notify, &world);
+  const PreparedRun prepared(given, Blueprint::Purpose::kRun, notify, &world);
+  Blueprint& blueprint = *prepared.blueprint;
   const Settings& options = blueprint.options();
-  const Blueprint::Weights weights = blueprint.open_weights();
-  Dataset data = blueprint.open_data();
-  const Evaluator evaluator(blueprint, data);
-  const RunSettings settings = run_settings(blueprint, data, *weights.source);
+  const SourceModel::Weights weights = blueprint.open_weights();
+  const Dataset& data = prepared.data->training;
+  const Evaluator evaluator(blueprint, prepared.data->evaluation);
+  const RunSettings settings = run_settings(blueprint, data, weights);
   require_ranks_agree(blueprint, settings, evaluator.data_name());
   bool finished = false;
   on_first_rank(world, [&] { finished = folder.holds_finished(settings, options); });
@@ -108,20 +88,18 @@ void train(const Settings& given, World& world, const Notify& notify) {
     return notify(fmt::format("This run has finished already; its model is {}.", folder.final_model().string()));
   }
   notify(fmt::format("Data: {}", data.describe()));
-  warn_of_rounding(blueprint, weights.stored_type);
   RunStart start(blueprint, folder.checkpoints(), settings, data.sequences());
   require_same_on_ranks(world, "the start, from --out or --init-from,", start.origin());
   const int64_t steps = start.total_steps();
   Plan plan = blueprint.plan();
   notify(plan_summary(blueprint, plan));
 
-  const std::vector<TensorInfo> tensors = blueprint.step().graph().tensors();
-  const std::vector<TensorInfo> base = without_adapters(tensors);
-  const DType export_type = options.export_dtype.value_or(weights.stored_type);
+  const Exporter exporter(blueprint, weights);
+  const ExportFolders results{folder.final_model(), folder.path() / "adapter"};
   on_first_rank(world, [&] {
     folder.clear_leftovers();
-    if (!options.no_save) check_export(blueprint.model_folder(), folder.final_model(), base, export_type);
-    check_disk_for_run(blueprint, plan, folder.checkpoints(), steps - start.step(), export_type);
+    if (!options.no_save) exporter.check(results);
+    check_disk_for_run(blueprint, plan, folder.checkpoints(), steps - start.step(), exporter.bytes());
     folder.create();
   });
 
@@ -133,22 +111,12 @@ void train(const Settings& given, World& world, const Notify& notify) {
   });
   notify(fmt::format("Ready after {}.", format_seconds(since_launch.seconds())));
 
-  RunSettings recorded = with_length(settings, options, steps);
-  if (options.lora_alpha) recorded["lora-base"] = base_model_name(options);  // For exports; a resume does not check it.
-  Checkpointing checkpoints(blueprint, *session, folder, {.export_type = export_type, .settings = recorded}, steps);
+  Checkpointing checkpoints(blueprint, *session, folder, exporter, with_length(settings, options, steps), steps);
   RunLog log(blueprint, folder, start.step(), steps);
   Run run{blueprint, data, evaluator, *session, log, checkpoints, steps, position};
   if (!run.advance() || options.no_save) return;
-  const std::filesystem::path adapter = folder.path() / "adapter";
-  read_on_first_rank(world, session->state(), Field::kWeight, [&](const TensorSource& trained) {
-    const double alpha = options.lora_alpha.value_or(0);
-    if (options.lora_alpha) export_adapter(adapter, tensors, trained, alpha, base_model_name(options));
-    export_model(blueprint.model_folder(), folder.final_model(), base, *with_adapters_merged(trained, tensors, alpha),
-                 export_type);
-    folder.mark_finished(settings, options);
-  });
-  if (options.lora_alpha) notify(fmt::format("Wrote {}.", adapter.string()));
-  notify(fmt::format("Wrote {}.", folder.final_model().string()));
+  exporter.write(*session, results);
+  on_first_rank(world, [&] { folder.mark_finished(settings, options); });
 }
 
 }  // namespace spillway

@@ -1,15 +1,7 @@
 #include "optim/session/blueprint.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 
-#include "chunks/state/random_weights.h"
-#include "models/families/decoder.h"
-#include "models/hf/config.h"
-#include "models/hf/export.h"
-#include "models/hf/weights.h"
-#include "optim/data/hub.h"
 #include "optim/session/machine_profile.h"
 #include "optim/session/mesh_shape.h"
 #include "optim/session/probe.h"
@@ -22,8 +14,6 @@ namespace {
 
 constexpr int64_t kFixedMicroBatchTokens = 4096;  // A micro-batch, where budgets may not decide it.
 constexpr int kMostSequencesIn16Bits = 16;
-
-bool matches(const std::string& glob, const std::string& name) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; }
 
 PolicyKind policy_of(const Settings& options) {
   const bool has_fraction = options.shard_param_frac || options.offload_optim_frac || options.offload_param_frac;
@@ -62,29 +52,26 @@ void complete_lora(Settings& options) {
 
 }  // namespace
 
-Blueprint::Blueprint(Settings options, Purpose purpose, Notify notify, World* world, const ModelConfig* own_model)
+Blueprint::Blueprint(Settings options, Purpose purpose, Notify notify, World* world,
+                     std::shared_ptr<const SourceModel> model)
     : options_(std::move(options)),
       notify_(std::move(notify)),
       world_(world != nullptr ? *world : *lone_world_),
       shape_(shape_of(options_, ranks_of(options_, world_, purpose))),
-      threads_(Topology().cpus()) {
-  if (options_.model.empty()) refuse("--model is needed: a Hugging Face folder or hub name");
+      threads_(Topology().cpus()),
+      model_(std::move(model)) {
   options_.placement = policy_of(options_);
   complete_lora(options_);
   options_.lr = options_.lr.value_or(options_.from_scratch ? 3e-4 : 2e-5);
   fail_together(world_, [&] {
-    if (own_model != nullptr) {
-      config_ = *own_model;
-      return;
-    }
-    model_folder_ = resolve_model(options_.model, purpose == Purpose::kRun && !options_.from_scratch, notify_);
-    config_ = read_model_config(model_folder_);
+    if (!model_) model_ = std::make_shared<SourceModel>(options_, purpose == Purpose::kRun, notify_);
   });
-  options_.seq_len = options_.seq_len.value_or(std::min(kDefaultSequenceLength, config_.max_positions));
-  config_.check_sequence_length(*options_.seq_len);
-  if (*options_.seq_len > config_.max_positions) {
+  options_.batch = options_.batch.value_or(kDefaultBatch);
+  options_.seq_len = options_.seq_len.value_or(std::min(kDefaultSequenceLength, config().max_positions));
+  config().check_sequence_length(*options_.seq_len);
+  if (*options_.seq_len > config().max_positions) {
     notify_(fmt::format("warning: --seq-len {} is longer than the {} positions in the model's config",
-                        *options_.seq_len, config_.max_positions));
+                        *options_.seq_len, config().max_positions));
   }
   fail_together(world_, [&] { choose_machine(purpose); });
   share_machine();
@@ -151,27 +138,9 @@ void Blueprint::choose_budget() {
   }
 }
 
-Graph Blueprint::build_graph(const Mesh& mesh) const {
-  const Lora lora{options_.lora_rank, options_.lora_alpha.value_or(0), options_.lora_target};
-  const auto is_frozen = [globs = options_.freeze, adapted = lora.rank > 0](const std::string& name) {
-    return (adapted && !is_adapter(name)) ||
-           std::ranges::any_of(globs, [&](const auto& glob) { return matches(glob, name); });
-  };
-  const GraphOptions options{
-      .type = *options_.precision, .gradient_type = *options_.grad_dtype, .mesh = mesh, .is_frozen = is_frozen};
-  if (lora.rank == 0) return config_.graph(options);
-  if (!config_.architecture.ends_with("ForCausalLM")) {
-    refuse("--lora-rank works with Llama-like decoders, not with {}; --freeze trains part of any model",
-           config_.architecture);
-  }
-  Graph graph = decoder_graph(read_decoder_config(model_folder_), options, lora);
-  lora.check_targets(graph.tensors());
-  return graph;
-}
-
 void Blueprint::build_step(Purpose purpose) {
   options_.precision = options_.precision.value_or(machine_.has_gpu ? DType::kBf16 : DType::kFp32);
-  const int rank_batch = ceil_div(options_.batch, shape_.ranks / (shape_.tensor * shape_.pipeline));
+  const int rank_batch = ceil_div(*options_.batch, shape_.ranks / (shape_.tensor * shape_.pipeline));
   options_.grad_dtype =
       options_.grad_dtype.value_or(rank_batch <= kMostSequencesIn16Bits ? *options_.precision : DType::kFp32);
   if (options_.grad_dtype != DType::kFp32 && options_.grad_dtype != options_.precision) {
@@ -179,19 +148,13 @@ void Blueprint::build_step(Purpose purpose) {
            name_of(*options_.grad_dtype), name_of(*options_.precision));
   }
   const int rank = purpose == Purpose::kPlan ? first_of_stage(shape_, options_.planned_stage) : world_.rank();
-  Graph graph = lay_out(shape_, rank, [&](const Mesh& mesh) { return build_graph(mesh); });
+  Graph graph = lay_out(shape_, rank, [&](const Mesh& mesh) { return model_->graph(options_, mesh); });
   if (options_.ep > 1 && std::ranges::count(graph.parameters(), Group::kExpertData, &Parameter::replicas) == 0) {
     refuse("--ep {} splits experts, and this model has none; leave it out", options_.ep);
   }
-  const std::vector<TensorInfo> tensors = graph.tensors();
-  for (const std::string& glob : options_.freeze) {
-    if (std::ranges::none_of(tensors, [&](const TensorInfo& tensor) { return matches(glob, tensor.name); })) {
-      refuse("--freeze '{}' matches no tensor; their names are like {}", glob, tensors[tensors.size() / 2].name);
-    }
-  }
   step_ = std::make_unique<TrainingStep>(
       std::move(graph),
-      StepOptions{options_.batch, *options_.seq_len, !options_.no_master_weights,
+      StepOptions{*options_.batch, *options_.seq_len, !options_.no_master_weights,
                   options_.optimizer == OptimizerKind::kSgd ? Moments::kNone : options_.moments, options_.max_grad_norm,
                   options_.norm_type, options_.chunk_size, options_.chunk_search, options_.zero});
 }
@@ -227,8 +190,8 @@ Placement Blueprint::choose_placement(const Policy& policy) const {
     std::vector<std::unique_ptr<TrainingStep>> steps;
     std::vector<PlacementProblem> stages;
     for (int stage = 0; stage < shape_.pipeline; ++stage) {
-      steps.push_back(
-          std::make_unique<TrainingStep>(build_graph({shape_, first_of_stage(shape_, stage)}), step_->options()));
+      steps.push_back(std::make_unique<TrainingStep>(model_->graph(options_, {shape_, first_of_stage(shape_, stage)}),
+                                                     step_->options()));
       stages.push_back({*steps.back(), machine_, budget_});
     }
     throw Refusal(policy.why_not(stages));
@@ -249,33 +212,6 @@ Plan Blueprint::plan() const {
     refuse("{}.\nThis machine has {} of host memory for it, set by {}", refusal.what(),
            format_bytes(machine_.host_bytes), host_limit_source_);
   }
-}
-
-DataOptions Blueprint::data_options(const std::filesystem::path& file) const {
-  return {
-      file,          model_folder_,     config_.vocabulary, *options_.seq_len, !options_.no_pack, !options_.no_shuffle,
-      options_.seed, !config_.masked_lm};
-}
-
-Dataset Blueprint::open_data() const {
-  if (options_.random_data == !options_.data.empty()) refuse("give either --data FILE or --random-data");
-  if (!options_.random_data) return Dataset::open(data_options(options_.data), notify_);
-  constexpr int64_t kMostRandomSteps = 16;
-  return Dataset::random(options_.batch * std::min(options_.steps.value_or(kMostRandomSteps), kMostRandomSteps),
-                         *options_.seq_len, config_.vocabulary, options_.seed);
-}
-
-Blueprint::Weights Blueprint::open_weights() const {
-  const Graph& graph = step_->graph();
-  const std::vector<TensorInfo> tensors = graph.tensors();
-  if (options_.from_scratch) {
-    auto random = std::make_unique<RandomWeights>(graph.parameters(), options_.seed);
-    return {with_new_adapters(std::move(random), tensors, options_.seed), configured_dtype(model_folder_)};
-  }
-  auto files =
-      std::make_unique<WeightFiles>(model_folder_, without_adapters(tensors), config_.tied_embeddings, notify_);
-  const DType type = files->stored_type();
-  return {with_new_adapters(std::move(files), tensors, options_.seed), type};
 }
 
 std::unique_ptr<Session> Blueprint::make_session(Plan plan, int64_t total_steps, ExecutorOptions executor) {

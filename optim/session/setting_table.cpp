@@ -50,14 +50,20 @@ Option warmup_option(std::optional<double>& target) {
 void add_model_and_data(Table& table, Settings& o) {
   table.group("Model and data");
   table.add(text("--model", "FOLDER|NAME", o.model, "A Hugging Face folder or hub name"), kOverRun);
+  table.add(text("--revision", "NAME", o.revision, "The branch, tag or commit of a hub model (main)"));
   table.add(toggle("--from-scratch", o.from_scratch, "Read only the model's config, and start from random weights"));
   table.add(repeated("--freeze", "GLOB", o.freeze, "Leave tensors with these names as they are; repeatable"), kOverRun);
-  table.add_to_loop(text("--data", "FILE", o.data, "JSONL, plain text, or a token file from `spillway data`"),
+  table.add_to_loop(repeated("--data", "SOURCE", o.data,
+                             "A file, a folder of shards or a hub data set; repeatable, with an optional weight"),
                     kOverEpoch);
+  table.add(text("--chat-template", "FILE", o.chat_template, "A Jinja template to use in place of the model's"));
   table.add_to_loop(toggle("--random-data", o.random_data, "Full rows of random tokens instead, for benchmarks"));
-  table.add(integer("--seq-len", o.seq_len, 2, 1 << 24, "Tokens a sequence (2048, or the model's limit if less)"),
+  table.add(integer("--seq-len", o.seq_len, 2, 1 << 24,
+                    "Tokens a sequence (2048, or more if a row needs it, within the model's limit)"),
             kOverEpoch);
-  table.add(integer("--batch", o.batch, 1, kMostSequences, "Sequences a step (16)"), kOverRun);
+  table.add(
+      integer("--batch", o.batch, 1, kMostSequences, "Sequences a step (16, or fewer if the data made them longer)"),
+      kOverRun);
   table.add_to_loop(toggle("--no-pack", o.no_pack, "One row a sequence"), kOverEpoch);
   table.add_to_loop(toggle("--no-shuffle", o.no_shuffle, "Keep the file's order"), kOverEpoch);
   table.add(integer("--seed", o.seed, 0, INT64_MAX, "For shuffling, random weights and stochastic rounding (0)"),
@@ -83,6 +89,8 @@ void add_run(Table& table, Settings& o) {
   table.add_to_loop(number("--epochs", o.epochs, 1e-6, kMostSequences,
                            "Passes over the data, such as 3 or 0.5 (1); with --steps, the shorter holds"),
                     kOverRanks);
+  table.add_to_loop(toggle("--overwrite", o.overwrite, "Start afresh, and replace the results that --out holds"));
+  table.add_to_loop(repeated("--track", "wandb|mlflow", o.track, "Also report the metrics there; repeatable"));
   table.add_to_loop(toggle("--no-save", o.no_save, "Write only the metrics"));
   table.add(dtype("--export-dtype", o.export_dtype, "Of the trained model (as the source); fp32 is exact"));
 }
@@ -110,7 +118,7 @@ void add_checkpoints(Table& table, Settings& o) {
 void add_evaluation(Table& table, Settings& o) {
   table.group("Evaluation");
   table.add_to_loop(
-      text("--eval-data", "FILE", o.eval_data, "Rows to measure the loss on, in any form that --data takes"),
+      repeated("--eval-data", "SOURCE", o.eval_data, "Rows to measure the loss on, in any form that --data takes"),
       kOverRanks);
   table.add_to_loop(shown_as_zero(number("--eval-split", o.eval_split, 0, 1,
                                          "Or the share of --data to hold out for that, such as 0.02")),
@@ -118,6 +126,21 @@ void add_evaluation(Table& table, Settings& o) {
   table.add_to_loop(
       integer("--eval-every", o.eval_every, 1, kMostCount, "Steps between evaluations (a tenth of the run)"),
       kOverRanks);
+  table.add_to_loop(toggle("--keep-best", o.keep_best, "Also keep the model of the least held-out loss, in best/"),
+                    kOverRanks);
+}
+
+void add_loss(Table& table, Settings& o) {
+  table.group("Loss");
+  table.add_to_loop(
+      choice<LossKind>("--loss", o.loss, {{"cross-entropy", LossKind::kCrossEntropy}, {"dpo", LossKind::kDpo}},
+                       "dpo trains on pairs of a chosen and a rejected answer (cross-entropy)"),
+      kOverEpoch);
+  table.add_to_loop(number("--dpo-beta", o.dpo_beta, 1e-9, 1e6, "How closely DPO keeps to the first model (0.1)"),
+                    kOverRun);
+  table.add(number("--balance-loss", o.balance_loss, 0, 1e6,
+                   "The weight of the experts' balance loss (as transformers adds it)"),
+            kOverRun);
 }
 
 void add_optimizer(Table& table, Settings& o) {
@@ -210,8 +233,8 @@ Option device_option(std::optional<DeviceKind>& target) {
 
 std::vector<Setting> setting_table(Settings& settings) {
   Table table;
-  for (const auto add : {add_model_and_data, add_lora, add_run, add_checkpoints, add_evaluation, add_optimizer,
-                         add_precision, add_placement, add_ranks}) {
+  for (const auto add : {add_model_and_data, add_lora, add_run, add_checkpoints, add_evaluation, add_loss,
+                         add_optimizer, add_precision, add_placement, add_ranks}) {
     add(table, settings);
   }
   return table.finish();

@@ -12,8 +12,10 @@
 namespace spillway {
 
 constexpr int64_t kDefaultSequenceLength = 2048;
+constexpr int kDefaultBatch = 16;
 
 enum class DeviceKind : uint8_t { kCpu, kCuda };
+enum class LossKind : uint8_t { kCrossEntropy, kDpo };
 enum class OptimizerKind : uint8_t { kAdamW, kSgd };
 enum class PolicyKind : uint8_t { kAuto, kStatic };
 enum class RecomputeChoice : uint8_t { kAuto, kNone, kAll };
@@ -22,6 +24,7 @@ enum class RecomputeChoice : uint8_t { kAuto, kNone, kAll };
 // depends on the rest.
 struct Settings {
   std::string model;
+  std::string revision;
   bool from_scratch = false;
   uint64_t seed = 0;
   std::vector<std::string> freeze;
@@ -29,15 +32,19 @@ struct Settings {
   std::optional<double> lora_alpha;
   std::vector<std::string> lora_target;
 
-  std::filesystem::path data;
+  std::vector<std::string> data;
+  std::filesystem::path chat_template;
+  std::string template_date;  // What a template takes for today, as YYYY-MM-DD. A run keeps its first day's.
   bool random_data = false;
   std::optional<int64_t> seq_len;
-  int batch = 16;
+  std::optional<int> batch;
   bool no_pack = false;
   bool no_shuffle = false;
 
   std::filesystem::path out;
+  bool overwrite = false;
   bool no_save = false;
+  std::vector<std::string> track;
   std::optional<DType> export_dtype;
   std::optional<int64_t> steps;
   std::optional<double> epochs;
@@ -53,9 +60,14 @@ struct Settings {
   std::filesystem::path init_from;
   std::vector<std::string> allow_change;
 
-  std::filesystem::path eval_data;
+  std::vector<std::string> eval_data;
   std::optional<double> eval_split;
   std::optional<int64_t> eval_every;
+  bool keep_best = false;
+
+  LossKind loss = LossKind::kCrossEntropy;
+  std::optional<double> dpo_beta;
+  std::optional<double> balance_loss;  // The weight of the experts' balance loss.
 
   OptimizerKind optimizer = OptimizerKind::kAdamW;
   std::optional<double> lr;

@@ -7,6 +7,7 @@
 #include "chunks/checkpoint/snapshot.h"
 #include "optim/run/checkpointing.h"
 #include "optim/run/plan_report.h"
+#include "optim/run/prepared_run.h"
 #include "runtime/base/random.h"
 #include "runtime/base/table.h"
 #include "runtime/base/units.h"
@@ -79,9 +80,9 @@ std::pair<double, double> disk_seconds(const fs::path& path, int64_t bytes) {
 
 class Bench {
  public:
-  Bench(Blueprint& blueprint, Plan plan, const fs::path& folder)
+  Bench(Blueprint& blueprint, const Dataset& data, Plan plan, const fs::path& folder)
       : blueprint_(blueprint),
-        data_(blueprint.open_data()),
+        data_(data),
         series_(folder),
         spare_bytes_(spare_host_bytes(blueprint, plan)),
         session_(blueprint.make_session(std::move(plan), INT32_MAX)),
@@ -106,7 +107,7 @@ class Bench {
  private:
   double step() {
     const Stopwatch clock;
-    session_->step(data_.batch(0, 0, blueprint_.options().batch));
+    session_->step(data_.batch(0, 0, *blueprint_.options().batch));
     return clock.seconds();
   }
 
@@ -154,7 +155,7 @@ class Bench {
   }
 
   const Blueprint& blueprint_;
-  Dataset data_;
+  const Dataset& data_;
   CheckpointSeries series_;
   int64_t spare_bytes_;
   std::unique_ptr<Session> session_;
@@ -168,7 +169,8 @@ class Bench {
 std::string measure_checkpoints(Settings options, const Notify& notify) {
   if (options.out.empty()) refuse("--out is needed: a folder on the disk to measure");
   options.from_scratch = options.random_data = true;
-  Blueprint blueprint(options, Blueprint::Purpose::kRun, notify);
+  const PreparedRun run(options, Blueprint::Purpose::kRun, notify);
+  Blueprint& blueprint = *run.blueprint;
   Plan plan = blueprint.plan();
   notify(plan_summary(blueprint, plan));
   const StagedFolder scratch(options.out / "checkpoint-bench");  // Never committed, so it is removed.
@@ -176,7 +178,7 @@ std::string measure_checkpoints(Settings options, const Notify& notify) {
       scratch.path(),
       checkpoint_bytes(blueprint.step().graph().parameters(), blueprint.step().format(), SavedContent::kAll),
       "a checkpoint");
-  return Bench(blueprint, std::move(plan), scratch.path()).run();
+  return Bench(blueprint, run.data->training, std::move(plan), scratch.path()).run();
 }
 
 }  // namespace spillway

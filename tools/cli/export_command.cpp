@@ -4,7 +4,7 @@
 #include "models/adapters/peft.h"
 #include "models/hf/config.h"
 #include "models/hf/export.h"
-#include "optim/run/checkpointing.h"
+#include "optim/run/exporter.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
 

@@ -81,7 +81,7 @@ void inspect_series(const CheckpointSeries& series, const Request& request) {
 void verify_model(const fs::path& folder, const Notify& notify) {
   const Blueprint blueprint({.model = fs::absolute(folder).string(), .device = DeviceKind::kCpu},
                             Blueprint::Purpose::kPlan, notify);
-  const Blueprint::Weights weights = blueprint.open_weights();
+  const SourceModel::Weights weights = blueprint.open_weights();
   std::vector<float> values;
   for (const auto& [name, shape] : blueprint.step().graph().tensors()) {
     for (int64_t first = 0; first < element_count(shape); first += std::ssize(values)) {

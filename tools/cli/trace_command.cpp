@@ -39,13 +39,12 @@ Plan announced_plan(const Blueprint& blueprint) {
   return plan;
 }
 
-void measure(Blueprint& blueprint) {
-  const Blueprint::Weights weights = blueprint.open_weights();
-  const Dataset data = blueprint.open_data();
-  const auto sequences = static_cast<int>(std::min<int64_t>(blueprint.options().batch, data.sequences()));
-  if (sequences < blueprint.options().batch) {
+void measure(Blueprint& blueprint, const Dataset& data) {
+  const SourceModel::Weights weights = blueprint.open_weights();
+  const auto sequences = static_cast<int>(std::min<int64_t>(*blueprint.options().batch, data.sequences()));
+  if (sequences < *blueprint.options().batch) {
     blueprint.notify()(fmt::format("warning: the data has only {} sequences, so the traced step is short of --batch {}",
-                                   sequences, blueprint.options().batch));
+                                   sequences, *blueprint.options().batch));
   }
   TimedRun run(blueprint, weights, data, announced_plan(blueprint), {.timed = true});
   std::string times;
@@ -68,13 +67,14 @@ void trace_command(Arguments arguments, const Notify& notify) {
   flags.add(options);
   if (!flags.parse(arguments)) return;
   if (options.machine.empty()) {
-    Blueprint blueprint(TimedRun::complete(options, kDefaultSteps), Blueprint::Purpose::kRun, notify);
-    return measure(blueprint);
+    const PreparedRun run(TimedRun::complete(options, kDefaultSteps), Blueprint::Purpose::kRun, notify);
+    return measure(*run.blueprint, run.data->training);
   }
-  const Blueprint blueprint(options, Blueprint::Purpose::kPlan, notify);
+  const PreparedRun run(options, Blueprint::Purpose::kPlan, notify);
+  const Blueprint& blueprint = *run.blueprint;
   const Plan plan = announced_plan(blueprint);
   if (options.pp > 1) notify("This shows the first stage of the pipeline; `spillway plan` shows each.");
-  report(blueprint, plan, trace_step(plan), options.batch, std::nullopt);
+  report(blueprint, plan, trace_step(plan), *blueprint.options().batch, std::nullopt);
 }
 
 }  // namespace spillway

@@ -32,11 +32,12 @@ void tune_command(Arguments arguments, const Notify& notify) {
     refuse("--measure runs on this machine, and --machine names another; leave out one of them");
   }
 
-  Blueprint blueprint(measured > 0 ? TimedRun::complete(options, kDefaultSteps) : options,
-                      measured > 0 ? Blueprint::Purpose::kRun : Blueprint::Purpose::kPlan, notify);
+  const PreparedRun run(measured > 0 ? TimedRun::complete(options, kDefaultSteps) : options,
+                        measured > 0 ? Blueprint::Purpose::kRun : Blueprint::Purpose::kPlan, notify);
+  Blueprint& blueprint = *run.blueprint;
   Tuning tuning = tune(blueprint);
   if (!options.out.empty()) prepare_report_folder(options.out);
-  if (measured > 0) measure_best(blueprint, tuning, measured);
+  if (measured > 0) measure_best(blueprint, run.data->training, tuning, measured);
   fmt::print("{}", json ? tuning_json(tuning) : tuning_text(tuning, rows));
   std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
   if (options.out.empty()) return notify("--out FOLDER also writes a plot of speed against memory.");

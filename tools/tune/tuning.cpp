@@ -19,15 +19,14 @@ Tuning tune(const Blueprint& blueprint) {
           .model = options.model,
           .machine = blueprint.machine().name,
           .budget = problem.budget,
-          .tokens = options.batch * blueprint.step().sequence_length()};
+          .tokens = *options.batch * blueprint.step().sequence_length()};
 }
 
-void measure_best(Blueprint& blueprint, Tuning& tuning, int count) {
-  const Blueprint::Weights weights = blueprint.open_weights();
-  const Dataset data = blueprint.open_data();
-  if (data.sequences() < blueprint.options().batch) {
-    refuse("{} has {} sequences, too few to time a step of --batch {}; give more, or leave out --data",
-           blueprint.options().data.string(), data.sequences(), blueprint.options().batch);
+void measure_best(Blueprint& blueprint, const Dataset& data, Tuning& tuning, int count) {
+  const SourceModel::Weights weights = blueprint.open_weights();
+  if (data.sequences() < *blueprint.options().batch) {
+    refuse("--data has {} sequences, too few to time a step of --batch {}; give more, or leave out --data",
+           data.sequences(), *blueprint.options().batch);
   }
   const auto measure = [&](Candidate& candidate) {
     TimedRun run(blueprint, weights, data, make_plan(blueprint.problem(), candidate.placement));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "optim/data/dataset.h"
 #include "optim/session/blueprint.h"
 #include "tools/tune/sweep.h"
 
@@ -24,7 +25,7 @@ struct Tuning {
 Tuning tune(const Blueprint& blueprint);
 
 // Times the automatic placement and the best `count` settings, one session at a time, and ranks those again.
-void measure_best(Blueprint& blueprint, Tuning& tuning, int count);
+void measure_best(Blueprint& blueprint, const Dataset& data, Tuning& tuning, int count);
 
 // The best `rows` settings as a table, with the flags to use.
 std::string tuning_text(const Tuning& tuning, int rows);

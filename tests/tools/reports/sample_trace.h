@@ -18,7 +18,7 @@ class SampleTrace {
   const Plan& plan() const { return plan_; }
 
   TraceReport report(bool measured = true) const {
-    const int count = blueprint_.options().batch;
+    const int count = *blueprint_.options().batch;
     const std::vector<int>& starts = plan_.schedule.section_starts;
     MeasuredStep step{.seconds = 2 * plan_.step_seconds};
     for (int index = 0; index < count; ++index) {
