@@ -26,12 +26,19 @@ enum class UpdatePath : uint8_t {
   kHost,      // On the host, and updated by the CPU.
 };
 
+// Of the micro-batches through the blocks. One at a time is micro-batch-major, and in a pipeline 1F1B. Several together
+// is layer-major: a block's weights then come once for all of them, and all their activations are held at once.
+struct Order {
+  int together = 1;
+};
+
 struct Placement {
   int micro_batch = 1;  // Sequences.
   int prefetch = 0;     // The most copies that may be under way, in each direction, ahead of their use or behind it.
   std::vector<ChunkPlacement> chunks;
   std::vector<UpdatePath> slices;
   std::vector<ActivationPlan> blocks;
+  Order order;
 };
 
 // A training step that can be written down for any placement.
@@ -45,7 +52,7 @@ class Workload {
   virtual int64_t sequence_length() const = 0;
   virtual bool defers_update() const = 0;  // Into the next step's forward pass. Otherwise it runs during the backward.
   virtual Program program(const Placement& placement) const = 0;
-  // With a pipeline's first micro-batches only. It is quicker to plan, and cannot be run.
+  // With a pipeline's first micro-batches only, in one section. It is quicker to plan, and cannot be run.
   virtual Program abridged_program(const Placement& placement, int most_slots) const = 0;
 };
 

@@ -117,7 +117,7 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
   lengthen_lifetimes(lowered_, rates_, prefetch);
   assign_addresses(lowered_);
   const int stages = problem.workload.graph().mesh().size(Group::kPipeline);
-  bubble_factor_ = 1 + static_cast<double>(stages - 1) / lowered_.program.micro_batches;
+  bubble_factor_ = 1 + static_cast<double>((stages - 1) * lowered_.program.rounds) / lowered_.program.micro_batches;
   const auto [arena, pool] = lowered_.space_bytes;
   const int64_t pinned = pool + ChunkManager::transfer_bytes(problem.workload.layout());
   const bool with_ranks = problem.workload.graph().mesh().ranks() > 1;
@@ -134,7 +134,7 @@ Draft Draft::estimate(const PlacementProblem& problem, const Placement& placemen
   const int steady_slot = in_flight + 2;
   Draft draft(problem, problem.workload.abridged_program(placement, steady_slot + std::max(in_flight, 2)),
               placement.prefetch);
-  draft.steady_slot_ = steady_slot;
+  if (mesh.size(Group::kPipeline) > 1) draft.steady_slot_ = steady_slot;
   return draft;
 }
 
@@ -156,7 +156,7 @@ double Draft::mean_seconds(std::span<const Rates> cases) const {
     for (const Rates& rates : cases) {
       const Simulation simulation = simulate(graph, rates);
       seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
-      if (steady_slot_ > 0 && program.slots < program.micro_batches) {
+      if (steady_slot_ > 0 && program.sections.size() == 1 && program.slots < program.micro_batches) {
         seconds += (program.micro_batches - program.slots) * seconds_of_slot(steady_slot_, program, graph, simulation);
       }
     }
@@ -164,24 +164,25 @@ double Draft::mean_seconds(std::span<const Rates> cases) const {
   return seconds * bubble_factor_ / static_cast<double>(cases.size());
 }
 
-Plan make_plan(const Draft& draft, const Rates& rates) {
-  Plan plan{.footprint = draft.footprint()};
-  const Program& program = draft.lowered().program;
-  Emitter emitter(plan, draft.lowered());
+Plan make_plan(const Lowered& lowered, const Footprint& footprint, const Rates& rates) {
+  Plan plan{.footprint = footprint};
+  const Program& program = lowered.program;
+  Emitter emitter(plan, lowered);
   for (int section = 0; section < std::ssize(program.sections); ++section) {
-    const WorkGraph graph = derive_dependencies(draft.lowered(), program.sections[section], rates);
+    const WorkGraph graph = derive_dependencies(lowered, program.sections[section], rates);
     const Simulation simulation = simulate(graph, rates);
     emitter.emit(graph, simulation);
     plan.section_seconds.push_back(simulation.seconds);
     plan.step_seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
   }
-  plan.step_seconds *= draft.bubble_factor();
   verify(plan.schedule, plan.footprint.device, plan.footprint.host);
   return plan;
 }
 
 Plan make_plan(const PlacementProblem& problem, const Placement& placement) {
-  Plan plan = make_plan(Draft(problem, placement), problem.machine.rates);
+  const Draft draft(problem, placement);
+  Plan plan = make_plan(draft.lowered(), draft.footprint(), problem.machine.rates);
+  plan.step_seconds *= draft.bubble_factor();
   plan.placement = placement;
   return plan;
 }

@@ -34,6 +34,7 @@ class Draft {
 
   const Footprint& footprint() const { return footprint_; }
   const Lowered& lowered() const { return lowered_; }
+  Lowered& lowered() { return lowered_; }
   double step_seconds() const;
 
   // In a step, both directions of the link together may move little more than one does alone, whatever the probe saw.
@@ -74,7 +75,7 @@ struct Plan {
 };
 
 // Orders the copies, derives the events, and has the verifier prove the result.
-Plan make_plan(const Draft& draft, const Rates& rates);
+Plan make_plan(const Lowered& lowered, const Footprint& footprint, const Rates& rates);
 Plan make_plan(const PlacementProblem& problem, const Placement& placement);
 
 }  // namespace spillway

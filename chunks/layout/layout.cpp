@@ -63,20 +63,25 @@ ChunkLayout::ChunkLayout(std::span<const Parameter> parameters, int64_t chunk_si
     int chunk = 0;
     int64_t room = 0;
   };
-  std::map<std::pair<bool, Group>, Open> open_chunks;
+  std::map<std::tuple<bool, Group, Encoding>, Open> open_chunks;
   for (int index = 0; index < std::ssize(parameters); ++index) {
     if (!sharing.holds.empty() && !sharing.holds[index]) continue;
     const Parameter& parameter = parameters[index];
+    if (kBlockElements % parameter.encoding.block != 0) {
+      fail("{} is encoded in blocks of {}, which shards would cut", parameter.parts.front().name,
+           parameter.encoding.block);
+    }
     // A tied parameter has a chunk to itself, so that both of its stages cut it alike and keep the same bits.
     const bool tied = !sharing.tied.empty() && sharing.tied[index];
     Open own;
-    Open& open = tied ? own : open_chunks[{parameter.trainable, parameter.replicas}];
+    Open& open = tied ? own : open_chunks[{parameter.trainable, parameter.replicas, parameter.encoding}];
     if (parameter.reserved_elements() > open.room) {
       open = {static_cast<int>(chunks.size()), chunk_size};
       chunks.push_back({.name = parameter.parts.front().name,
                         .trainable = parameter.trainable,
                         .replicas = parameter.replicas,
-                        .tied = tied});
+                        .tied = tied,
+                        .encoding = parameter.encoding});
     }
     Chunk& chunk = chunks[open.chunk];
     chunk.parameters.push_back(index);

@@ -9,7 +9,8 @@
 
 namespace spillway {
 
-// A flat run of parameters, all frozen or all trainable. Its weights have one home, and its gradients have one.
+// A flat run of parameters, all frozen or all trainable, and of one encoding. Its weights have one home, and its
+// gradients have one.
 struct Chunk {
   std::string name;
   std::vector<int> parameters;
@@ -21,8 +22,10 @@ struct Chunk {
   int shards = 1;
   int64_t shard_start = 0;  // In the whole chunk.
   bool tied = false;        // The stage at the pipeline's other end has the same chunk.
+  Encoding encoding;
 
   int64_t whole_elements() const { return shards * elements; }
+  int64_t weight_bytes() const { return encoding.bytes(elements); }
 };
 
 // The part of one parameter that lies in one slice.

@@ -35,7 +35,9 @@ class ChunkManager::Window {
       return;
     }
     if (field == Field::kWeight) {
-      add(layout.weights(chunk), offset * size_of(format_.weights), count * size_of(format_.weights));
+      const Encoding& encoding = layout.chunks[chunk].encoding;
+      format_.weights = encoding.type;
+      add(layout.weights(chunk), encoding.bytes(offset), encoding.bytes(count));
     }
     if (slice < 0) {
       format_.master_weights = false;

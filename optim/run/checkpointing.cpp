@@ -4,6 +4,7 @@
 
 #include "chunks/checkpoint/snapshot.h"
 #include "optim/run/run_record.h"
+#include "runtime/base/units.h"
 #include "runtime/io/file.h"
 
 namespace spillway {

@@ -25,9 +25,9 @@ std::optional<Evaluation> Evaluator::run(Session& session) const {
   Evaluation total;
   for (int64_t first = 0; first < data_->sequences(); first += batch) {
     if (on_any_rank(session.world(), StopSignal::received())) return std::nullopt;
-    const Evaluation part = session.evaluate(data_->batch(0, first, batch));
-    total.summed_loss += part.summed_loss;
-    total.targets += part.targets;
+    const PassResult part = session.forward(data_->batch(0, first, batch));
+    total.summed_loss += part.loss;
+    total.targets += part.counts.targets;
   }
   return total;
 }

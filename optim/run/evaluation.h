@@ -7,6 +7,11 @@
 
 namespace spillway {
 
+struct Evaluation {
+  double summed_loss = 0;
+  int64_t targets = 0;
+};
+
 // The loss on rows that are not trained on: before the first step, at intervals, and after the last.
 class Evaluator {
  public:

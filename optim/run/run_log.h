@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "optim/run/evaluation.h"
 #include "optim/run/memory_meter.h"
 #include "optim/run/metrics.h"
 #include "optim/run/progress_line.h"

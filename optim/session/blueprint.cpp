@@ -152,11 +152,12 @@ void Blueprint::build_step(Purpose purpose) {
   if (options_.ep > 1 && std::ranges::count(graph.parameters(), Group::kExpertData, &Parameter::replicas) == 0) {
     refuse("--ep {} splits experts, and this model has none; leave it out", options_.ep);
   }
+  const StepSize size = options_.step_size.value_or(StepSize{*options_.batch, *options_.seq_len, *options_.seq_len});
   step_ = std::make_unique<TrainingStep>(
-      std::move(graph),
-      StepOptions{*options_.batch, *options_.seq_len, !options_.no_master_weights,
-                  options_.optimizer == OptimizerKind::kSgd ? Moments::kNone : options_.moments, options_.max_grad_norm,
-                  options_.norm_type, options_.chunk_size, options_.chunk_search, options_.zero});
+      std::move(graph), StepOptions{size.sequences, size.sequence_tokens, !options_.no_master_weights,
+                                    options_.optimizer == OptimizerKind::kSgd ? Moments::kNone : options_.moments,
+                                    options_.max_grad_norm, options_.norm_type, options_.chunk_size,
+                                    options_.chunk_search, options_.zero, size.row_tokens, options_.open_ended});
 }
 
 FixedChoices Blueprint::fixed_choices() const {
@@ -167,7 +168,7 @@ FixedChoices Blueprint::fixed_choices() const {
   if ((options_.deterministic || options_.pp > 1) && !fixed.micro_batch) {
     const int64_t most = options_.pp > 1 ? step_->batch() / (4 * options_.pp) : step_->batch();
     fixed.micro_batch =
-        static_cast<int>(std::max<int64_t>(1, std::min(most, kFixedMicroBatchTokens / *options_.seq_len)));
+        static_cast<int>(std::max<int64_t>(1, std::min(most, kFixedMicroBatchTokens / step_->sequence_length())));
   }
   if (options_.recompute != RecomputeChoice::kAuto) {
     fixed.recompute = options_.recompute == RecomputeChoice::kAll ? Recompute::kAll : Recompute::kNone;

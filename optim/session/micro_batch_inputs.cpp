@@ -9,24 +9,32 @@
 
 namespace spillway {
 
-BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_length, int64_t vocabulary,
-                        bool masked_lm) {
+BatchCounts count_batch(std::span<const Sequence> sequences, const Extent& most, int64_t vocabulary, bool masked_lm) {
   BatchCounts counts;
   for (const Sequence& sequence : sequences) {
     int64_t length = 0;
     for (const Row& row : sequence) {
       if (row.ids.size() != row.labels.size())
         refuse("a row has {} ids but {} labels", row.ids.size(), row.labels.size());
+      if (!row.weights.empty() && row.weights.size() != row.ids.size())
+        refuse("a row has {} ids but {} weights", row.ids.size(), row.weights.size());
       for (size_t i = 0; i < row.ids.size(); ++i) {
-        const bool is_target = (masked_lm || i > 0) && row.labels[i] != kIgnoredLabel;
+        const bool is_target = (masked_lm || row.shifted || i > 0) && row.labels[i] != kIgnoredLabel;
         for (const int32_t token : {row.ids[i], is_target ? row.labels[i] : 0}) {
           if (token < 0 || token >= vocabulary) refuse("token {} is outside the vocabulary of {}", token, vocabulary);
         }
+        const float weight = row.weights.empty() ? 1 : row.weights[i];
+        if (!std::isfinite(weight)) refuse("a token has the weight {}; give finite ones", weight);
         counts.targets += is_target ? 1 : 0;
+        counts.weight += is_target ? std::abs(weight) : 0;
       }
       length += std::ssize(row.ids);
     }
-    if (length > sequence_length) refuse("a sequence has {} tokens, more than the planned {}", length, sequence_length);
+    if (length > most.tokens) refuse("a sequence has {} tokens, more than the planned {}", length, most.tokens);
+    for (const Row& row : sequence) {
+      if (std::ssize(row.ids) > most.longest_row)
+        refuse("a row has {} tokens, more than the planned {}", row.ids.size(), most.longest_row);
+    }
     counts.tokens += length;
   }
   return counts;
@@ -36,7 +44,7 @@ MicroBatchInputs::MicroBatchInputs(const Extent& extent, bool masked_lm, int64_t
     : stride_(input_stride(extent) / 4),
       token_multiple_(token_multiple),
       words_(kInputs * stride_),
-      label_shift_(masked_lm ? 0 : 1) {}
+      masked_lm_(masked_lm) {}
 
 void MicroBatchInputs::fill(std::span<const Sequence> sequences) {
   int32_t* ids = array(Input::kIds);
@@ -48,8 +56,12 @@ void MicroBatchInputs::fill(std::span<const Sequence> sequences) {
     std::ranges::copy(row.ids, ids + first);
     std::iota(array(Input::kPositions) + first, array(Input::kPositions) + end, 0);
     array(Input::kLabels)[end - 1] = kIgnoredLabel;
-    std::ranges::copy(row.labels.subspan(label_shift_), array(Input::kLabels) + first);
+    const size_t shift = masked_lm_ || row.shifted ? 0 : 1;
+    std::ranges::copy(row.labels.subspan(shift), array(Input::kLabels) + first);
     std::fill(array(Input::kWeights) + first, array(Input::kWeights) + end, std::bit_cast<int32_t>(1.0F));
+    if (row.weights.empty()) return;
+    std::ranges::transform(row.weights.subspan(shift), array(Input::kWeights) + first,
+                           [](float weight) { return std::bit_cast<int32_t>(weight); });
   };
   for (const Sequence& sequence : sequences) {
     for (const Row& row : sequence) {

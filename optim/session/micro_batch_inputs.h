@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <span>
 #include <vector>
 
@@ -11,21 +12,26 @@ namespace spillway {
 struct BatchCounts {
   int64_t tokens = 0;
   int64_t targets = 0;
+  double weight = 0;  // The sum of the magnitudes of the targets' weights.
 };
 
-// Refuses a sequence that is too long, and ids or labels that the model does not have.
-BatchCounts count_batch(std::span<const Sequence> sequences, int64_t sequence_length, int64_t vocabulary,
+// Refuses a sequence or a row that is too long, ids or labels that the model does not have, and weights that are not
+// finite. `most` is the extent of one sequence.
+BatchCounts count_batch(std::span<const Sequence> sequences, const Extent& most, int64_t vocabulary,
                         bool masked_lm = false);
 
 // A micro-batch's rows laid end to end with no padding, as the bytes of a program's input buffer.
 class MicroBatchInputs {
  public:
-  // Labels move one token back, unless the model is a masked one.
+  // Labels move one token back, unless they are shifted already or the model is a masked one.
   explicit MicroBatchInputs(const Extent& extent, bool masked_lm = false, int64_t token_multiple = 1);
 
   // Rows of one token, which is no target and adds exactly zero, fill it up to a multiple that is not 0.
   void fill(std::span<const Sequence> sequences);
 
+  float weight(int64_t token) const {
+    return std::bit_cast<float>(words_[static_cast<int>(Input::kWeights) * stride_ + token]);
+  }
   int64_t real_tokens() const { return real_tokens_; }
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(words_)); }
   int64_t tokens() const { return row_starts().back(); }
@@ -37,7 +43,7 @@ class MicroBatchInputs {
   int64_t stride_;
   int64_t token_multiple_;
   std::vector<int32_t> words_;
-  size_t label_shift_;
+  bool masked_lm_;
   size_t rows_ = 0;
   int64_t real_tokens_ = 0;
 };

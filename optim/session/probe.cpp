@@ -37,7 +37,7 @@ class HostUpdate {
         weight_bytes_(elements * size_of(format.weights)),
         gradient_bytes_(elements * size_of(format.gradients)),
         pages_(weight_bytes_ + gradient_bytes_ + planes_.bytes, Topology()),
-        coefficients_(update_coefficients({}, format.moments, 0, 1)) {
+        coefficients_(update_coefficients({}, format.moments, 1e-5, 0, 1)) {
     std::byte* state = pages_.data() + weight_bytes_ + gradient_bytes_;
     const auto plane = [&](int i) {
       return MomentPlane{state + planes_.moments[i], reinterpret_cast<uint16_t*>(state + planes_.tops[i])};

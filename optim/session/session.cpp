@@ -1,10 +1,10 @@
 #include "optim/session/session.h"
 
 #include <algorithm>
-#include <cstring>
-#include <numeric>
+#include <utility>
 
 #include "optim/update/pending_update.h"
+#include "placement/guest.h"
 #include "runtime/base/error.h"
 
 namespace spillway {
@@ -38,132 +38,167 @@ Session::Session(Backend& backend, TrainingStep& step, const Machine& machine, P
       world_(options_.world != nullptr ? *options_.world : *lone_world_),
       groups_(world_, step.graph().mesh(), plan_.schedule.program, backend.device().is_gpu),
       vocabulary_(vocabulary_of(step.graph())),
+      // Where closing can be done again, each pass closes in case it is the last, and so hides that work.
+      closes_each_pass_(!step.options().open_ended || !on_any_rank(world_, !plan_.schedule.program.can_reopen())),
       chunks_(backend, step.graph().parameters(), step.layout(), plan_.schedule, step.format(), options_.notify),
       executor_(backend,
                 {chunks_.base(Space::kDevice), chunks_.base(Space::kHost), chunks_.pool().make_copy_stream(),
                  chunks_.pool().make_copy_stream(), plan_.schedule.instructions.size(), groups_.communicators()},
                 options_.executor),
       inputs_(2 * static_cast<size_t>(plan_.schedule.program.slots),
-              MicroBatchInputs(plan_.schedule.program.extent, step.graph().masked_lm(), step.token_multiple())),
-      batches_(plan_.schedule.program.slots) {
+              MicroBatchInputs(plan_.schedule.program.extent, step.graph().masked_lm(), step.token_multiple())) {
   if (step.format().weights == DType::kFp16) progress_.loss_scale = {.scale = options_.loss_scale, .dynamic = true};
 }
 
-std::byte* Session::at_home(const Schedule& schedule, BufferId buffer) const {
-  return chunks_.base(Space::kHost) + schedule.homes[buffer];
+BatchCounts Session::count(std::span<const Sequence> sequences) const {
+  return count_batch(sequences, {step_.sequence_length(), step_.options().longest_row}, vocabulary_,
+                     step_.graph().masked_lm());
 }
 
-void Session::prepare_update(double gradient_factor) {
-  step_.set_update(PendingUpdate{step_.graph().parameters(), step_.format(),
-                                 update_coefficients(options_.optimizer, step_.format().moments, progress_.updates,
-                                                     gradient_factor, progress_.updates_before_moments),
-                                 step_key().with(kForUpdate)});
+Phases Session::with_pending_update(Phases phases) {
+  return std::exchange(update_pending_, false) ? phases | kUpdatePhase : phases;
 }
 
-// Returns this rank's part of the summed losses.
-Session::Totals Session::run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences,
-                                           MicroBatch common) {
-  const Program& program = schedule.program;
-  const Mesh& mesh = step_.graph().mesh();
-  const auto replicas = static_cast<size_t>(mesh.size(Group::kData));
-  const auto replica = static_cast<size_t>(mesh.coordinate(Group::kData));
-  const auto size = static_cast<size_t>(plan_.placement.micro_batch);
-  const auto slots = static_cast<size_t>(program.slots);
-  // Every rank runs as many sections as the busiest, and the first and the last run however short the step.
-  const size_t count = std::max(ceil_div(ceil_div(sequences.size(), replicas), size * slots),
-                                std::min<size_t>(program.sections.size(), 2));
-  const size_t begin = sequences.size() * replica / replicas;
-  for (const Sequence& earlier : sequences.first(begin)) {
-    for (const Row& row : earlier) common.first_token += std::ssize(row.ids);
+void Session::check_interrupt(const PassOptions& options) const {
+  if (options.interrupted && on_any_rank(world_, options.interrupted())) throw Interrupted("the pass was interrupted");
+}
+
+PassRunner Session::start_pass(const Schedule& schedule, std::span<const Sequence> sequences,
+                               const PassOptions& options, MicroBatch common) {
+  common.key = step_key().with(kForMicroBatches);
+  common.training = options.dropout;
+  common.dropout_key = step_key().with(kForDropout);
+  return {{step_, schedule, executor_, chunks_.base(Space::kHost), inputs_, plan_.placement.micro_batch,
+           options.log_probabilities},
+          sequences,
+          common,
+          gradients_ ? gradients_->position : StepPosition{}};
+}
+
+// Sums in rank order, so that all ranks get the same bits.
+PassResult Session::result_of(const PassRunner& pass, const BatchCounts& counts, const PassOptions& options) const {
+  PassResult result{.counts = counts};
+  double balance_loss = 0;
+  for (const auto& [loss, balance] : all_gather_value(world_, std::array{pass.loss(), pass.balance_loss()})) {
+    result.loss += loss;
+    balance_loss += balance;
   }
-  sequences = sequences.subspan(begin, sequences.size() * (replica + 1) / replicas - begin);
-
-  const auto fill = [&](size_t run) {
-    for (size_t index = run * slots; run < count && index < (run + 1) * slots; ++index) {
-      const size_t first = std::min(index * size, sequences.size());
-      inputs_[index % (2 * slots)].fill(sequences.subspan(first, std::min(size, sequences.size() - first)));
-    }
-  };
-  fill(0);
-  times_.clear();
-  Totals totals;
-  for (size_t run = 0; run < count; ++run) {
-    for (size_t slot = 0; slot < slots; ++slot) {
-      const MicroBatchInputs& inputs = inputs_[run % 2 * slots + slot];
-      std::memcpy(at_home(schedule, step_.inputs()) + slot * inputs.bytes().size(), inputs.bytes().data(),
-                  inputs.bytes().size());
-      MicroBatch& batch = batches_[slot] = common;
-      batch.extent = program.extent;
-      batch.tokens = inputs.tokens();
-      batch.filler_tokens = inputs.tokens() - inputs.real_tokens();
-      batch.row_starts = inputs.row_starts();
-      batch.key = step_key().with(kForMicroBatches).with((run * slots + slot) * replicas + replica);
-      common.first_token += inputs.real_tokens();
-    }
-    const int section =
-        program.sections.size() == 1 ? 0 : program.section_for(static_cast<int>(run), static_cast<int>(count));
-    const Phases phases = std::exchange(update_pending_, false) ? kBothPhases : kPassPhase;
-    executor_.run(schedule, section, phases, batches_, [&fill, run] { fill(run + 1); });
-    if (options_.executor.timed) times_.push_back({section, phases, executor_.spans()});
-    if (mesh.coordinate(Group::kTensor) == 0) add_losses(schedule, section, totals);
+  if (const int layers = step_.graph().balance_losses(); layers > 0 && counts.tokens > 0) {
+    result.balance_loss = balance_loss / (layers * static_cast<double>(counts.tokens));
   }
-  return totals;
+  if (!options.log_probabilities) return result;
+  for (const std::vector<float>& losses : all_gather_values<float>(world_, pass.token_losses())) {
+    for (const float loss : losses) result.log_probabilities.push_back(0 - loss);
+  }
+  return result;
 }
 
-// Those that this stage has written.
-void Session::add_losses(const Schedule& schedule, int section, Totals& totals) const {
-  const Program& program = schedule.program;
-  for (int task = program.sections[section].begin; task < program.sections[section].end; ++task) {
-    for (const Operand& operand : program.tasks[task].operands) {
-      if (operand.buffer != step_.losses()) continue;
-      const auto* losses = reinterpret_cast<const float*>(at_home(schedule, operand.buffer) + operand.offset);
-      if (operand.rows == Operand::kRowAToken) {
-        totals.loss = std::accumulate(losses, losses + batches_[operand.slot].tokens, totals.loss);
-      } else {
-        totals.balance_loss += *losses;
-      }
+// It hides the pending update if there is room beside the gradients for that.
+const Session::ForwardSchedule& Session::forward_schedule() {
+  for (const bool with_update : {true, false}) {
+    if (forward_ || (with_update && !step_.defers_update())) continue;
+    if (std::optional<Schedule> schedule =
+            schedule_as_guest({step_, machine_}, plan_, step_.forward_program(plan_.placement, with_update),
+                              with_update || step_.options().open_ended)) {
+      forward_ = {std::move(*schedule), with_update};
     }
   }
+  if (!forward_) fail("the forward pass does not fit in the memory that was planned for training");
+  return *forward_;
 }
 
-// Adds up the losses and joins the norm's shares over the ranks, in rank order, so that all get the same bits.
-Session::Totals Session::over_ranks(const Totals& mine) const {
-  if (world_.size() == 1) return mine;
-  Totals totals;
-  for (const Totals& theirs : all_gather_value(world_, mine)) {
-    totals.loss += theirs.loss;
-    totals.balance_loss += theirs.balance_loss;
-    totals.norm_share = join_shares(std::array{totals.norm_share, theirs.norm_share}, step_.options().norm_type);
+PassResult Session::forward(std::span<const Sequence> sequences, const PassOptions& options) {
+  if (gradients_ && !step_.options().open_ended) fail("a forward pass came between a step's pass and its update");
+  const BatchCounts counts = count(sequences);
+  const auto& [schedule, finishes_update] = forward_schedule();
+  if (!finishes_update) state();
+  forget_carried_state();
+  PassRunner pass = start_pass(schedule, sequences, options, {});
+  while (pass.micro_batches_left() > 0) {
+    check_interrupt(options);
+    pass.run(0, with_pending_update(kPassPhase));
   }
-  return totals;
+  return result_of(pass, counts, options);
 }
 
-StepResult Session::step(std::span<const Sequence> sequences) {
-  if (std::ssize(sequences) > step_.options().batch) {
-    refuse("a step was planned for {} sequences, not {}", step_.options().batch, sequences.size());
+void Session::run_section(PassRunner& pass, int section, Phases phases) {
+  pass.run(section, phases);
+  if (options_.executor.timed) times_.push_back({section, phases, executor_.spans()});
+}
+
+PassResult Session::forward_backward(std::span<const Sequence> sequences, const PassOptions& options) {
+  if (!step_.options().open_ended && (gradients_ || std::ssize(sequences) > step_.options().batch)) {
+    refuse("a step was planned for one pass of {} sequences, not {}", step_.options().batch,
+           gradients_ ? "two" : std::to_string(sequences.size()));
   }
+  const BatchCounts counts = count(sequences);
+  if (counts.tokens == 0) refuse("a pass needs at least one token");
+  if (!step_.defers_update()) prepare_update(scheduled_rate(), 1);
+  // The balance loss is a mean over tokens, and weighs as much in this call as the targets do.
+  const double scale = progress_.loss_scale.scale;
+  PassRunner pass = start_pass(plan_.schedule, sequences, options,
+                               {.gradient_scale = static_cast<float>(scale / options.divisor),
+                                .token_scale = static_cast<float>(scale * (counts.weight / options.divisor) /
+                                                                  static_cast<double>(counts.tokens))});
+  const Program& program = plan_.schedule.program;
+  const int last = program.last_section();
+  bool opened = gradients_.has_value();
+  bool closed = false;
+  gradients_.reset();  // For the case that the pass does not reach its end.
+  if (!opened) times_.clear();
+  while (pass.micro_batches_left() > 0) {
+    check_interrupt(options);
+    const bool ends = closes_each_pass_ && pass.micro_batches_left() <= program.sections[last].slots;
+    const int section = !std::exchange(opened, true) ? 0 : (ends ? last : 1);
+    closed = section == last;
+    run_section(pass, section, with_pending_update(closed ? kPassPhase | kClosingPhase : kPassPhase));
+  }
+  gradients_ = {pass.end()};
+  if (closed) read_norm();
+  return result_of(pass, counts, options);
+}
+
+void Session::read_norm() {
+  const BufferId shares = step_.norm_shares();
+  gradients_->norm_share = join_shares({reinterpret_cast<const double*>(chunks_.home(shares)),
+                                        plan_.schedule.program.buffers[shares].bytes / sizeof(double)},
+                                       step_.options().norm_type);
+}
+
+void Session::close() {
+  const int last = plan_.schedule.program.last_section();
+  executor_.run(plan_.schedule, last, kClosingPhase, {});
+  if (options_.executor.timed) times_.push_back({last, kClosingPhase, executor_.spans()});
+  read_norm();
+}
+
+// Closing loads it for the update, so it has to be done again.
+void Session::forget_carried_state() {
+  if (gradients_ && step_.options().open_ended && std::ranges::count(plan_.placement.slices, UpdatePath::kCarried) > 0)
+    gradients_->norm_share.reset();
+}
+
+void Session::prepare_update(double learning_rate, double gradient_factor) {
+  step_.set_update(
+      PendingUpdate{step_.graph().parameters(), step_.format(),
+                    update_coefficients(options_.optimizer, step_.format().moments, learning_rate,
+                                        progress_.updates - progress_.updates_before_moments, gradient_factor),
+                    step_key().with(kForUpdate)});
+}
+
+UpdateResult Session::update(std::optional<double> learning_rate) {
+  if (!gradients_) refuse("there are no gradients to update with; call forward_backward first");
+  if (learning_rate && !(*learning_rate >= 0 && std::isfinite(*learning_rate)))
+    refuse("the learning rate is {}; give a finite one of 0 or more", *learning_rate);
+  if (learning_rate && !step_.defers_update())
+    fail("this step has updated during its backward pass, at the schedule's rate");
+  if (!gradients_->norm_share) close();
+  const double norm_type = step_.options().norm_type;
+  const double share =
+      join_shares(all_gather_value(world_, *std::exchange(gradients_, std::nullopt)->norm_share), norm_type);
   LossScale& scale = progress_.loss_scale;
-  StepResult result{.learning_rate = options_.optimizer.learning_rate.after(progress_.updates),
-                    .loss_scale = scale.scale,
-                    .counts = count_batch(sequences, step_.sequence_length(), vocabulary_, step_.graph().masked_lm())};
-  if (result.counts.targets == 0) refuse("a step needs at least one target");
-  const auto targets = static_cast<double>(result.counts.targets);
-
-  if (!step_.defers_update()) prepare_update(1);
-  const auto tokens = static_cast<double>(result.counts.tokens);
-  Totals totals = run_micro_batches(plan_.schedule, sequences,
-                                    {.gradient_scale = static_cast<float>(scale.scale / targets),
-                                     .token_scale = static_cast<float>(scale.scale / tokens),
-                                     .training = true,
-                                     .dropout_key = step_key().with(kForDropout)});
-  const std::span shares(reinterpret_cast<const double*>(at_home(plan_.schedule, step_.norm_shares())),
-                         plan_.schedule.program.buffers[step_.norm_shares()].bytes / sizeof(double));
-  totals.norm_share = join_shares(shares, step_.options().norm_type);
-  totals = over_ranks(totals);
-  if (const int layers = step_.graph().balance_losses(); layers > 0)
-    result.balance_loss = totals.balance_loss / (layers * tokens);
-  result.loss = totals.loss / targets;
-  result.gradient_norm = norm_from_share(totals.norm_share, step_.options().norm_type) / scale.scale;
+  UpdateResult result{norm_from_share(share, norm_type) / scale.scale, learning_rate.value_or(scheduled_rate()),
+                      scale.scale};
   result.skipped = !std::isfinite(result.gradient_norm);
   last_loss_scale_ = scale.scale;
 
@@ -177,7 +212,9 @@ StepResult Session::step(std::span<const Sequence> sequences) {
     scale.on_overflow();
   } else {
     update_pending_ = step_.defers_update();
-    if (update_pending_) prepare_update(clip_factor(result.gradient_norm, step_.options().max_grad_norm) / scale.scale);
+    if (update_pending_)
+      prepare_update(result.learning_rate,
+                     clip_factor(result.gradient_norm, step_.options().max_grad_norm) / scale.scale);
     ++progress_.updates;
     scale.on_finite();
   }
@@ -191,23 +228,16 @@ StepResult Session::step(std::span<const Sequence> sequences) {
   return result;
 }
 
-Evaluation Session::evaluate(std::span<const Sequence> sequences) {
-  const BatchCounts counts = count_batch(sequences, step_.sequence_length(), vocabulary_, step_.graph().masked_lm());
-  state();
-  // It borrows the memory that a step uses for activations.
-  for (int prefetch = plan_.placement.prefetch; !evaluation_; prefetch /= 2) {
-    const Draft draft({step_, machine_}, step_.evaluation_program(plan_.placement), prefetch);
-    if (draft.footprint().fits({plan_.footprint.device, plan_.footprint.host})) {
-      evaluation_ = make_plan(draft, machine_.rates).schedule;
-    } else if (prefetch == 0) {
-      fail("evaluation does not fit in the memory that was planned for training");
-    }
-  }
-  return {over_ranks(run_micro_batches(*evaluation_, sequences, {})).loss, counts.targets};
+StepResult Session::step(std::span<const Sequence> sequences) {
+  const auto targets = static_cast<double>(count(sequences).targets);
+  if (targets == 0) refuse("a step needs at least one target");
+  const PassResult pass = forward_backward(sequences, {.divisor = targets, .dropout = true});
+  return {update(), pass.loss / targets, pass.counts, pass.balance_loss};
 }
 
 ChunkManager& Session::state() {
   if (std::exchange(update_pending_, false)) executor_.run(plan_.schedule, 0, kUpdatePhase, {});
+  forget_carried_state();
   return chunks_;
 }
 
@@ -221,6 +251,7 @@ std::vector<float> Session::gradient(const std::string& tensor) const {
 
 void Session::restore(const Progress& progress) {
   state();
+  gradients_.reset();
   progress_ = progress;
 }
 

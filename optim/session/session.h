@@ -3,12 +3,10 @@
 #include <optional>
 
 #include "chunks/tiers/chunk_manager.h"
-#include "optim/session/micro_batch_inputs.h"
+#include "optim/session/pass_runner.h"
 #include "optim/session/ranks.h"
 #include "optim/update/optimizer.h"
 #include "placement/plan.h"
-#include "placement/step/training_step.h"
-#include "runtime/schedule/executor.h"
 
 namespace spillway {
 
@@ -29,48 +27,71 @@ struct Progress {
   LossScale loss_scale;
 };
 
-struct StepResult {
-  double loss = 0;           // The mean over the step's targets.
+struct PassOptions {
+  double divisor = 1;    // Of the loss whose gradient is taken. The result's loss is not divided.
+  bool dropout = false;  // forward() then drops what the next forward_backward() over the same rows will.
+  bool log_probabilities = false;
+  std::function<bool()> interrupted;  // Asked between micro-batches. All ranks give one, or none does.
+};
+
+// A pass was told to stop. One with a backward pass has then dropped all gradients since the last update.
+class Interrupted : public Error {
+ public:
+  using Error::Error;
+};
+
+struct PassResult {
+  double loss = 0;  // The sum over the targets of weight times cross-entropy.
+  BatchCounts counts;
+  std::optional<double> balance_loss;  // Of a model with experts, before its weight. It is no part of `loss`.
+  // If asked for: at each token of each row, that of the label which the token predicts, or 0 where it has none.
+  std::vector<float> log_probabilities;
+};
+
+struct UpdateResult {
   double gradient_norm = 0;  // Before clipping. Not finite in a skipped step.
   double learning_rate = 0;
   double loss_scale = 1;
+  bool skipped = false;  // A gradient was not finite, so the state and the learning rate stood still.
+};
+
+struct StepResult : UpdateResult {
+  double loss = 0;  // The mean over the step's targets.
   BatchCounts counts;
-  bool skipped = false;                // A gradient was not finite, so the state and the learning rate stood still.
-  std::optional<double> balance_loss;  // Of a model with experts, before its weight. It is no part of `loss`.
+  std::optional<double> balance_loss;
 };
 
-struct Evaluation {
-  double summed_loss = 0;
-  int64_t targets = 0;
-};
-
-// The measured times of one micro-batch.
-struct SectionTimes {
-  int section = 0;
-  Phases phases = kPassPhase;
-  std::vector<Span> spans;  // For each instruction of the section.
-};
-
-// Allocates what a plan needs, once, and runs it. With several ranks, all make the same calls with the same sequences;
-// each takes its share, and all get the same results.
+// Allocates what a plan needs, once, and runs passes and updates in it. With several ranks, all make the same calls
+// with the same sequences; each takes its share, and all get the same results. A Refusal leaves everything as it was.
 class Session {
  public:
   // The backend and the step must outlive it. All weights are zero until they are loaded.
   Session(Backend& backend, TrainingStep& step, const Machine& machine, Plan plan, SessionOptions options);
 
-  // Takes at most the planned batch. Throws Error if a gradient is not finite where the step cannot be skipped, or if
-  // too many steps in a row were skipped; the state is then not to be used.
+  // Takes any number of sequences, and changes no gradient.
+  PassResult forward(std::span<const Sequence> sequences, const PassOptions& options = {});
+
+  // Adds the gradient of the loss to those since the last update. Unless the step is open-ended, there is one such call
+  // for each update, of at most the planned batch, and nothing comes between the two.
+  PassResult forward_backward(std::span<const Sequence> sequences, const PassOptions& options = {});
+
+  // Clips, updates and clears the gradients; without a rate, at the schedule's. The work itself may wait, and run under
+  // the next pass. Throws Error if a gradient is not finite where the step cannot be skipped, or if too many steps in a
+  // row were skipped; the state is then not to be used.
+  UpdateResult update(std::optional<double> learning_rate = std::nullopt);
+
+  // One pass for the mean cross-entropy of the targets, and its update.
   StepResult step(std::span<const Sequence> sequences);
 
-  // Takes any number of sequences.
-  Evaluation evaluate(std::span<const Sequence> sequences);
+  bool has_gradients() const { return gradients_.has_value(); }  // That wait for an update.
+  void drop_gradients() { gradients_.reset(); }                  // Only in an open-ended step.
 
   // This rank's part of the tensors; GatheredSource reads them whole. This first finishes the pending update, and the
-  // result is valid until the next step.
+  // result is valid until the next pass.
   ChunkManager& state();
 
-  // The gradient of the last step's loss, before clipping. It exists until the update is finished, and only where the
-  // update is deferred.
+  // The gradient that the last update took, before clipping. It exists until that update is finished, and only where
+  // the update is deferred.
   std::vector<float> gradient(const std::string& tensor) const;
 
   const Progress& progress() const { return progress_; }
@@ -83,19 +104,32 @@ class Session {
   const std::vector<SectionTimes>& last_times() const { return times_; }  // Of the last step, if the executor is timed.
 
  private:
-  struct Totals {
-    double loss = 0;
-    double balance_loss = 0;
-    double norm_share = 0;
+  // Those since the last update.
+  struct Gradients {
+    StepPosition position;
+    std::optional<double> norm_share;  // This rank's, once they are closed.
   };
 
-  Totals over_ranks(const Totals& mine) const;
-  // `common` has what all the step's micro-batches share.
-  Totals run_micro_batches(const Schedule& schedule, std::span<const Sequence> sequences, MicroBatch common);
-  void add_losses(const Schedule& schedule, int section, Totals& totals) const;
-  void prepare_update(double gradient_factor);
+  // Where the forward pass alone runs.
+  struct ForwardSchedule {
+    Schedule schedule;
+    bool finishes_update = false;
+  };
+
+  const ForwardSchedule& forward_schedule();
+  BatchCounts count(std::span<const Sequence> sequences) const;
+  PassRunner start_pass(const Schedule& schedule, std::span<const Sequence> sequences, const PassOptions& options,
+                        MicroBatch common);
+  PassResult result_of(const PassRunner& pass, const BatchCounts& counts, const PassOptions& options) const;
+  void check_interrupt(const PassOptions& options) const;
+  void run_section(PassRunner& pass, int section, Phases phases);
+  void close();
+  void read_norm();
+  void forget_carried_state();
+  void prepare_update(double learning_rate, double gradient_factor);
+  double scheduled_rate() const { return options_.optimizer.learning_rate.after(progress_.updates); }
+  Phases with_pending_update(Phases phases);
   RandomKey step_key() const { return RandomKey{options_.seed}.with(progress_.steps); }
-  std::byte* at_home(const Schedule& schedule, BufferId buffer) const;
 
   TrainingStep& step_;
   Machine machine_;
@@ -105,12 +139,13 @@ class Session {
   World& world_;
   Groups groups_;
   int64_t vocabulary_;
+  bool closes_each_pass_;
   ChunkManager chunks_;
   Executor executor_;
-  std::vector<MicroBatchInputs> inputs_;  // For two sections: the next is filled while the current one runs.
-  std::vector<MicroBatch> batches_;
-  std::optional<Schedule> evaluation_;
+  std::vector<MicroBatchInputs> inputs_;
+  std::optional<ForwardSchedule> forward_;
   Progress progress_;
+  std::optional<Gradients> gradients_;
   bool update_pending_ = false;
   double last_loss_scale_ = 1;
   std::vector<SectionTimes> times_;

@@ -20,6 +20,13 @@ enum class OptimizerKind : uint8_t { kAdamW, kSgd };
 enum class PolicyKind : uint8_t { kAuto, kStatic };
 enum class RecomputeChoice : uint8_t { kAuto, kNone, kAll };
 
+// The most that a step of some data holds.
+struct StepSize {
+  int sequences = 0;
+  int64_t sequence_tokens = 0;
+  int64_t row_tokens = 0;
+};
+
 // The flags of train, plan, tune and trace, as setting_table.cpp describes them. What is left out has a default that
 // depends on the rest.
 struct Settings {
@@ -109,6 +116,9 @@ struct Settings {
   bool keep_gathered = false;
   std::optional<int64_t> chunk_size;
   ChunkSearch chunk_search;
+
+  std::optional<StepSize> step_size;  // From the data. Left out, a step is `batch` full sequences.
+  bool open_ended = false;            // The user drives the session, with any number of passes a step.
 };
 
 }  // namespace spillway

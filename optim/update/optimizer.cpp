@@ -13,13 +13,12 @@ double LearningRate::after(int64_t updates) const {
   return shape == LearningRateShape::kCosine ? peak * (1 + std::cos(std::numbers::pi * done)) / 2 : peak;
 }
 
-UpdateCoefficients update_coefficients(const OptimizerOptions& options, Moments moments, int64_t updates,
-                                       double gradient_factor, int64_t unseen) {
-  const double rate = options.learning_rate.after(updates);
+UpdateCoefficients update_coefficients(const OptimizerOptions& options, Moments moments, double rate, int64_t updates,
+                                       double gradient_factor) {
   if (moments == Moments::kNone) {
     return {static_cast<float>(gradient_factor), static_cast<float>(rate), static_cast<float>(options.weight_decay)};
   }
-  const auto step = static_cast<double>(updates - unseen + 1);
+  const auto step = static_cast<double>(updates + 1);
   return {.gradient_factor = static_cast<float>(gradient_factor),
           .step_size = static_cast<float>(rate / (1 - std::pow(options.beta1, step))),
           .decay = static_cast<float>(rate * options.weight_decay),

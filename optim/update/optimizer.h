@@ -26,9 +26,9 @@ struct OptimizerOptions {
   double weight_decay = 0;  // Vectors (biases and norm weights) never decay.
 };
 
-// For the update that follows `updates` earlier ones, of which the moments have not seen the first `unseen`.
-UpdateCoefficients update_coefficients(const OptimizerOptions& options, Moments moments, int64_t updates,
-                                       double gradient_factor, int64_t unseen = 0);
+// For the update that follows `updates` earlier ones that the moments have seen.
+UpdateCoefficients update_coefficients(const OptimizerOptions& options, Moments moments, double rate, int64_t updates,
+                                       double gradient_factor);
 
 // What torch.nn.utils.clip_grad_norm_ multiplies by. A `most` of 0 is no clipping.
 double clip_factor(double norm, double most);

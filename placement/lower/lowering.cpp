@@ -134,7 +134,7 @@ class Lowering {
     if (is_first && buffer().carried) {
       const int last_task = program_.sections.back().end - 1;
       out_.storages[copy.storage].begin = last_task;
-      out_.transfers.push_back({last_task, true, kUploadStream, kPassPhase, {home(0, false)}, copy, bytes});
+      out_.transfers.push_back({last_task, true, kUploadStream, kClosingPhase, {home(0, false)}, copy, bytes});
     } else if (first.access != Access::kWrite || has_other_content) {
       const int position = uses.front().task;
       out_.transfers.push_back(

@@ -37,7 +37,7 @@ class Search {
       : problem_(problem), fixed_(fixed), estimates_(pipelined()) {
     const StateFormat& format = problem.workload.format();
     for (const Chunk& chunk : problem.workload.layout().chunks) {
-      weight_bytes_ += static_cast<double>(chunk.elements * size_of(format.weights));
+      weight_bytes_ += static_cast<double>(chunk.weight_bytes());
       if (chunk.trainable) state_bytes_ += static_cast<double>(StatePlanes(format, chunk.elements).bytes);
     }
   }

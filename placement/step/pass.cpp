@@ -182,13 +182,8 @@ class PassBuilder {
       return {buffers_[id], access, 0, token_bytes(value), value.type, rows, value.cols, 0, bindings_.slot};
     }
     const ParameterBinding& binding = bindings_.parameters[value.index];
-    const int64_t size = size_of(value.type);
-    return {value.kind == Value::Kind::kWeight ? binding.weights : binding.gradients,
-            access,
-            binding.offset * size,
-            binding.padded_elements * size,
-            value.type,
-            graph_.parameters()[value.index].rows,
+    const ByteRange& range = value.kind == Value::Kind::kWeight ? binding.weights : binding.gradients;
+    return {range.buffer, access, range.offset, range.bytes, value.type, graph_.parameters()[value.index].rows,
             value.cols};
   }
 

@@ -16,12 +16,16 @@ struct ActivationPlan {
   bool offload = false;  // What is kept waits on the host.
 };
 
-// Where a parameter and its gradient lie in their buffers, in elements.
-struct ParameterBinding {
-  BufferId weights = kNoBuffer;
-  BufferId gradients = kNoBuffer;
+struct ByteRange {
+  BufferId buffer = kNoBuffer;
   int64_t offset = 0;
-  int64_t padded_elements = 0;
+  int64_t bytes = 0;
+};
+
+// Where a parameter and its gradient lie, with their padding.
+struct ParameterBinding {
+  ByteRange weights;
+  ByteRange gradients;
   bool accumulates = false;  // The gradient is added to what an earlier micro-batch left.
 };
 

@@ -15,8 +15,11 @@ StepBuilder::StepBuilder(const TrainingStep& step, const Placement& placement)
     refuse("a placement needs a micro-batch, and an entry for each of the {} chunks, {} slices and {} blocks",
            layout_.chunks.size(), layout_.slices.size(), graph.blocks().size());
   }
+  if (placement.order.together < 1 || (placement.order.together > 1 && graph.mesh().size(Group::kPipeline) > 1)) {
+    refuse("a placement takes 1 or more micro-batches through a block together, and in a pipeline only 1");
+  }
   program_.extent = {round_up(placement.micro_batch * step.sequence_length(), step.token_multiple()),
-                     step.sequence_length()};
+                     step.options().longest_row};
 }
 
 void StepBuilder::declare_buffers(bool training) {
@@ -24,7 +27,7 @@ void StepBuilder::declare_buffers(bool training) {
   for (size_t i = 0; i < layout_.chunks.size(); ++i) {
     program_.add({.name = layout_.chunks[i].name,
                   .kind = BufferKind::kWeight,
-                  .bytes = layout_.chunks[i].elements * size_of(format.weights),
+                  .bytes = layout_.chunks[i].weight_bytes(),
                   .home = placement_.chunks[i].weights,
                   .retained = training && placement_.chunks[i].retained && layout_.chunks[i].shards == 1});
   }
@@ -40,7 +43,7 @@ void StepBuilder::declare_buffers(bool training) {
                   .kind = BufferKind::kState,
                   .bytes = StatePlanes(format, layout_.slices[i].elements).bytes,
                   .home = placement_.slices[i] == UpdatePath::kResident ? Space::kDevice : Space::kHost,
-                  .carried = placement_.slices[i] == UpdatePath::kCarried && step_.defers_update()});
+                  .carried = training && placement_.slices[i] == UpdatePath::kCarried && step_.defers_update()});
   }
   program_.add({.name = "tokens",
                 .kind = BufferKind::kInput,
@@ -56,39 +59,55 @@ void StepBuilder::declare_buffers(bool training) {
   add_result("gradient norms", training ? 8 * shares : 0);
 }
 
+Weave StepBuilder::weave_of(std::vector<Pass> passes) {
+  const Mesh& mesh = step_.graph().mesh();
+  const std::vector<Unit> units =
+      units_for(static_cast<int>(passes.size()), placement_.order, step_.stage_.first_block, step_.stage_.end_block,
+                mesh.size(Group::kPipeline) - 1 - mesh.coordinate(Group::kPipeline));
+  return step_.weaver_.weave(program_, std::move(passes), units);
+}
+
 Program StepBuilder::training(int most_slots) {
+  const int stages = step_.graph().mesh().size(Group::kPipeline);
+  const bool open_ended = step_.options().open_ended;
   program_.micro_batches = ceil_div(step_.batch(), placement_.micro_batch);
-  const bool pipelined = step_.graph().mesh().size(Group::kPipeline) > 1;
-  if (pipelined) program_.slots = std::min(program_.micro_batches, most_slots);
+  // Closing hides only behind a pass that is not the first, so an open-ended step is priced with two.
+  if (open_ended && stages == 1) program_.micro_batches = std::max(program_.micro_batches, std::min(step_.batch(), 2));
+  std::vector<Round> rounds = rounds_for(program_.micro_batches, placement_.order, stages, open_ended);
+  program_.rounds = 0;
+  for (const Round& round : rounds) program_.rounds += round.repeats;
+  if (stages > 1 && most_slots < program_.micro_batches) rounds = {{most_slots}};
+  program_.slots = std::ranges::max(rounds, {}, &Round::slots).slots;
+
   declare_buffers(true);
   ZeroWeaver zero(step_.zero_, program_, placement_);
   PassBindings bindings = step_.bindings_;
-  const int sections = pipelined ? 1 : std::min(program_.micro_batches, 3);
-  for (int section = 0; section < sections; ++section) {
+  for (const Round& round : rounds) {
     std::vector<Pass> passes;
-    for (bindings.slot = 0; bindings.slot < program_.slots; ++bindings.slot) {
+    for (bindings.slot = 0; bindings.slot < round.slots; ++bindings.slot) {
       zero.bind(bindings);
       passes.push_back(training_pass(program_, step_.graph_, step_.stage_, bindings, placement_.blocks));
       if (placement_.prefetch > 0) overlap_tensor_sums(passes.back().backward, program_);
     }
-    Weave weave = step_.pipeline_.order(program_, std::move(passes));
-    const bool last = section == sections - 1;
+    Weave weave = weave_of(std::move(passes));
+    const bool last = &round == &rounds.back();
     zero.add_gathers(weave, true);
     zero.add_sums(weave, last);
     if (last) add_norms(weave);
-    if (section == 0 && step_.defers_update()) add_deferred_updates(weave);
+    if (&round == &rounds.front() && step_.defers_update()) add_deferred_updates(weave);
     if (last && !step_.defers_update()) add_prompt_updates(weave);
-    weave.finish_into(program_);
+    weave.finish_into(program_, round.slots, round.repeats);
   }
   return std::move(program_);
 }
 
-Program StepBuilder::evaluation() {
+Program StepBuilder::forward(bool with_update) {
   declare_buffers(false);
   std::vector<Pass> passes;
   passes.push_back(evaluation_pass(program_, step_.graph_, step_.stage_, step_.bindings_));
-  Weave weave = step_.pipeline_.order(program_, std::move(passes));
+  Weave weave = weave_of(std::move(passes));
   ZeroWeaver(step_.zero_, program_, placement_).add_gathers(weave, false);
+  if (with_update) add_deferred_updates(weave);
   weave.finish_into(program_);
   return std::move(program_);
 }
@@ -126,12 +145,18 @@ Task StepBuilder::update_task(int index, Phases phases) {
 // Streamed state is spread over the forward pass, to keep the link busy from the start. The rest runs just in time.
 void StepBuilder::add_deferred_updates(Weave& weave) {
   const std::vector<std::pair<int, int>> uses = chunk_uses(weave);
-  const auto streamed = std::ranges::count(placement_.slices, UpdatePath::kStreamed);
+  // Only a training program carries state.
+  std::vector<UpdatePath> paths = placement_.slices;
+  for (int index = 0; index < std::ssize(paths); ++index) {
+    if (paths[index] == UpdatePath::kCarried && !program_.buffers[layout_.state(index)].carried)
+      paths[index] = UpdatePath::kStreamed;
+  }
+  const auto streamed = std::ranges::count(paths, UpdatePath::kStreamed);
   int64_t streamed_so_far = 0;
   for (const UpdatePath path :
        {UpdatePath::kHost, UpdatePath::kCarried, UpdatePath::kResident, UpdatePath::kStreamed}) {
     for (int index = 0; index < std::ssize(layout_.slices); ++index) {
-      if (placement_.slices[index] != path) continue;
+      if (paths[index] != path) continue;
       const int chunk = layout_.slices[index].chunk;
       const ChunkPlacement& homes = placement_.chunks[chunk];
       int position = uses[chunk].first;
@@ -150,7 +175,7 @@ void StepBuilder::add_prompt_updates(Weave& weave) {
   for (const bool on_host : {false, true}) {
     for (int index = 0; index < std::ssize(layout_.slices); ++index) {
       if ((placement_.slices[index] == UpdatePath::kHost) != on_host) continue;
-      weave.after(uses[layout_.slices[index].chunk].second, update_task(index, kPassPhase));
+      weave.after(uses[layout_.slices[index].chunk].second, update_task(index, kClosingPhase));
     }
   }
 }
@@ -167,13 +192,14 @@ void StepBuilder::add_norms(Weave& weave) {
   for (int index = 0; index < chunks; ++index) {
     const ChunkNormOp& op = step_.norm_ops_[index];
     if (op.shares() == 0) continue;
-    // After a collective it waits a block, so that the compute stream does not.
-    const int written = last_write[index];
-    weave.after(weave.tasks()[written].overlaps() ? weave.one_visit_later(written) : written,
-                make_task(program_, op,
+    Task norm = make_task(program_, op,
                           {flat_operand(layout_.gradients(index), Access::kRead, step_.format().gradients,
                                         layout_.chunks[index].elements),
-                           {step_.norm_shares(), Access::kWrite, 8 * first_share, 8 * op.shares()}}));
+                           {step_.norm_shares(), Access::kWrite, 8 * first_share, 8 * op.shares()}});
+    norm.phases = kClosingPhase;
+    // After a collective it waits a block, so that the compute stream does not.
+    const int written = last_write[index];
+    weave.after(weave.tasks()[written].overlaps() ? weave.one_visit_later(written) : written, std::move(norm));
     first_share += op.shares();
   }
   weave.settle();

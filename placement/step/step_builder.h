@@ -4,16 +4,17 @@
 
 namespace spillway {
 
-// Writes one program of a step: the passes in pipeline order, with collectives, norms and updates woven in.
+// Writes one program of a step: the passes in their order, with collectives, norms and updates woven in.
 class StepBuilder {
  public:
   StepBuilder(const TrainingStep& step, const Placement& placement);
 
   Program training(int most_slots = INT32_MAX);
-  Program evaluation();
+  Program forward(bool with_update);
 
  private:
   void declare_buffers(bool training);
+  Weave weave_of(std::vector<Pass> passes);
   std::vector<std::pair<int, int>> chunk_uses(Weave& weave) const;
   Task update_task(int index, Phases phases);
   void add_deferred_updates(Weave& weave);

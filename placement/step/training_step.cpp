@@ -49,7 +49,7 @@ TrainingStep::TrainingStep(Graph model, const StepOptions& options)
       layout_(layout_for(graph(), stage_, options)),
       bindings_{
           .parameters = std::vector<ParameterBinding>(layout_.places.size()), .inputs = inputs(), .losses = losses()},
-      pipeline_(graph().mesh()),
+      weaver_(graph().mesh()),
       zero_(graph(), layout_, options.zero) {
   if (options.batch < 1 || options.sequence_length < 1) refuse("the batch and the sequence length must be at least 1");
   if (!(options.norm_type >= 1)) refuse("the norm type must be at least 1, not {}", options.norm_type);
@@ -62,8 +62,12 @@ TrainingStep::TrainingStep(Graph model, const StepOptions& options)
     int64_t end = chunk.whole_elements();
     for (auto parameter = chunk.parameters.rbegin(); parameter != chunk.parameters.rend(); ++parameter) {
       const int64_t offset = layout_.places[*parameter].offset;
-      bindings_.parameters[*parameter] = {layout_.weights(index), layout_.gradients(index), offset,
-                                          std::exchange(end, offset) - offset};
+      const int64_t count = std::exchange(end, offset) - offset;
+      const auto range = [&](BufferId buffer, const Encoding& encoding) {
+        return ByteRange{buffer, encoding.bytes(offset), encoding.bytes(count)};
+      };
+      bindings_.parameters[*parameter] = {range(layout_.weights(index), chunk.encoding),
+                                          range(layout_.gradients(index), Encoding::plain(format_.gradients))};
     }
     norm_ops_.emplace_back(layout_, index, options.norm_type);
   }
@@ -86,8 +90,8 @@ Program TrainingStep::abridged_program(const Placement& placement, int most_slot
   return StepBuilder(*this, placement).training(most_slots);
 }
 
-Program TrainingStep::evaluation_program(const Placement& placement) const {
-  return StepBuilder(*this, placement).evaluation();
+Program TrainingStep::forward_program(const Placement& placement, bool with_update) const {
+  return StepBuilder(*this, placement).forward(with_update);
 }
 
 }  // namespace spillway

@@ -4,7 +4,7 @@
 
 #include "chunks/layout/chunk_size.h"
 #include "placement/placement.h"
-#include "placement/step/pipeline.h"
+#include "placement/step/order.h"
 #include "placement/step/zero.h"
 
 namespace spillway {
@@ -20,6 +20,8 @@ struct StepOptions {
   std::optional<int64_t> chunk_size;  // Searched, if left out.
   ChunkSearch chunk_search;
   std::optional<int> zero;  // The ZeRO stage. Left out, gradients are sharded and the placement decides the weights.
+  int64_t longest_row = sequence_length;
+  bool open_ended = false;  // A step takes any number of passes, each of any size, and `batch` only guides the plan.
 };
 
 // Forward, backward, norm and update over all micro-batches, as a program for any placement.
@@ -38,12 +40,15 @@ class TrainingStep final : public Workload {
   const StateFormat& format() const override { return format_; }
   int batch() const override;
   int64_t sequence_length() const override { return options_.sequence_length; }
-  bool defers_update() const override { return options_.max_grad_norm > 0 || format_.weights == DType::kFp16; }
+  bool defers_update() const override {
+    return options_.open_ended || options_.max_grad_norm > 0 || format_.weights == DType::kFp16;
+  }
   Program program(const Placement& placement) const override;
   Program abridged_program(const Placement& placement, int most_slots) const override;
 
-  // The forward pass and the loss of one micro-batch, with weights and state where program() has them.
-  Program evaluation_program(const Placement& placement) const;
+  // The forward pass and the losses of one micro-batch, to run in the memory that program() leaves between sections.
+  // `with_update` weaves the deferred update into it.
+  Program forward_program(const Placement& placement, bool with_update) const;
 
   // The buffers after the layout's, in both programs.
   BufferId inputs() const { return layout_.state(static_cast<int>(layout_.slices.size())); }
@@ -67,7 +72,7 @@ class TrainingStep final : public Workload {
   SliceUpdate update_;
   std::deque<UpdateOp> update_ops_;
   std::deque<ChunkNormOp> norm_ops_;
-  PipelineOrder pipeline_;
+  UnitWeaver weaver_;
   ZeroOps zero_;
 };
 

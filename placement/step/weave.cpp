@@ -4,7 +4,7 @@
 
 namespace spillway {
 
-void Weave::append(std::vector<Task> tasks) {
+void Weave::append(std::span<Task> tasks) {
   for (Task& task : tasks) {
     if (!tasks_.empty()) {
       const Task& last = tasks_.back();
@@ -55,10 +55,10 @@ void Weave::settle() {
   insertions_.clear();
 }
 
-void Weave::finish_into(Program& program) {
+void Weave::finish_into(Program& program, int slots, int repeats) {
   settle();
   const auto begin = static_cast<int>(program.tasks.size());
-  program.sections.push_back({begin, begin + turn(), begin + size()});
+  program.sections.push_back({begin, begin + turn(), begin + size(), slots, repeats});
   std::ranges::move(tasks_, std::back_inserter(program.tasks));
 }
 

@@ -10,8 +10,8 @@ namespace spillway {
 // The tasks of one section, into which more can be woven without moving the positions that are being looked at.
 class Weave {
  public:
-  void append(std::vector<Task> tasks);
-  void mark_turn();  // The next task begins the backward pass. Only the first mark counts.
+  void append(std::span<Task> tasks);  // Moves them.
+  void mark_turn();                    // The next task begins the backward pass. Only the first mark counts.
 
   std::vector<Task>& tasks() { return tasks_; }
   int size() const { return static_cast<int>(tasks_.size()); }
@@ -28,7 +28,7 @@ class Weave {
   // Makes the insertions take effect. Those at one position keep their order.
   void settle();
 
-  void finish_into(Program& program);
+  void finish_into(Program& program, int slots = 1, int repeats = 1);
 
  private:
   std::vector<Task> tasks_;

@@ -7,6 +7,16 @@ namespace spillway {
 
 using ops::Transfer;
 
+namespace {
+
+// Shards travel as they are encoded, in words of the working type.
+Operand weights_operand(const Chunk& chunk, BufferId buffer, Access access, int shards) {
+  return flat_operand(buffer, access, chunk.encoding.type,
+                      shards * chunk.weight_bytes() / size_of(chunk.encoding.type));
+}
+
+}  // namespace
+
 ZeroOps::ZeroOps(const Graph& graph, const ChunkLayout& layout, std::optional<int> stage)
     : graph_(graph), layout_(layout), stage_(stage) {
   for (const Transfer transfer : {Transfer::kAllReduce, Transfer::kReduceScatter, Transfer::kAllGather}) {
@@ -47,14 +57,13 @@ void ZeroWeaver::bind(PassBindings& bindings) {
           .push_back({index, whole_gradients_[index], first});
     }
     for (const int parameter : chunk.parameters) {
-      bindings.parameters[parameter].gradients = whole_gradients_[index];
+      bindings.parameters[parameter].gradients.buffer = whole_gradients_[index];
       bindings.parameters[parameter].accumulates = !fresh;
     }
   }
 }
 
 void ZeroWeaver::add_gathers(Weave& weave, bool may_keep) {
-  const DType type = ops_.graph_.type();
   std::vector<int> last_visit(layout_.chunks.size(), -2);
   for (int position = 0; position < weave.size(); ++position) {
     Task& task = weave.tasks()[position];
@@ -66,12 +75,12 @@ void ZeroWeaver::add_gathers(Weave& weave, bool may_keep) {
       if (gathered_[index] == kNoBuffer || (!keeps && task.visit > last_visit[index] + 1)) {
         gathered_[index] = program_.add({.name = chunk.name,
                                          .kind = BufferKind::kWeight,
-                                         .bytes = chunk.whole_elements() * size_of(type),
+                                         .bytes = chunk.shards * chunk.weight_bytes(),
                                          .gathered = true});
         weave.before(placement_.prefetch > 0 ? weave.one_visit_earlier(position) : position,
                      collective(Transfer::kAllGather, chunk.replicas,
-                                {flat_operand(layout_.weights(index), Access::kRead, type, chunk.elements),
-                                 flat_operand(gathered_[index], Access::kWrite, type, chunk.whole_elements())}));
+                                {weights_operand(chunk, layout_.weights(index), Access::kRead, 1),
+                                 weights_operand(chunk, gathered_[index], Access::kWrite, chunk.shards)}));
       }
       last_visit[index] = task.visit;
       operand.buffer = gathered_[index];
@@ -101,12 +110,16 @@ void ZeroWeaver::add_sums(Weave& weave, bool last_section) {
 void ZeroWeaver::add_sum(Weave& weave, const Unsummed& gradients, int position) {
   const Chunk& chunk = layout_.chunks[gradients.chunk];
   const DType type = ops_.graph_.gradient_type();
+  const auto add = [&](Task task) {
+    task.phases = sums_each_micro_batch(chunk) ? kPassPhase : kClosingPhase;
+    weave.after(position, std::move(task));
+  };
   const auto all_reduce = [&](Group group, int64_t first, int64_t count) {
     Task task =
         collective(Transfer::kAllReduce, group, {flat_operand(gradients.buffer, Access::kUpdate, type, count, first)});
     // On the compute stream it would wait for the group's sum that runs beside it.
     if (group == Group::kTensor && placement_.prefetch > 0) task.device_stream = kLayerStream;
-    weave.after(position, std::move(task));
+    add(std::move(task));
   };
   for (const int index : chunk.parameters) {
     const Parameter& parameter = ops_.graph_.parameters()[index];
@@ -121,9 +134,9 @@ void ZeroWeaver::add_sum(Weave& weave, const Unsummed& gradients, int position) 
   const BufferId home = layout_.gradients(gradients.chunk);
   const BufferId sum =
       gradients.first ? home : program_.add({chunk.name, BufferKind::kGradient, chunk.elements * size_of(type)});
-  weave.after(position, collective(Transfer::kReduceScatter, chunk.replicas,
-                                   {flat_operand(gradients.buffer, Access::kRead, type, chunk.whole_elements()),
-                                    flat_operand(sum, Access::kWrite, type, chunk.elements)}));
+  add(collective(Transfer::kReduceScatter, chunk.replicas,
+                 {flat_operand(gradients.buffer, Access::kRead, type, chunk.whole_elements()),
+                  flat_operand(sum, Access::kWrite, type, chunk.elements)}));
   if (gradients.first) return;
   // A block later, so that the compute stream does not wait for the collective.
   Task accumulate = make_task(program_, ops_.accumulate_,

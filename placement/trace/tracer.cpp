@@ -134,7 +134,7 @@ MemorySample Trace::peak(Space space) const {
 Trace trace_step(const Plan& plan) {
   Tracer tracer(plan);
   for (int section = 0; section < std::ssize(plan.section_seconds); ++section) {
-    tracer.add(section, plan.schedule.program.repeats(section), {});
+    if (const int repeats = plan.schedule.program.repeats(section); repeats > 0) tracer.add(section, repeats, {});
   }
   return tracer.finish(0);
 }

@@ -69,7 +69,8 @@ std::vector<ValueId> Graph::fused_parameters(const std::vector<TensorInfo>& part
       parameters_.push_back({.initializer = initializer,
                              .sharding = sharding,
                              .trainable = trainable,
-                             .replicas = experts ? Group::kExpertData : Group::kData});
+                             .replicas = experts ? Group::kExpertData : Group::kData,
+                             .encoding = Encoding::plain(type())});
     }
     parameters_.back().parts.push_back(part);
     if (holders > 1 && static_cast<int>(index * holders / parts.size()) != mesh().coordinate(Group::kExpert)) continue;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/base/encoding.h"
 #include "runtime/base/tensor_source.h"
 #include "runtime/base/tile.h"
 #include "runtime/graph/op.h"
@@ -39,6 +40,7 @@ struct Parameter {
   std::vector<Tile> tiles;
   Group replicas = Group::kData;  // The ranks that hold the same share and see other data.
   int64_t spare_elements = 0;     // Room for those that other ranks have more, so that all plan alike.
+  Encoding encoding;
 
   int64_t elements() const { return rows * cols; }
   int64_t reserved_elements() const { return elements() + spare_elements; }

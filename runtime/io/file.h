@@ -16,6 +16,8 @@ class File {
   static File open(const std::filesystem::path& path);
   // For writing. Empties a file that exists.
   static File create(const std::filesystem::path& path);
+  // A regular file for `try_lock`, made if it is missing. Unlike a folder's, its lock crosses NFS clients.
+  static File open_lock(const std::filesystem::path& path);
   // Only for `sync` and `try_lock`.
   static File open_folder(const std::filesystem::path& path);
 

@@ -157,7 +157,7 @@ void Executor::launch(StreamId stream, const Instruction& instruction) {
   }
   const Task& task = job_.schedule->program.tasks[instruction.task];
   const ProfilerRange range(task.op->name());
-  // An update that runs alone has no micro-batch.
+  // An update or a closing that runs alone has no micro-batch.
   const auto batch_in = [&](int slot) { return job_.batches.empty() ? MicroBatch{} : job_.batches[slot]; };
   std::vector<Argument>& arguments = arguments_[stream];
   arguments.clear();

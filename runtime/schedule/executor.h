@@ -48,7 +48,7 @@ class Executor {
     const Schedule* schedule = nullptr;
     int begin = 0;
     int end = 0;
-    Phases phases = kBothPhases;
+    Phases phases = kAllPhases;
     std::span<const MicroBatch> batches;
   };
 

@@ -1,5 +1,6 @@
 #include "runtime/schedule/program.h"
 
+#include <algorithm>
 #include <array>
 
 namespace spillway {
@@ -8,6 +9,16 @@ std::string_view name_of(BufferKind kind) {
   constexpr std::array<std::string_view, kBufferKinds> kNames = {
       "weights", "gradients", "optimizer state", "activations", "workspace", "inputs", "results"};
   return kNames[static_cast<int>(kind)];
+}
+
+bool Program::can_reopen() const {
+  const auto changes_state = [&](const Operand& operand) {
+    if (operand.buffer == kNoBuffer || operand.access == Access::kRead) return false;
+    return buffers[operand.buffer].kind == BufferKind::kGradient || buffers[operand.buffer].persistent();
+  };
+  return sections.size() == 3 && std::ranges::none_of(tasks, [&](const Task& task) {
+           return task.phases == kClosingPhase && std::ranges::any_of(task.operands, changes_state);
+         });
 }
 
 Task make_task(Program& program, const Op& op, std::vector<Operand> operands) {

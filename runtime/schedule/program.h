@@ -31,8 +31,11 @@ struct Buffer {
   bool retained = false;       // A device copy stays until its last use in a section.
   bool carried = false;        // Its first device copy is loaded at the end of the step before.
   bool gathered = false;       // A whole copy of weights whose shards live elsewhere.
+  bool borrowed = false;       // Another program holds it across this one, at the same address.
 
-  bool persistent() const { return (kind == BufferKind::kWeight && !gathered) || kind == BufferKind::kState; }
+  bool persistent() const {
+    return borrowed || (kind == BufferKind::kWeight && !gathered) || kind == BufferKind::kState;
+  }
 };
 
 enum class Access : uint8_t { kRead, kWrite, kUpdate };
@@ -55,9 +58,12 @@ inline Operand flat_operand(BufferId buffer, Access access, DType type, int64_t 
   return {buffer, access, first * size_of(type), count * size_of(type), type, 1, count};
 }
 
-// A step may finish the update of the step before. The first step has none to finish, and reading the state needs
-// nothing else, so a schedule can run either part alone.
-enum Phases : uint8_t { kPassPhase = 1, kUpdatePhase = 2, kBothPhases = 3 };
+// A section runs with any of its phases. The update is that of the step before: the first step has none to finish, and
+// reading the state needs nothing else. Closing is what follows a step's last pass: sums over ranks, norms, and what
+// the update needs.
+enum Phases : uint8_t { kPassPhase = 1, kUpdatePhase = 2, kClosingPhase = 4, kAllPhases = 7 };
+
+constexpr Phases operator|(Phases a, Phases b) { return static_cast<Phases>(int{a} | int{b}); }
 
 // The layer stream has the tensor group's sums that run beside compute. They cannot queue behind ZeRO's long
 // collectives.
@@ -87,19 +93,22 @@ struct Task {
   bool overlaps() const { return device_stream != kComputeStream; }
 };
 
-// The tasks of one micro-batch, or in a pipeline those of all. All streams drain between sections.
+// The tasks of one or more micro-batches. All streams drain between sections.
 struct Section {
   int begin = 0;
   int turn = 0;  // The first task of the backward pass.
   int end = 0;
+  int slots = 1;    // Its micro-batches.
+  int repeats = 1;  // In a step of the planned batch.
 };
 
-// With several micro-batches the sections are the first, the last, and one between them that repeats as often as
-// needed. So the size of a program does not grow with the batch.
+// The first section starts the gradients, and the last closes them. Between those may lie one that repeats as often as
+// needed, so the size of a program does not grow with the batch.
 struct Program {
   Extent extent;
-  int micro_batches = 1;
-  int slots = 1;  // The micro-batches in a section.
+  int micro_batches = 1;  // In a step of the planned batch,
+  int rounds = 1;         // and the runs of sections that they take.
+  int slots = 1;          // The most of any section.
   std::vector<Buffer> buffers;
   std::vector<Task> tasks;
   std::vector<Section> sections;
@@ -109,12 +118,11 @@ struct Program {
     return static_cast<BufferId>(buffers.size() - 1);
   }
 
-  // The section that runs micro-batch `index` of `count`.
-  int section_for(int index, int count) const {
-    return index == 0 ? 0 : (index == count - 1 ? static_cast<int>(sections.size()) - 1 : 1);
-  }
+  int repeats(int section) const { return sections[section].repeats; }
+  int last_section() const { return static_cast<int>(sections.size()) - 1; }
 
-  int repeats(int section) const { return sections.size() == 3 && section == 1 ? micro_batches - 2 : 1; }
+  // Whether more passes may follow the last section. That holds if closing changes no gradient and no weight.
+  bool can_reopen() const;
 };
 
 // Completes a task whose operands are known: its cost, and a workspace if its op wants one.

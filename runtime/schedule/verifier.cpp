@@ -44,16 +44,42 @@ class Verifier {
     for_each_buffer([](const Buffer& buffer) { return buffer.persistent(); }, &Verifier::write_at_home);
   }
 
-  void run_step(Phases phases) {
-    const int sections = static_cast<int>(program_.sections.size());
-    const int count = phases == kUpdatePhase ? 1 : (sections == 3 ? 4 : sections);
-    for (int index = 0; index < count; ++index) run_section(program_.section_for(index, count), phases);
-    const bool passed = (phases & kPassPhase) != 0;
+  // Each way in which a session runs the sections, one step after the other.
+  void run_steps() {
+    const int last = program_.last_section();
+    const Phases closing = kPassPhase | kClosingPhase;
+    if (last == 0) {
+      for (const Phases phases : {closing, kAllPhases, kAllPhases, kUpdatePhase, closing}) run_step({{0, phases}});
+      return;
+    }
+    const Run opening{0, kPassPhase | kUpdatePhase};
+    const Run repeat{1, kPassPhase};
+    run_step({{0, kPassPhase}, {last, closing}});
+    run_step({opening, {last, kClosingPhase}});
+    if (last == 1) run_step({opening, {last, closing}});
+    if (last == 2) run_step({opening, repeat, repeat, {last, closing}});
+    if (program_.can_reopen()) {
+      run_step({opening, {last, closing}, repeat, {last, closing}, {last, closing}, {last, kClosingPhase}});
+    } else if (last == 2) {
+      run_step({opening, repeat, {last, kClosingPhase}});
+    }
+    run_step({{0, kUpdatePhase}});
+    run_step({{0, kPassPhase}, {last, closing}});
+  }
+
+ private:
+  struct Run {
+    int section = 0;
+    Phases phases = kPassPhase;
+  };
+
+  void run_step(std::initializer_list<Run> runs) {
+    for (const Run& run : runs) run_section(run.section, run.phases);
+    const bool passed = (runs.begin()->phases & kPassPhase) != 0;
     for_each_buffer([&](const Buffer& buffer) { return buffer.persistent() || (passed && buffer.outlasts_step); },
                     &Verifier::expect_at_home);
   }
 
- private:
   template <class... Args>
   [[noreturn]] void reject(fmt::format_string<Args...> message, Args&&... args) const {
     const std::string where =
@@ -161,8 +187,9 @@ class Verifier {
     if (std::ranges::count(ran, false) > 0) reject("a task of section {} never runs", section);
     first_version_ += std::ssize(program_.tasks);
     // The host reads each micro-batch's own results before the next one overwrites them.
-    if ((phases & kPassPhase) == 0) return;
-    for (int task = tasks.begin; task < tasks.end; ++task) expect_results(program_.tasks[task]);
+    for (int task = tasks.begin; task < tasks.end; ++task) {
+      if ((program_.tasks[task].phases & phases) != 0) expect_results(program_.tasks[task]);
+    }
   }
 
   void expect_results(const Task& task) {
@@ -286,9 +313,7 @@ void verify(const Schedule& schedule, int64_t device_limit, int64_t host_limit) 
     fail("the schedule is wrong: its {} device bytes or {} host bytes are over the budget",
          schedule.bytes_in(Space::kDevice), schedule.bytes_in(Space::kHost));
   }
-  Verifier verifier(schedule);
-  for (const Phases phases : {kPassPhase, kBothPhases, kBothPhases, kUpdatePhase, kPassPhase})
-    verifier.run_step(phases);
+  Verifier(schedule).run_steps();
 }
 
 }  // namespace spillway

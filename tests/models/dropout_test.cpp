@@ -68,9 +68,9 @@ TEST_P(Dropouts, MasksFollowTheSeedAndTheStepButNotTheMicroBatch) {
 
 TEST_P(Dropouts, EvaluationHasNone) {
   for (const auto graph : kGraphs) {
-    const Evaluation evaluation = Training(with_rates(graph, {0.5F, 0.5F, 0.5F}))->evaluate(rows_.unpacked());
+    const PassResult evaluation = Training(with_rates(graph, {0.5F, 0.5F, 0.5F}))->forward(rows_.unpacked());
     const double loss = Training(with_rates(graph, {}))->step(rows_.unpacked()).loss;
-    EXPECT_NEAR(evaluation.summed_loss / static_cast<double>(evaluation.targets), loss, 1e-6);
+    EXPECT_NEAR(evaluation.loss / static_cast<double>(evaluation.counts.targets), loss, 1e-6);
   }
 }
 

@@ -32,8 +32,8 @@ TEST_P(Families, MatchTransformersOverThreeSteps) {
       const Tensors expected = expected_of(family, "");
       Training training(model(family).with(placer));
       for (int step = 0; step < 3; ++step) {
-        const Evaluation evaluation = training->evaluate(rows_.unpacked());
-        EXPECT_NEAR(evaluation.summed_loss / static_cast<double>(evaluation.targets), expected.at("losses")[step],
+        const PassResult evaluation = training->forward(rows_.unpacked());
+        EXPECT_NEAR(evaluation.loss / static_cast<double>(evaluation.counts.targets), expected.at("losses")[step],
                     1e-5);
         const StepResult result =
             training->step(step == 1 ? rows_.packed({{0, 1, 2, 3, 4, 5}, {6}, {7}}) : rows_.unpacked());

@@ -24,7 +24,7 @@ History train(const Recipe& recipe, const Batches& batches) {
     history.steps.push_back(training->step(batch));
     history.gradients.push_back(recipe.step.max_grad_norm > 0 ? training.gradients() : Tensors{});
   }
-  history.evaluation = training->evaluate(batches.front()).summed_loss;
+  history.evaluation = training->forward(batches.front()).loss;
   history.weights = whole(training, Field::kWeight);
   return history;
 }
@@ -159,15 +159,15 @@ TEST_P(Layouts, AMixtralBlockInFp16MatchesPlainDataParallelism) {
     const Rows rows = Rows::random({7, 7, 7, 7}, 2);
     const std::string mixture = "model.layers.0.block_sparse_moe.";
     const auto run = [&](const Layout& layout) {
-      Forward model(layout.of(recipe, world));
+      Training model(layout.of(recipe, world));
       // Equal logits choose the first two experts, so the others start unrouted.
-      model.training.load_weights({{mixture + "gate.weight", std::vector<float>(32)}});
+      model.load_weights({{mixture + "gate.weight", std::vector<float>(32)}});
       std::vector<Tensors> seen;
       for (int step = 0; step < 2; ++step) {
-        seen.push_back(model.logits(rows.unpacked()));
-        EXPECT_FALSE(model.training->step(rows.unpacked()).skipped);
-        seen.push_back(model.training.gradients());
-        seen.push_back(whole(model.training, Field::kWeight));
+        seen.push_back(centred_logits(model, rows.unpacked()));
+        EXPECT_FALSE(model->step(rows.unpacked()).skipped);
+        seen.push_back(model.gradients());
+        seen.push_back(whole(model, Field::kWeight));
       }
       EXPECT_EQ(seen[1].at(mixture + "experts.3.w1.weight"), std::vector<float>(128));
       EXPECT_NE(seen[1].at(mixture + "experts.1.w1.weight"), std::vector<float>(128));
@@ -211,19 +211,65 @@ TEST_P(Layouts, ASixteenLayerLlamaGivesTheSameLogits) {
     rows.add({3, 49, 12, 13, 25, 38, 0}, {3, kIgnoredLabel, 12, 13, kIgnoredLabel, 38, 0});
     rows.add({7, 8, 49}, {7, 8, 49});
     rows.add({1, 2}, {1, 2});
-    Forward lone(llama(16));
-    const Tensors logits = lone.logits(rows.unpacked());
+    Training lone(llama(16));
+    const Tensors logits = centred_logits(lone, rows.unpacked());
     ASSERT_EQ(logits.at("logits").size(), 12U * 50);
-    const double loss = lone.training->step(rows.unpacked()).loss;
+    const double loss = lone->step(rows.unpacked()).loss;
     EXPECT_NEAR(loss_of(logits.at("logits"), rows.unpacked(), 50), loss, 1e-5);
     for (const Layout& layout : {Layout{.tp = 4}, {.pp = 2, .zero = 3}, {.tp = 2, .sp = true}}) {
       SCOPED_TRACE(layout.name());
-      Forward split(layout.of(llama(16), world));
-      EXPECT_EQ(beyond_tolerance(split.logits(rows.unpacked()), logits, 0, 1e-4), "");
-      EXPECT_NEAR(split.training->step(rows.unpacked()).loss, loss, 1e-5);
-      EXPECT_EQ(mismatch(Table(split.training->gradient(query)), Table(lone.training->gradient(query)), {0, 0, 1e-5}),
-                "");
+      Training split(layout.of(llama(16), world));
+      EXPECT_EQ(beyond_tolerance(centred_logits(split, rows.unpacked()), logits, 0, 1e-4), "");
+      EXPECT_NEAR(split->step(rows.unpacked()).loss, loss, 1e-5);
+      EXPECT_EQ(mismatch(Table(split->gradient(query)), Table(lone->gradient(query)), {0, 0, 1e-5}), "");
     }
+  });
+}
+
+TEST_P(Layouts, CallsOfAnOpenEndedStepAddUpInEveryLayout) {
+  run_on(4, [&](World& world) {
+    const Rows rows = Rows::random({7, 24, 3, 12, 20, 9, 16, 5, 2, 11, 23}, 4);
+    const std::vector<Sequence> sequences = rows.unpacked();
+    const auto run = [&](Recipe recipe) {
+      recipe.step.open_ended = true;
+      Training training(recipe);
+      Tensors seen;
+      for (const size_t cut : {1, 9}) {
+        training->forward(std::span(sequences).first(2));
+        double loss = training->forward_backward(std::span(sequences).first(cut)).loss;
+        seen[fmt::format("log-probabilities {}", cut)] =
+            training->forward(sequences, {.log_probabilities = true}).log_probabilities;
+        loss += training->forward_backward(std::span(sequences).subspan(cut)).loss;
+        seen[fmt::format("step {}", cut)] = {static_cast<float>(loss),
+                                             static_cast<float>(training->update(1e-2).gradient_norm)};
+      }
+      seen.merge(whole(training, Field::kWeight));
+      return seen;
+    };
+    const Tensors expected = run(llama());
+    uint64_t seed = 0;
+    for (const Layout& layout : {Layout{.zero = 0},
+                                 {.zero = 1},
+                                 {.zero = 3},
+                                 {.tp = 2, .sp = true},
+                                 {.pp = 2, .zero = 1},
+                                 {.tp = 2, .pp = 2}}) {
+      EXPECT_EQ(beyond_tolerance(run(layout.of(llama().with(at_random(++seed)), world)), expected, 1e-4, 1e-5), "")
+          << layout.name();
+    }
+  });
+}
+
+TEST_P(Layouts, ALongPipelineStepRunsInRoundsOfABoundedProgram) {
+  run_on(2, [&](World& world) {
+    const Rows rows = Rows::random(std::vector(261, 3), 5);
+    Recipe recipe = llama();
+    recipe.step.batch = 261;
+    Training lone(recipe.with(statically({}, 87)));
+    Training split(Layout{.pp = 2}.of(recipe, world));
+    EXPECT_LE(split->plan().schedule.program.slots, 128);
+    EXPECT_NEAR(split->step(rows.unpacked()).loss, lone->step(rows.unpacked()).loss, 1e-5);
+    EXPECT_EQ(beyond_tolerance(split.gradients(), lone.gradients(), 1e-4, 1e-7), "");
   });
 }
 

@@ -1,7 +1,5 @@
 #include "tests/parallel/layouts.h"
 
-#include "optim/session/logits.h"
-
 namespace spillway::test {
 
 std::string Layout::name() const {
@@ -55,8 +53,26 @@ ClassicConfig RanksTest::with_dropout() {
           .attention_dropout = 0.1F};
 }
 
-Tensors Forward::logits(const std::vector<Sequence>& sequences) {
-  return {{"logits", gathered_logits(*training.operator->(), backend, reference_machine(), sequences)}};
+Tensors centred_logits(Training& training, const std::vector<Sequence>& sequences, int vocabulary) {
+  Rows rows;
+  std::vector<Sequence> asked;
+  for (int32_t id = 0; id < vocabulary; ++id) {
+    for (const Sequence& sequence : sequences) {
+      const std::span<const int32_t> ids = sequence.front().ids;
+      asked.push_back({rows.add({ids.begin(), ids.end()}, std::vector(ids.size(), id))});
+      asked.back().front().shifted = true;
+    }
+  }
+  const std::vector<float> by_id = training->forward(asked, {.log_probabilities = true}).log_probabilities;
+  const size_t tokens = by_id.size() / vocabulary;
+  std::vector<float> logits;
+  for (size_t token = 0; token < tokens; ++token) {
+    double sum = 0;
+    for (int id = 0; id < vocabulary; ++id) sum += by_id[id * tokens + token];
+    for (int id = 0; id < vocabulary; ++id)
+      logits.push_back(static_cast<float>(by_id[id * tokens + token] - sum / vocabulary));
+  }
+  return {{"logits", logits}};
 }
 
 std::vector<TensorInfo> tensors_of(Training& training) { return training->training_step().graph().tensors(); }

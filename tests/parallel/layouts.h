@@ -1,6 +1,6 @@
 #pragma once
 
-// Trainers on several ranks, and the whole tensors that they hold together.
+// Sessions on several ranks, and the whole tensors that they hold together.
 
 #include "models/families/classic.h"
 #include "tests/support/backend_test.h"
@@ -31,18 +31,8 @@ class RanksTest : public BackendTest {
   static ClassicConfig with_dropout();
 };
 
-// A training that can also give its logits.
-class Forward {
- public:
-  explicit Forward(const Recipe& recipe) : Forward(recipe, make_backend(recipe.backend, true, 0)) {}
-  Tensors logits(const std::vector<Sequence>& sequences);
-
-  Backend& backend;
-  Training training;
-
- private:
-  Forward(const Recipe& recipe, std::unique_ptr<Backend> owned) : backend(*owned), training(recipe, std::move(owned)) {}
-};
+// Each token's logits less their mean, from the log-probability of every id in turn. Each sequence is one row.
+Tensors centred_logits(Training& training, const std::vector<Sequence>& sequences, int vocabulary = 50);
 
 std::vector<TensorInfo> tensors_of(Training& training);
 Tensors whole(Training& training, Field field);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Small models, rows for them, and trainers that run on poisoned memory and delayed streams.
+// Small models, rows for them, and sessions that run on poisoned memory and delayed streams.
 
 #include <deque>
 #include <filesystem>

@@ -74,7 +74,7 @@ class KernelBench {
       return MomentPlane{state + planes.moments[i], reinterpret_cast<uint16_t*>(state + planes.tops[i])};
     };
     const UpdateSpan span{format, random(1, kElements).data, gradients.data, state, plane(0), plane(1), kElements};
-    const UpdateCoefficients coefficients = update_coefficients({}, format.moments, 0, 1);
+    const UpdateCoefficients coefficients = update_coefficients({}, format.moments, 1e-5, 0, 1);
     measure(name, 6 * kElements + 2 * planes.bytes, [&] { update(span, coefficients, stream_->cuda_stream()); });
   }
 

@@ -163,5 +163,17 @@ TEST(RandomWeights, DependOnlyOnTheSeedTheNameAndTheIndex) {
   }
 }
 
+TEST(ChunkLayout, AChunkHasOneEncodingAndIsMeasuredInItsBytes) {
+  std::vector<Parameter> parameters = parameters_of({-512, -256, -1024});
+  const Encoding four_bits{DType::kBf16, 4, 64, 4};
+  parameters[0].encoding = parameters[2].encoding = four_bits;
+  parameters[1].encoding = Encoding::plain(DType::kBf16);
+  const ChunkLayout layout(parameters, 4096);
+  ASSERT_EQ(layout.chunks.size(), 2U);
+  EXPECT_EQ(layout.chunks[0].parameters, (std::vector{0, 2}));
+  EXPECT_EQ(layout.chunks[0].weight_bytes(), 1536 / 2 + 1536 / 64 * 4);
+  EXPECT_EQ(layout.chunks[1].weight_bytes(), 512);
+}
+
 }  // namespace
 }  // namespace spillway

@@ -98,7 +98,7 @@ TEST_P(SameBits, WhenTheStateIsReadAndEvaluatedBetweenSteps) {
     for (int step = 0; step < 3; ++step) {
       EXPECT_EQ(watched->step(rows.unpacked()).loss, plain->step(rows.unpacked()).loss);
       if (step == 0) watched.state();
-      if (step == 1) watched->evaluate(rows.unpacked());
+      if (step == 1) watched->forward(rows.unpacked());
     }
     EXPECT_EQ(first_difference(watched.state(), plain.state()), "");
   }

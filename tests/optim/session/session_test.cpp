@@ -18,16 +18,16 @@ using ::testing::ThrowsMessage;
 
 constexpr const char* kEmbedding = "model.embed_tokens.weight";
 
-class Trainers : public BackendTest {
+class Sessions : public BackendTest {
  protected:
   static Recipe small() { return {.backend = GetParam()}; }
   static Recipe model(const std::string& name) { return Recipe::of_fixture(GetParam(), name); }
 
   const Rows rows_ = Rows::of_fixtures();
 };
-ON_EACH_BACKEND(Trainers);
+ON_EACH_BACKEND(Sessions);
 
-TEST_P(Trainers, EveryFamilyMatchesTransformersOverThreeSteps) {
+TEST_P(Sessions, EveryFamilyMatchesTransformersOverThreeSteps) {
   for (const char* family : {"llama", "mistral", "qwen2", "qwen3"}) {
     for (const Placer& placer : {statically({}, 8), at_random(1, 3)}) {
       SCOPED_TRACE(family);
@@ -46,7 +46,7 @@ TEST_P(Trainers, EveryFamilyMatchesTransformersOverThreeSteps) {
   }
 }
 
-TEST_P(Trainers, EveryRopeTypeMatchesTransformers) {
+TEST_P(Sessions, EveryRopeTypeMatchesTransformers) {
   for (const char* rope : {"rope_linear", "rope_llama3", "rope_yarn"}) {
     Training training(model(rope));
     const Tensors expected = expected_of(rope, "");
@@ -55,7 +55,7 @@ TEST_P(Trainers, EveryRopeTypeMatchesTransformers) {
   }
 }
 
-TEST_P(Trainers, UnevenRowsGiveTheSameGradientsHoweverTheyAreSplit) {
+TEST_P(Sessions, UnevenRowsGiveTheSameGradientsHoweverTheyAreSplit) {
   for (const int micro_batch : {1, 2, 5}) {
     for (const auto& sequences : {rows_.unpacked(), rows_.packed({{7}, {0, 6, 5, 1}, {}, {4, 3, 2}})}) {
       Training training(model("qwen2").with(statically({1, 0.5, 0.5}, micro_batch)));
@@ -69,7 +69,7 @@ TEST_P(Trainers, UnevenRowsGiveTheSameGradientsHoweverTheyAreSplit) {
   }
 }
 
-TEST_P(Trainers, EachMicroBatchReachesTheEmbeddingAndNoneLeaksIntoTheNextStep) {
+TEST_P(Sessions, EachMicroBatchReachesTheEmbeddingAndNoneLeaksIntoTheNextStep) {
   for (const Placer& placer : {statically({}), statically({0, 1, 0}), statically({1, 1, 1}), at_random(2)}) {
     Recipe recipe = small().with(placer);
     recipe.step.batch = 4;
@@ -87,7 +87,7 @@ TEST_P(Trainers, EachMicroBatchReachesTheEmbeddingAndNoneLeaksIntoTheNextStep) {
   }
 }
 
-TEST_P(Trainers, AnyNormCountsEachElementOnceAndClipsTheUpdate) {
+TEST_P(Sessions, AnyNormCountsEachElementOnceAndClipsTheUpdate) {
   const Table gradients = joined(expected_of("qwen2", "grad/"));  // Its embedding is tied.
   for (const double p : {1.0F, 3.0F, INFINITY}) {
     double norm = 0;
@@ -108,7 +108,7 @@ TEST_P(Trainers, AnyNormCountsEachElementOnceAndClipsTheUpdate) {
   }
 }
 
-TEST_P(Trainers, PartsOfFusedTensorsCanBeFrozen) {
+TEST_P(Sessions, PartsOfFusedTensorsCanBeFrozen) {
   const std::vector<std::vector<std::string>> choices = {{"k_proj", "gate_proj.weight", "up_proj.bias"},
                                                          {"q_proj.weight", "v_proj", "q_norm", "lm_head", "layernorm"},
                                                          {"embed_tokens", "layers.0", "k_norm"},
@@ -134,7 +134,7 @@ TEST_P(Trainers, PartsOfFusedTensorsCanBeFrozen) {
 }
 
 // Heads of 64 and rows of 128 take the GPU's fused attention, which a deterministic run leaves out in part.
-TEST_P(Trainers, SixteenBitRunsStayCloseToFp32) {
+TEST_P(Sessions, SixteenBitRunsStayCloseToFp32) {
   Recipe recipe = small().with(statically({1, 0.5, 0.5}, 2));
   recipe.deterministic = false;
   recipe.config.hidden = 64;
@@ -164,19 +164,19 @@ TEST_P(Trainers, SixteenBitRunsStayCloseToFp32) {
   }
 }
 
-TEST_P(Trainers, EvaluationGivesTheLossOfTheUpdatedWeights) {
+TEST_P(Sessions, EvaluationGivesTheLossOfTheUpdatedWeights) {
   const Tensors expected = expected_of("llama", "");
   for (const Placer& placer : {statically({}, 8), statically({1, 1, 1}), at_random(4, 3)}) {
     Training training(model("llama").with(placer));
     std::vector<Sequence> twice = rows_.unpacked();
     for (const Sequence& sequence : rows_.unpacked()) twice.push_back(sequence);
     for (const float loss : expected.at("losses")) {
-      const Evaluation evaluation = training->evaluate(twice);
-      EXPECT_EQ(evaluation.targets, 2 * 391);
-      EXPECT_NEAR(evaluation.summed_loss / (2 * 391), loss, 1e-5);
+      const PassResult evaluation = training->forward(twice);
+      EXPECT_EQ(evaluation.counts.targets, 2 * 391);
+      EXPECT_NEAR(evaluation.loss / (2 * 391), loss, 1e-5);
       EXPECT_NEAR(training->step(rows_.unpacked()).loss, loss, 1e-5);
     }
-    EXPECT_EQ(training->evaluate({}).summed_loss, 0);
+    EXPECT_EQ(training->forward({}).loss, 0);
   }
 }
 
@@ -195,7 +195,7 @@ Rows rows_with_one_bad(int which) {
   return rows;
 }
 
-TEST_P(Trainers, OneBadMicroBatchSkipsTheWholeStep) {
+TEST_P(Sessions, OneBadMicroBatchSkipsTheWholeStep) {
   for (const DType type : {DType::kBf16, DType::kFp16}) {
     for (int bad = 0; bad < 3; ++bad) {
       Recipe recipe = small().with(StateFormat{type, type}).with(at_random(5 + bad));
@@ -221,7 +221,7 @@ TEST_P(Trainers, OneBadMicroBatchSkipsTheWholeStep) {
   }
 }
 
-TEST_P(Trainers, ALossScaleThatOverflowsBacksOffUntilItFits) {
+TEST_P(Sessions, ALossScaleThatOverflowsBacksOffUntilItFits) {
   Recipe recipe = small().with(StateFormat{DType::kFp16, DType::kFp16});
   recipe.session.loss_scale = 0x1p24;
   Training training(recipe);
@@ -233,7 +233,7 @@ TEST_P(Trainers, ALossScaleThatOverflowsBacksOffUntilItFits) {
   EXPECT_NEAR(result.gradient_norm / Training(small())->step(rows.unpacked()).gradient_norm, 1, 5e-3);
 }
 
-TEST_P(Trainers, TwentySkipsInARowAtTheLeastScaleEndTheRun) {
+TEST_P(Sessions, TwentySkipsInARowAtTheLeastScaleEndTheRun) {
   Recipe recipe = small().with(StateFormat{DType::kFp16, DType::kFp16});
   recipe.session.loss_scale = 4;
   Training training(recipe);
@@ -243,7 +243,7 @@ TEST_P(Trainers, TwentySkipsInARowAtTheLeastScaleEndTheRun) {
   EXPECT_THAT([&] { training->step(rows.unpacked()); }, ThrowsMessage<Error>(HasSubstr("20 steps in a row")));
 }
 
-TEST_P(Trainers, WithNoBarrierToSkipAtABadStepEndsTheRun) {
+TEST_P(Sessions, WithNoBarrierToSkipAtABadStepEndsTheRun) {
   Recipe recipe = small().with(StateFormat{DType::kBf16, DType::kBf16});
   recipe.step.max_grad_norm = 0;
   Training training(recipe);
@@ -252,7 +252,7 @@ TEST_P(Trainers, WithNoBarrierToSkipAtABadStepEndsTheRun) {
               ThrowsMessage<Error>(HasSubstr("step 1 has a gradient that is not finite")));
 }
 
-TEST_P(Trainers, ARefusedBatchChangesNothing) {
+TEST_P(Sessions, ARefusedBatchChangesNothing) {
   Training training(small());
   Rows rows = Rows::random({13, 13, 1}, 1);
   rows.add({1, 50}, {1, 2});

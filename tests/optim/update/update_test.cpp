@@ -54,7 +54,8 @@ class Tensor {
   void update_on(Device& device, const OptimizerOptions& options, int first, int steps, double gradient_factor) {
     std::byte* base = device.upload(bytes);
     for (int step = first; step < first + steps; ++step) {
-      update(span(base, step), update_coefficients(options, format_.moments, step, gradient_factor),
+      update(span(base, step),
+             update_coefficients(options, format_.moments, options.learning_rate.after(step), step, gradient_factor),
              device.stream().cuda_stream());
     }
     bytes = device.download(base, bytes.size());
@@ -166,7 +167,8 @@ TEST_P(Update, GivesTheBitsOfEveryVectorUnit) {
         tensor.update_on(device(), kOptions, step, 1, 0.3);
         for (const VectorUnit unit : vector_units()) {
           Tensor other = before;
-          update_on_cpu(other.span(other.bytes.data(), step), update_coefficients(kOptions, format.moments, step, 0.3),
+          update_on_cpu(other.span(other.bytes.data(), step),
+                        update_coefficients(kOptions, format.moments, kOptions.learning_rate.after(step), step, 0.3),
                         unit);
           ASSERT_EQ(std::memcmp(other.bytes.data(), tensor.bytes.data(), other.bytes.size()), 0)
               << describe(format) << ", " << name_of(unit) << ", " << count << " elements, step " << step;

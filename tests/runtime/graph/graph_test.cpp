@@ -157,7 +157,7 @@ TEST_P(Derivatives, OfATangledGraphMatchFiniteDifferences) {
         Tensors moved = {{name, values}};
         moved[name][i] += change;
         training.load_weights(moved);
-        return training->evaluate(rows.unpacked()).summed_loss / 21;
+        return training->forward(rows.unpacked()).loss / 21;
       };
       slopes[name][i] = static_cast<float>((loss_at(2e-3F) - loss_at(-2e-3F)) / 4e-3);
     }

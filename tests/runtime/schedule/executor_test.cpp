@@ -31,7 +31,7 @@ class Executors : public BackendTest {
                       options);
   }
 
-  void run(Phases phases = kBothPhases, const std::function<void()>& meanwhile = {}) {
+  void run(Phases phases = kAllPhases, const std::function<void()>& meanwhile = {}) {
     executor_->run(tiny_.schedule, 0, phases, {}, meanwhile);
   }
 
@@ -52,7 +52,7 @@ TEST_P(Executors, ReplaysAScheduleInOrder) {
   start();
   int meanwhiles = 0;
   for (int step = 0; step < 100; ++step) {
-    run(kBothPhases, [&] { ++meanwhiles; });
+    run(kAllPhases, [&] { ++meanwhiles; });
     ASSERT_EQ(result(), 2 * step);
     ASSERT_EQ(weight(), step + 1);
   }
@@ -100,7 +100,7 @@ TEST_P(Executors, AnErrorWakesItsWaitersAndIsThrownOnce) {
 
 TEST_P(Executors, AnErrorOnTheCallingThreadIsThrownAfterTheStreamsStop) {
   start();
-  EXPECT_THAT([&] { run(kBothPhases, [] { fail("no data"); }); }, ThrowsMessage<Error>(HasSubstr("no data")));
+  EXPECT_THAT([&] { run(kAllPhases, [] { fail("no data"); }); }, ThrowsMessage<Error>(HasSubstr("no data")));
   const float before = weight();
   run();
   EXPECT_EQ(weight(), before + 1);

@@ -22,7 +22,7 @@ class SampleTrace {
     const std::vector<int>& starts = plan_.schedule.section_starts;
     MeasuredStep step{.seconds = 2 * plan_.step_seconds};
     for (int index = 0; index < count; ++index) {
-      const int section = plan_.schedule.program.section_for(index, count);
+      const int section = index == 0 ? 0 : (index == count - 1 ? plan_.schedule.program.last_section() : 1);
       step.micro_batches.push_back(
           {section, std::span(doubled_).subspan(starts[section], starts[section + 1] - starts[section])});
     }
