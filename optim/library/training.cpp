@@ -3,8 +3,7 @@
 #include "chunks/state/state_dict.h"
 #include "optim/library/own_model.h"
 #include "optim/library/own_policy.h"
-#include "optim/session/blueprint.h"
-#include "placement/trace/trace_report.h"
+#include "optim/run/traced.h"
 
 namespace spillway {
 namespace {
@@ -79,16 +78,7 @@ class Training::State {
     return tensors_with(field_of(part), blueprint.step().graph().parameters(), blueprint.step().format());
   }
 
-  TraceReport report() const {
-    return {.plan = session->plan(),
-            .trace = trace_step(session->plan()),
-            .blocks = blueprint.step().graph().blocks(),
-            .model = blueprint.options().model,
-            .machine = blueprint.machine(),
-            .budget = blueprint.problem().budget,
-            .sequences = *blueprint.options().batch,
-            .sequence_length = blueprint.step().sequence_length()};
-  }
+  TraceReport report() const { return trace_report(blueprint, session->plan(), trace_step(session->plan())); }
 
   Blueprint blueprint;
   std::vector<TensorInfo> tensors;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "chunks/checkpoint/snapshot.h"
-#include "optim/run/run_record.h"
 #include "runtime/base/units.h"
 #include "runtime/io/file.h"
 
@@ -25,11 +24,12 @@ void sync_metrics(const fs::path& path) {
   if (fs::is_regular_file(path)) File::open(path).sync();
 }
 
-SaverOptions saver_options(const Blueprint& blueprint, const Plan& plan, const RunFolder& run,
-                           const Exporter& exporter) {
+SaverOptions saver_options(const Blueprint& blueprint, const Plan& plan, const RunFolder& run, const Exporter& exporter,
+                           const Reference& reference) {
   return {blueprint.options().keep_last, blueprint.options().no_background_save ? 0 : spare_host_bytes(blueprint, plan),
-          [&exporter, metrics = run.metrics()](const fs::path& folder) {
+          [&exporter, &reference, metrics = run.metrics()](const fs::path& folder) {
             exporter.add_model_files(folder);
+            reference.write(folder);
             sync_metrics(metrics);
           },
           blueprint.notify(), &blueprint.world()};
@@ -66,9 +66,10 @@ int64_t run_checkpoint_bytes(const Blueprint& blueprint) {
                           content_of(blueprint.options()));
 }
 
-void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const CheckpointSeries& series,
-                        int64_t steps_left, int64_t export_bytes) {
+void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const RunFolder& folder, int64_t steps_left,
+                        int64_t export_bytes) {
   const Settings& options = blueprint.options();
+  const CheckpointSeries series = folder.checkpoints();
   const int64_t saves = expected_saves(options, plan, steps_left);
   if (options.no_save || saves == 0) return;
   // Those that are there now give their room to later ones. An old one goes only after a new one is whole.
@@ -88,13 +89,16 @@ void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const Chec
 }
 
 Checkpointing::Checkpointing(const Blueprint& blueprint, Session& session, const RunFolder& folder,
-                             const Exporter& exporter, RunSettings settings, int64_t total_steps)
+                             const Exporter& exporter, const Reference& reference, RunSettings settings,
+                             int64_t total_steps)
     : blueprint_(blueprint),
       session_(session),
       record_{.settings = std::move(settings)},
       total_steps_(total_steps),
       snapshot_bytes_(snapshot_bytes(state())),
-      saver_(folder.checkpoints(), saver_options(blueprint, session.plan(), folder, exporter)) {
+      diverged_(folder.diverged()),
+      saver_options_(saver_options(blueprint, session.plan(), folder, exporter, reference)),
+      saver_(folder.checkpoints(), saver_options_) {
   exporter.describe(record_);
   record_.step = session.progress().steps;
 }
@@ -104,15 +108,15 @@ RankState Checkpointing::state() const {
                     content_of(blueprint_.options()));
 }
 
-const RunRecord& Checkpointing::record(DataPosition position) {
-  record_progress(record_, session_.progress(), position);
+const RunRecord& Checkpointing::record(const LoopState& loop) {
+  record_progress(record_, session_.progress(), loop);
   return record_;
 }
 
-void Checkpointing::after_step(DataPosition position, double step_seconds) {
+bool Checkpointing::is_due(double step_seconds) {
   saver_.poll();
   const Settings& options = blueprint_.options();
-  if (!saves_regularly(options)) return;
+  if (!saves_regularly(options)) return false;
   const int64_t step = session_.progress().steps;
   // By the first rank's clock, so that all decide alike.
   const double seconds_left =
@@ -120,18 +124,28 @@ void Checkpointing::after_step(DataPosition position, double step_seconds) {
   const double steps_to_save = options.save_every ? static_cast<double>(round_up(step, *options.save_every) - step)
                                                   : std::ceil(seconds_left / step_seconds);
   const int64_t last = std::min(total_steps_, options.stop_after > step ? *options.stop_after : total_steps_);
-  if (steps_to_save <= 0) {
-    saver_.save_in_background(state(), record(position));
-    since_save_.lap();
-  } else if (steps_to_save < static_cast<double>(last - step) &&
-             (steps_to_save - 1) * step_seconds < kSecondsToPrepare) {
+  if (steps_to_save <= 0) return true;
+  if (steps_to_save < static_cast<double>(last - step) && (steps_to_save - 1) * step_seconds < kSecondsToPrepare) {
     saver_.prepare(snapshot_bytes_);
   }
+  return false;
 }
 
-void Checkpointing::save_now(DataPosition position) {
+void Checkpointing::save_in_background(const LoopState& loop) {
+  saver_.save_in_background(state(), record(loop));
+  since_save_.lap();
+}
+
+void Checkpointing::save_now(const LoopState& loop) {
   saver_.wait();
-  if (record_.step != session_.progress().steps) saver_.save(state(), record(position));
+  if (record_.step != session_.progress().steps) saver_.save(state(), record(loop));
+}
+
+fs::path Checkpointing::save_diverged(const LoopState& loop) {
+  SaverOptions options = saver_options_;
+  options.keep_last = 1;
+  CheckpointSaver(diverged_, options).save(state(), record(loop));
+  return diverged_.path_of(record_.step);
 }
 
 }  // namespace spillway

@@ -1,9 +1,10 @@
 #pragma once
 
 #include "chunks/checkpoint/saver.h"
-#include "optim/run/data_position.h"
 #include "optim/run/exporter.h"
+#include "optim/run/reference.h"
 #include "optim/run/run_folder.h"
+#include "optim/run/run_record.h"
 #include "runtime/base/stopwatch.h"
 
 namespace spillway {
@@ -18,25 +19,32 @@ int64_t spare_host_bytes(const Blueprint& blueprint, const Plan& plan);
 int64_t run_checkpoint_bytes(const Blueprint& blueprint);
 
 // Refuses unless the disk has room for the checkpoints that will exist at one time, and for the export.
-void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const CheckpointSeries& series,
-                        int64_t steps_left, int64_t export_bytes);
+void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const RunFolder& folder, int64_t steps_left,
+                        int64_t export_bytes);
 
 // When a run saves: every so many steps or, by default, every so many minutes.
 class Checkpointing {
  public:
-  // The blueprint, the session and the exporter must outlive it.
+  // All but the settings must outlive it.
   Checkpointing(const Blueprint& blueprint, Session& session, const RunFolder& folder, const Exporter& exporter,
-                RunSettings settings, int64_t total_steps);
+                const Reference& reference, RunSettings settings, int64_t total_steps);
 
-  // Saves if it is due, in the background where there is memory for that. Not for the last step.
-  void after_step(DataPosition position, double step_seconds);
+  // Call it after each step but the last. If it says so, call one of the next two.
+  bool is_due(double step_seconds);
+  void save_in_background(const LoopState& loop);  // Where there is memory for that.
+  void skip() { since_save_.lap(); }
 
   // Returns once the present step is committed.
-  void save_now(DataPosition position);
+  void save_now(const LoopState& loop);
+
+  // The same, but apart from the run's checkpoints, so that none of those is rotated away. Returns where.
+  std::filesystem::path save_diverged(const LoopState& loop);
+
+  void wait() { saver_.wait(); }
 
  private:
   RankState state() const;
-  const RunRecord& record(DataPosition position);
+  const RunRecord& record(const LoopState& loop);
 
   const Blueprint& blueprint_;
   Session& session_;
@@ -44,6 +52,8 @@ class Checkpointing {
   int64_t total_steps_;
   int64_t snapshot_bytes_;
   Stopwatch since_save_;
+  CheckpointSeries diverged_;
+  SaverOptions saver_options_;
   CheckpointSaver saver_;
 };
 

@@ -3,14 +3,10 @@
 #include <optional>
 
 #include "optim/data/dataset.h"
+#include "optim/run/objective.h"
 #include "optim/session/blueprint.h"
 
 namespace spillway {
-
-struct Evaluation {
-  double summed_loss = 0;
-  int64_t targets = 0;
-};
 
 // The loss on rows that are not trained on: before the first step, at intervals, and after the last.
 class Evaluator {
@@ -21,8 +17,8 @@ class Evaluator {
   std::string data_name() const { return data_ ? "rows with fingerprint " + data_->fingerprint() : "left out"; }
   bool due_after(int64_t step, int64_t total_steps) const;
 
-  // Over the whole of the data. Empty if a signal to stop came first.
-  std::optional<Evaluation> run(Session& session) const;
+  // Over the whole of the data. Empty if `stopped` said so first.
+  std::optional<Measure> run(Session& session, const Objective& objective, const std::function<bool()>& stopped) const;
 
  private:
   const std::optional<Dataset>& data_;

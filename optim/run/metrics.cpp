@@ -8,6 +8,13 @@ namespace {
 
 std::string number(double value) { return std::isfinite(value) ? fmt::format("{}", value) : "null"; }
 
+std::string further_keys(const NamedFigures& figures, std::string_view prefix = "", double divisor = 1) {
+  std::string text;
+  for (const auto& [name, value] : figures)
+    text += fmt::format(R"(, "{}{}": {})", prefix, name, number(value / divisor));
+  return text;
+}
+
 }  // namespace
 
 MetricsLog::MetricsLog(std::filesystem::path path, int64_t steps) : path_(std::move(path)) {
@@ -32,25 +39,28 @@ void MetricsLog::keep_steps(int64_t steps) {
   std::filesystem::resize_file(path_, kept);
 }
 
-void MetricsLog::write(const std::string& line) {
+std::string MetricsLog::write(std::string line) {
   out_ << line + "\n" << std::flush;
   if (!out_) fail("cannot write {}; is the disk full?", path_.string());
+  return line;
 }
 
-void MetricsLog::add_evaluation(int64_t step, double loss, int64_t targets, double seconds) {
-  write(fmt::format(R"({{"step": {}, "eval_loss": {}, "eval_targets": {}, "eval_seconds": {}}})", step, number(loss),
-                    targets, seconds));
+std::string MetricsLog::add_evaluation(int64_t step, const Measure& sums, double seconds) {
   evaluated_ = step;
+  return write(fmt::format(R"({{"step": {}, "eval_loss": {}, "eval_targets": {}{}, "eval_seconds": {}}})", step,
+                           number(sums.mean_loss()), sums.targets,
+                           further_keys(sums.figures, "eval_", static_cast<double>(sums.count)), seconds));
 }
 
-void MetricsLog::add(const StepReport& report) {
+std::string MetricsLog::add(const StepReport& report) {
   const StepResult& result = report.result;
-  write(fmt::format(
+  return write(fmt::format(
       R"({{"step": {}, "epoch": {}, "loss": {}, "grad_norm": {}, "lr": {}, "loss_scale": {}, "tokens": {}, )"
-      R"("targets": {}, "step_seconds": {}, "device_peak_bytes": {}, "host_peak_bytes": {}{}{}}})",
+      R"("targets": {}{}, "step_seconds": {}, "device_peak_bytes": {}, "host_peak_bytes": {}{}{}}})",
       report.step, report.epoch, number(result.loss), number(result.gradient_norm), result.learning_rate,
-      result.loss_scale, result.counts.tokens, result.counts.targets, report.seconds, report.device_peak_bytes,
-      report.host_peak_bytes, result.balance_loss ? R"(, "balance_loss": )" + number(*result.balance_loss) : "",
+      result.loss_scale, result.counts.tokens, result.counts.targets, further_keys(report.figures), report.seconds,
+      report.device_peak_bytes, report.host_peak_bytes,
+      result.balance_loss ? R"(, "balance_loss": )" + number(*result.balance_loss) : "",
       result.skipped ? R"(, "skipped": true)" : ""));
 }
 

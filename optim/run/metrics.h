@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "optim/session/session.h"
+#include "optim/run/objective.h"
 
 namespace spillway {
 
@@ -14,6 +14,7 @@ struct StepReport {
   double seconds = 0;
   int64_t device_peak_bytes = 0;
   int64_t host_peak_bytes = 0;
+  NamedFigures figures;
 };
 
 // metrics.jsonl: a line a step, flushed at once, with floats that read back exactly.
@@ -22,13 +23,14 @@ class MetricsLog {
   // Keeps the lines of the first `steps` steps that the file has already.
   MetricsLog(std::filesystem::path path, int64_t steps);
 
-  void add(const StepReport& report);
-  void add_evaluation(int64_t step, double loss, int64_t targets, double seconds);
+  // Both return the line.
+  std::string add(const StepReport& report);
+  std::string add_evaluation(int64_t step, const Measure& sums, double seconds);
   bool has_evaluation(int64_t step) const { return evaluated_ == step; }  // Of the latest step.
 
  private:
   void keep_steps(int64_t steps);
-  void write(const std::string& line);
+  std::string write(std::string line);
 
   int64_t evaluated_ = -1;
   std::filesystem::path path_;

@@ -2,7 +2,6 @@
 
 #include <optional>
 
-#include "optim/run/evaluation.h"
 #include "optim/run/memory_meter.h"
 #include "optim/run/metrics.h"
 #include "optim/run/progress_line.h"
@@ -16,16 +15,18 @@ namespace spillway {
 class RunLog {
  public:
   // What an earlier process logged after `step` is dropped, since those steps are taken again.
-  RunLog(const Blueprint& blueprint, const RunFolder& folder, int64_t step, int64_t total_steps);
+  RunLog(const Blueprint& blueprint, const RunFolder& folder, int64_t step, int64_t total_steps, Notify on_metrics);
 
   // Returns the seconds since the previous line.
-  double add_step(int64_t step, int64_t epoch, const StepResult& result);
-  void add_evaluation(int64_t step, const Evaluation& evaluation);
+  double add_step(int64_t step, int64_t epoch, const Objective::Step& taken);
+  void add_evaluation(int64_t step, const Measure& sums);
   bool has_evaluation(int64_t step) const { return on_any_rank(world_, metrics_ && metrics_->has_evaluation(step)); }
 
  private:
   Notify notify_;
+  Notify on_metrics_;
   World& world_;
+  bool has_perplexity_;
   std::optional<MetricsLog> metrics_;
   std::optional<EventFile> events_;
   MemoryMeter memory_;

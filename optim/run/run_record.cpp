@@ -17,7 +17,7 @@ int64_t count(const RunRecord& record, const std::string& key, double most = 0x1
 
 }  // namespace
 
-void record_progress(RunRecord& record, const Progress& progress, DataPosition position) {
+void record_progress(RunRecord& record, const Progress& progress, const LoopState& loop) {
   record.step = progress.steps;
   record.progress = {{"updates", progress.updates},
                      {"updates_before_moments", progress.updates_before_moments},
@@ -25,8 +25,9 @@ void record_progress(RunRecord& record, const Progress& progress, DataPosition p
                      {"loss_scale_dynamic", progress.loss_scale.dynamic},
                      {"loss_scale_good_steps", progress.loss_scale.good_steps},
                      {"loss_scale_skips_at_least", progress.loss_scale.skips_at_least},
-                     {"epoch", position.epoch},
-                     {"sequence", position.sequence}};
+                     {"epoch", loop.position.epoch},
+                     {"sequence", loop.position.sequence}};
+  if (loop.first_loss) record.progress["first_loss"] = *loop.first_loss;
 }
 
 Progress recorded_progress(const RunRecord& record) {
@@ -39,6 +40,10 @@ Progress recorded_progress(const RunRecord& record) {
                          .skips_at_least = static_cast<int>(count(record, "loss_scale_skips_at_least", INT32_MAX))}};
 }
 
-DataPosition recorded_position(const RunRecord& record) { return {count(record, "epoch"), count(record, "sequence")}; }
+LoopState recorded_loop(const RunRecord& record) {
+  LoopState loop{{count(record, "epoch"), count(record, "sequence")}};
+  if (record.progress.contains("first_loss")) loop.first_loss = record.progress.at("first_loss");
+  return loop;
+}
 
 }  // namespace spillway

@@ -8,9 +8,15 @@
 
 namespace spillway {
 
-void record_progress(RunRecord& record, const Progress& progress, DataPosition position);
+// What the loop knows beside the session.
+struct LoopState {
+  DataPosition position;
+  std::optional<double> first_loss;
+};
+
+void record_progress(RunRecord& record, const Progress& progress, const LoopState& loop);
 
 Progress recorded_progress(const RunRecord& record);
-DataPosition recorded_position(const RunRecord& record);
+LoopState recorded_loop(const RunRecord& record);
 
 }  // namespace spillway

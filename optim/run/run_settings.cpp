@@ -23,12 +23,11 @@ std::string frozen_set(const Graph& graph) {
 
 }  // namespace
 
-RunSettings run_settings(const Blueprint& blueprint, const Dataset& data, const SourceModel::Weights& weights) {
+RunSettings run_settings(const Blueprint& blueprint, const SourceModel::Weights& weights) {
   RunSettings settings = shown_settings(blueprint.options(), Constancy::kOverRun);
   // These count by what they hold, and not by how they are named.
   settings["model"] = blueprint.model().fingerprint(blueprint.step().graph(), weights);
   settings["freeze"] = frozen_set(blueprint.step().graph());
-  settings["data"] = fmt::format("{} rows with fingerprint {}", data.stats().rows, data.fingerprint());
   return settings;
 }
 

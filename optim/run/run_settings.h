@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "optim/data/dataset.h"
 #include "optim/session/blueprint.h"
 
 namespace spillway {
@@ -13,8 +12,8 @@ namespace spillway {
 // it.
 using RunSettings = std::map<std::string, std::string>;
 
-// All but the run's length, which on a resume depends on the checkpoint. `weights` are the model's own.
-RunSettings run_settings(const Blueprint& blueprint, const Dataset& data, const SourceModel::Weights& weights);
+// All but the data, the start and the run's length. `weights` are the model's own.
+RunSettings run_settings(const Blueprint& blueprint, const SourceModel::Weights& weights);
 
 // With the length, where the learning rate depends on it.
 RunSettings with_length(RunSettings settings, const Settings& options, int64_t total_steps);

@@ -3,9 +3,8 @@
 #include <memory>
 
 #include "chunks/checkpoint/reader.h"
-#include "chunks/checkpoint/series.h"
-#include "optim/run/data_position.h"
-#include "optim/run/run_settings.h"
+#include "optim/run/run_folder.h"
+#include "optim/run/run_record.h"
 
 namespace spillway {
 
@@ -14,7 +13,7 @@ namespace spillway {
 class RunStart {
  public:
   // Opens the checkpoint and compares settings, so that a refusal comes before memory is allocated.
-  RunStart(const Blueprint& blueprint, CheckpointSeries series, RunSettings settings, int64_t sequences);
+  RunStart(const Blueprint& blueprint, const RunFolder& folder, RunSettings settings, int64_t sequences);
 
   int64_t total_steps() const { return total_steps_; }
   int64_t step() const { return step_; }  // It falls if `load` finds damage.
@@ -23,7 +22,12 @@ class RunStart {
   std::string origin() const;
 
   // Sets the session's tensors and progress, and says where the data goes on.
-  DataPosition load(Session& session, const TensorSource& model_weights);
+  LoopState load(Session& session, const TensorSource& model_weights);
+
+  // The checkpoint that `load` will resume from, if any.
+  const CheckpointReader* resumed() const { return candidates_.empty() ? nullptr : checkpoint_.get(); }
+  // Sets the weights that the run had before its first step.
+  void load_first_model(Session& session, const TensorSource& model_weights) const;
 
   // Renames the damaged checkpoints that were passed over, so that they are neither tried again nor counted as kept.
   void set_damaged_aside() const;
@@ -33,8 +37,6 @@ class RunStart {
   void accept_checkpoint();
   void check_settings();
   void pass_over(const DamagedCheckpoint& damage);
-  bool lacks_moments() const;
-  void restore_progress(Session& session) const;
 
   const Blueprint& blueprint_;
   CheckpointSeries series_;
@@ -45,7 +47,7 @@ class RunStart {
   std::unique_ptr<CheckpointReader> checkpoint_;
   int64_t total_steps_ = 0;
   int64_t step_ = 0;
-  DataPosition position_;
+  LoopState loop_;
 };
 
 }  // namespace spillway

@@ -1,122 +1,145 @@
 #include "optim/run/train.h"
 
-#include "optim/run/checkpointing.h"
-#include "optim/run/evaluation.h"
+#include "optim/run/loop.h"
 #include "optim/run/plan_report.h"
+#include "optim/run/preferences.h"
 #include "optim/run/prepared_run.h"
-#include "optim/run/run_log.h"
+#include "optim/run/run_memory.h"
 #include "optim/run/run_start.h"
+#include "runtime/base/option.h"
 #include "runtime/base/units.h"
-#include "runtime/host/stop_signal.h"
 
 namespace spillway {
 namespace {
 
-// A run that is ready for its next step.
-struct Run {
-  const Blueprint& blueprint;
-  const Dataset& data;
-  const Evaluator& evaluator;
-  Session& session;
-  RunLog& log;
-  Checkpointing& checkpoints;
-  int64_t total_steps;
-  DataPosition position;
+void note_short_run(const Blueprint& blueprint, const Dataset& data, int64_t steps) {
+  constexpr int64_t kFewSteps = 2;
+  const Settings& options = blueprint.options();
+  if (steps > kFewSteps || options.steps) return;
+  blueprint.notify()(fmt::format(
+      "warning: this run has only {}, since the data fills {} and a step takes up to {}. To learn from so little, "
+      "raise "
+      "--epochs or --steps, or lower --batch",
+      steps == 1 ? "one step" : "two steps",
+      data.sequences() == 1 ? "one sequence" : fmt::format("{} sequences", data.sequences()), *options.batch));
+}
 
-  int64_t step() const { return session.progress().steps; }
-  bool signalled() const { return on_any_rank(blueprint.world(), StopSignal::received()); }
-
-  void evaluate_if_due() const {
-    if (!evaluator.due_after(step(), total_steps) || log.has_evaluation(step())) return;
-    if (const std::optional<Evaluation> result = evaluator.run(session)) log.add_evaluation(step(), *result);
+// Loads the state that the run goes on from. Under DPO the first model scores every pair that has no score yet.
+LoopState load_state(const PreparedRun& run, RunStart& start, Session& session, const TensorSource& weights,
+                     const RunSettings& settings, Reference& reference) {
+  const Blueprint& blueprint = *run.blueprint;
+  if (blueprint.options().loss != LossKind::kDpo) return start.load(session, weights);
+  const auto score = [&] {
+    blueprint.notify()("Scoring the pairs with the first model.");
+    reference.compute(session, run.data->training, blueprint.notify());
+    if (run.data->evaluation) reference.compute(session, *run.data->evaluation, blueprint.notify());
+  };
+  if (start.resumed() == nullptr) {
+    const LoopState state = start.load(session, weights);
+    score();
+    return state;
   }
-
-  void take_steps_up_to(int64_t last) {
-    const int batch = *blueprint.options().batch;
-    for (evaluate_if_due(); step() < last && !signalled(); evaluate_if_due()) {
-      const StepResult result = session.step(data.batch(position.epoch, position.sequence, batch));
-      const double seconds = log.add_step(step(), position.epoch + 1, result);
-      position.advance(batch, data.sequences());
-      if (step() < last && !signalled()) checkpoints.after_step(position, seconds);
+  reference.read(start.resumed()->folder());
+  if (!reference.covers(run.data->training) || (run.data->evaluation && !reference.covers(*run.data->evaluation))) {
+    if (blueprint.options().init_from.empty() && settings.at("init-from") != kLeftOut) {
+      refuse("the new pairs need the model that this run started from; give its --init-from again");
     }
+    start.load_first_model(session, weights);
+    score();
   }
+  return start.load(session, weights);
+}
 
-  // Returns whether the run has reached its end.
-  bool advance() {
-    const Settings& options = blueprint.options();
-    std::optional<StopSignal> signal;
-    if (saves_regularly(options)) signal.emplace();
-    take_steps_up_to(std::min(total_steps, options.stop_after.value_or(total_steps)));
-    if (step() == total_steps && !signalled()) {
-      save_at_end();
-      return true;
-    }
-    if (!options.no_save) checkpoints.save_now(position);
-    if (signalled()) fail("a signal stopped the run after step {}; the same command resumes it", step());
-    blueprint.notify()(fmt::format("Stopped after step {} of {}; without --stop-after {} the run goes on.", step(),
-                                   total_steps, options.stop_after.value_or(0)));
-    return false;
-  }
-
-  // The last checkpoint lets the run be extended. The model matters more, so a failure here does not end the run.
-  void save_at_end() const {
-    try {
-      if (saves_regularly(blueprint.options())) checkpoints.save_now(position);
-    } catch (const Error& error) {
-      blueprint.notify()(fmt::format("warning: {}", error.what()));
-    }
-  }
-};
+std::unique_ptr<Objective> objective_of(const Settings& options, const Reference& reference) {
+  if (options.loss == LossKind::kDpo) return std::make_unique<Preferences>(reference, *options.dpo_beta);
+  return std::make_unique<CrossEntropy>();
+}
 
 }  // namespace
 
-void train(const Settings& given, World& world, const Notify& notify) {
+bool train(const Settings& given, World& world, const Notify& notify, const TrainObserver& observer) {
   const Stopwatch since_launch;
-  RunFolder folder(given.out);
+  if (given.overwrite && given.require_checkpoint) refuse("--overwrite starts afresh; leave out --require-checkpoint");
+  if (given.keep_best && given.no_save) refuse("--keep-best writes a model; leave out it or --no-save");
+  RunFolder folder(given.out, given.overwrite);
   on_first_rank(world, [&] { folder.claim(); });
-  const PreparedRun prepared(given, Blueprint::Purpose::kRun, notify, &world);
-  Blueprint& blueprint = *prepared.blueprint;
+  RunSettings earlier;
+  fail_together(world, [&] { earlier = folder.earlier_settings(); });
+  const PreparedRun run(with_earlier_choices(given, earlier), Blueprint::Purpose::kRun, notify, &world);
+  Blueprint& blueprint = *run.blueprint;
   const Settings& options = blueprint.options();
+  const Dataset& data = run.data->training;
   const SourceModel::Weights weights = blueprint.open_weights();
-  const Dataset& data = prepared.data->training;
-  const Evaluator evaluator(blueprint, prepared.data->evaluation);
-  const RunSettings settings = run_settings(blueprint, data, weights);
+  const Evaluator evaluator(blueprint, run.data->evaluation);
+  RunSettings settings = run_settings(blueprint, weights);
+  settings["data"] = fmt::format("{} rows with fingerprint {}", data.stats().rows, data.fingerprint());
   require_ranks_agree(blueprint, settings, evaluator.data_name());
+  fail_together(world, [&] { settings["init-from"] = start_identity(given, earlier, folder.has_ended()); });
+  const RunSettings request = whole_request(settings, options);
   bool finished = false;
-  on_first_rank(world, [&] { finished = folder.holds_finished(settings, options); });
+  on_first_rank(world, [&] { finished = folder.holds_finished(request); });
   if (on_any_rank(world, finished)) {
-    return notify(fmt::format("This run has finished already; its model is {}.", folder.final_model().string()));
+    notify(fmt::format("This run has finished already; its model is {}.", folder.final_model().string()));
+    return true;
   }
   notify(fmt::format("Data: {}", data.describe()));
-  RunStart start(blueprint, folder.checkpoints(), settings, data.sequences());
+  RunStart start(blueprint, folder, settings, data.sequences());
   require_same_on_ranks(world, "the start, from --out or --init-from,", start.origin());
+  on_first_rank(world, [&] { folder.require_own_results(request, options); });
   const int64_t steps = start.total_steps();
   Plan plan = blueprint.plan();
   notify(plan_summary(blueprint, plan));
+  note_short_run(blueprint, data, steps);
 
   const Exporter exporter(blueprint, weights);
-  const ExportFolders results{folder.final_model(), folder.path() / "adapter"};
+  const ExportFolders results{folder.final_model(), options.lora_rank > 0 ? folder.adapter() : ""};
+  const auto check_results = [&] {
+    if (options.no_save) return;
+    exporter.check(results);
+    exporter.check(BestModel::folders(options, folder));
+  };
   on_first_rank(world, [&] {
     folder.clear_leftovers();
-    if (!options.no_save) exporter.check(results);
-    check_disk_for_run(blueprint, plan, folder.checkpoints(), steps - start.step(), exporter.bytes());
+    if (!options.overwrite) check_results();
+    check_disk_for_run(blueprint, plan, folder, steps - start.step(),
+                       exporter.bytes() * (options.keep_best && options.lora_rank == 0 ? 2 : 1));
     folder.create();
   });
 
   const std::unique_ptr<Session> session = blueprint.make_session(std::move(plan), steps);
-  const DataPosition position = start.load(*session, *weights.source);
+  Reference reference;
+  const LoopState state = load_state(run, start, *session, *weights.source, settings, reference);
   on_first_rank(world, [&] {
     start.set_damaged_aside();
-    folder.mark_unfinished();
+    folder.begin(request);
+    if (options.overwrite) check_results();
+    if (observer.on_start) observer.on_start(settings, start.step(), steps);
   });
   notify(fmt::format("Ready after {}.", format_seconds(since_launch.seconds())));
 
-  Checkpointing checkpoints(blueprint, *session, folder, exporter, with_length(settings, options, steps), steps);
-  RunLog log(blueprint, folder, start.step(), steps);
-  Run run{blueprint, data, evaluator, *session, log, checkpoints, steps, position};
-  if (!run.advance() || options.no_save) return;
+  const auto with_choices = [&](RunSettings recorded) {
+    recorded.merge(choices_to_keep(given, blueprint, earlier));
+    return recorded;
+  };
+  const std::unique_ptr<Objective> objective = objective_of(options, reference);
+  const Health health(*session, *objective, data, blueprint.config().vocabulary);
+  Checkpointing checkpoints(blueprint, *session, folder, exporter, reference,
+                            with_choices(with_length(settings, options, steps)), steps);
+  RunLog log(blueprint, folder, start.step(), steps, observer.on_metrics);
+  BestModel best(blueprint, exporter, folder, evaluator.data_name());
+  if (!Loop{blueprint, folder, observer, data, *objective, evaluator, health, *session, log, checkpoints, best, steps,
+            state}
+           .advance()) {
+    return false;
+  }
+  if (options.no_save) return true;
+  on_first_rank(world, [&] { folder.record_results({folder.final_model(), folder.adapter()}, false); });
   exporter.write(*session, results);
-  on_first_rank(world, [&] { folder.mark_finished(settings, options); });
+  on_first_rank(world, [&] {
+    folder.record_results({folder.final_model(), folder.adapter()}, true);
+    folder.mark_finished(with_choices(request));
+  });
+  return true;
 }
 
 }  // namespace spillway

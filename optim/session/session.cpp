@@ -51,8 +51,7 @@ Session::Session(Backend& backend, TrainingStep& step, const Machine& machine, P
 }
 
 BatchCounts Session::count(std::span<const Sequence> sequences) const {
-  return count_batch(sequences, {step_.sequence_length(), step_.options().longest_row}, vocabulary_,
-                     step_.graph().masked_lm());
+  return count_batch(sequences, {step_.sequence_length(), step_.longest_row()}, vocabulary_, step_.graph().masked_lm());
 }
 
 Phases Session::with_pending_update(Phases phases) {
@@ -134,12 +133,12 @@ PassResult Session::forward_backward(std::span<const Sequence> sequences, const 
   const BatchCounts counts = count(sequences);
   if (counts.tokens == 0) refuse("a pass needs at least one token");
   if (!step_.defers_update()) prepare_update(scheduled_rate(), 1);
-  // The balance loss is a mean over tokens, and weighs as much in this call as the targets do.
+  const double balance_share = options.balance_share.value_or(counts.weight / options.divisor);
   const double scale = progress_.loss_scale.scale;
-  PassRunner pass = start_pass(plan_.schedule, sequences, options,
-                               {.gradient_scale = static_cast<float>(scale / options.divisor),
-                                .token_scale = static_cast<float>(scale * (counts.weight / options.divisor) /
-                                                                  static_cast<double>(counts.tokens))});
+  PassRunner pass =
+      start_pass(plan_.schedule, sequences, options,
+                 {.gradient_scale = static_cast<float>(scale / options.divisor),
+                  .token_scale = static_cast<float>(scale * balance_share / static_cast<double>(counts.tokens))});
   const Program& program = plan_.schedule.program;
   const int last = program.last_section();
   bool opened = gradients_.has_value();

@@ -31,6 +31,8 @@ struct PassOptions {
   double divisor = 1;    // Of the loss whose gradient is taken. The result's loss is not divided.
   bool dropout = false;  // forward() then drops what the next forward_backward() over the same rows will.
   bool log_probabilities = false;
+  // This call's share of the step's balance loss. Left out, it is the targets' weights over the divisor.
+  std::optional<double> balance_share;
   std::function<bool()> interrupted;  // Asked between micro-batches. All ranks give one, or none does.
 };
 

@@ -20,7 +20,7 @@ struct StepOptions {
   std::optional<int64_t> chunk_size;  // Searched, if left out.
   ChunkSearch chunk_search;
   std::optional<int> zero;  // The ZeRO stage. Left out, gradients are sharded and the placement decides the weights.
-  int64_t longest_row = sequence_length;
+  std::optional<int64_t> longest_row;  // Left out, a row may fill its sequence.
   bool open_ended = false;  // A step takes any number of passes, each of any size, and `batch` only guides the plan.
 };
 
@@ -56,6 +56,7 @@ class TrainingStep final : public Workload {
   BufferId norm_shares() const { return inputs() + 2; }
 
   const StepOptions& options() const { return options_; }
+  int64_t longest_row() const { return options_.longest_row.value_or(options_.sequence_length); }
   int64_t chunk_waste() const;
   int64_t token_multiple() const;  // Sequence parallelism needs a micro-batch's tokens to divide.
   void set_update(SliceUpdate update) { update_ = std::move(update); }

@@ -13,4 +13,7 @@ size_t utf8_length(std::string_view text);
 // that are not UTF-8 become escapes such as \n and \u001b. Past about `limit` bytes it ends in "...".
 std::string printable(std::string_view text, size_t limit = std::string::npos);
 
+// The same for a whole message, which keeps its line ends.
+std::string printable_lines(std::string_view text);
+
 }  // namespace spillway

@@ -12,6 +12,7 @@ namespace spillway {
 using Arguments = std::span<const std::string>;
 
 void train_command(Arguments arguments, const Notify& notify);
+void stop_command(Arguments arguments, const Notify& notify);
 void plan_command(Arguments arguments, const Notify& notify);
 void tune_command(Arguments arguments, const Notify& notify);
 void trace_command(Arguments arguments, const Notify& notify);

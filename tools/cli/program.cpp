@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <vector>
 
+#include "runtime/base/printable.h"
 #include "runtime/ranks/launch/launch.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
@@ -18,6 +19,7 @@ struct Command {
 
 constexpr std::array kCommands = {
     Command{"train", train_command, "Train a model and export it"},
+    Command{"stop", stop_command, "Make a run save and stop"},
     Command{"plan", plan_command, "Show where a run's memory and time would go, without running it"},
     Command{"tune", tune_command, "Sweep static placements, and rank them beside the automatic one"},
     Command{"trace", trace_command, "Show where the memory and the time of real steps go"},
@@ -44,7 +46,7 @@ void dispatch(Arguments arguments) {
   for (const Command& command : kCommands) {
     if (name == command.name) {
       return command.run(arguments.subspan(1),
-                         [](const std::string& line) { std::fprintf(stderr, "%s\n", line.c_str()); });
+                         [](const std::string& line) { std::fprintf(stderr, "%s\n", printable_lines(line).c_str()); });
     }
     names.emplace_back(command.name);
   }
@@ -63,7 +65,7 @@ int run_program(Arguments arguments) {
     return 0;
   } catch (const std::exception& error) {
     const int status = dynamic_cast<const Refusal*>(&error) != nullptr ? 2 : 1;
-    report_exit(status, error.what());
+    report_exit(status, printable_lines(error.what()));
     return status;
   }
 }

@@ -1,6 +1,7 @@
 #include "optim/run/plan_report.h"
 #include "optim/run/timed_run.h"
-#include "placement/trace/trace_report.h"
+#include "optim/run/traced.h"
+#include "runtime/base/printable.h"
 #include "runtime/io/replace.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
@@ -11,18 +12,11 @@ namespace {
 
 constexpr int64_t kDefaultSteps = 4;
 
-void report(const Blueprint& blueprint, const Plan& plan, Trace trace, int sequences, std::optional<Footprint> peaks) {
+void report(const Blueprint& blueprint, const Plan& plan, Trace trace, std::optional<Footprint> peaks) {
   const Settings& options = blueprint.options();
-  const TraceReport report{.plan = plan,
-                           .trace = std::move(trace),
-                           .blocks = blueprint.step().graph().blocks(),
-                           .model = options.model,
-                           .machine = blueprint.machine(),
-                           .budget = blueprint.problem().budget,
-                           .sequences = sequences,
-                           .sequence_length = blueprint.step().sequence_length(),
-                           .measured_peaks = peaks};
-  fmt::print("{}", trace_text(report));
+  TraceReport report = trace_report(blueprint, plan, std::move(trace));
+  report.measured_peaks = peaks;
+  fmt::print("{}", printable_lines(trace_text(report)));
   std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
   if (options.out.empty()) return blueprint.notify()("--out FOLDER also writes a page and a Perfetto file.");
   const std::filesystem::path page = options.out / "trace.html";
@@ -51,7 +45,7 @@ void measure(Blueprint& blueprint, const Dataset& data) {
   for (int64_t step = 1; step < *blueprint.options().steps; ++step) times += fmt::format(" {:.1f}", 1e3 * run.step());
   blueprint.notify()(fmt::format("Steps after the first, in ms:{}. Step {} is traced.", times, run.steps()));
   const Footprint peaks = run.peaks();
-  report(blueprint, run.plan(), run.trace(), sequences, peaks);
+  report(blueprint, run.plan(), run.trace(), peaks);
 }
 
 }  // namespace
@@ -74,7 +68,7 @@ void trace_command(Arguments arguments, const Notify& notify) {
   const Blueprint& blueprint = *run.blueprint;
   const Plan plan = announced_plan(blueprint);
   if (options.pp > 1) notify("This shows the first stage of the pipeline; `spillway plan` shows each.");
-  report(blueprint, plan, trace_step(plan), *blueprint.options().batch, std::nullopt);
+  report(blueprint, plan, trace_step(plan), std::nullopt);
 }
 
 }  // namespace spillway
