@@ -7,8 +7,15 @@
 
 namespace spillway {
 
-// A folder is returned as it is. A hub name is downloaded into Hugging Face's cache: the configs, the tokenizer, the
-// chat template and, if `with_weights`, the safetensors. Code and pickles are never fetched.
-std::filesystem::path resolve_model(const std::string& folder_or_hub_name, bool with_weights, const Notify& notify);
+struct ResolvedModel {
+  std::filesystem::path folder;
+  std::string commit;  // Empty unless the model came from the hub.
+};
+
+// A folder is returned as it is. A hub name is downloaded into Hugging Face's cache, at `revision` (a branch, a tag or
+// a commit; main if empty): the configs, the tokenizer, the chat template, the licence, notice and use policy and, if
+// `with_weights`, the safetensors. Code and pickles are never fetched.
+ResolvedModel resolve_model(const std::string& folder_or_hub_name, const std::string& revision, bool with_weights,
+                            const Notify& notify);
 
 }  // namespace spillway

@@ -32,7 +32,7 @@ void check_frozen(const Graph& graph, const std::vector<std::string>& globs) {
 SourceModel::SourceModel(const Settings& settings, bool with_weights, Notify notify)
     : from_scratch_(settings.from_scratch), seed_(settings.seed), notify_(std::move(notify)) {
   if (settings.model.empty()) refuse("--model is needed: a Hugging Face folder or hub name");
-  folder_ = resolve_model(settings.model, with_weights && !from_scratch_, notify_);
+  folder_ = resolve_model(settings.model, settings.revision, with_weights && !from_scratch_, notify_).folder;
   config_ = read_model_config(folder_);
 }
 

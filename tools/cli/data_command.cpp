@@ -26,7 +26,7 @@ void data_command(Arguments arguments, const Notify& notify) {
       option::text("--out", "FILE", out, "Also write a token file, which --data takes later without a tokenizer"));
   if (!flags.parse(arguments)) return;
   if (model.empty() || options.file.empty()) refuse("--model and --data are needed");
-  options.model_folder = resolve_model(model, false, notify);
+  options.model_folder = resolve_model(model, "", false, notify).folder;
   const ModelConfig config = read_model_config(options.model_folder);
   options.vocabulary = config.vocabulary;
   options.seq_len = seq_len.value_or(std::min(kDefaultSequenceLength, config.max_positions));

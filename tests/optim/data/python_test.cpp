@@ -47,11 +47,13 @@ TEST_F(Packages, ThatAreMissingComeWithARemedy) {
 TEST(Hub, IsNotAskedAboutPaths) {
   const ScratchFolder folder;
   const ScopedVariable python("SPILLWAY_PYTHON", (folder / "absent").c_str());
-  EXPECT_EQ(resolve_model(folder.path(), true, nullptr), folder.path());
+  EXPECT_EQ(resolve_model(folder.path(), "", true, nullptr).folder, folder.path());
+  EXPECT_THAT(refusal_of([&] { resolve_model(folder.path(), "v2", true, nullptr); }), HasSubstr("is a folder"));
   write_file(folder / "config.json", "{}");
-  EXPECT_THAT(refusal_of([&] { resolve_model(folder / "config.json", true, nullptr); }), HasSubstr("is a file"));
+  EXPECT_THAT(refusal_of([&] { resolve_model(folder / "config.json", "", true, nullptr); }), HasSubstr("is a file"));
   for (const char* name : {"", "./absent", "/absent", "a/b/c", "two words"}) {
-    EXPECT_THAT(refusal_of([&] { resolve_model(name, true, nullptr); }), HasSubstr("neither a folder nor a hub name"));
+    EXPECT_THAT(refusal_of([&] { resolve_model(name, "", true, nullptr); }),
+                HasSubstr("neither a folder nor a hub name"));
   }
 }
 
@@ -65,16 +67,20 @@ TEST_F(OfflineHub, ServesItsCacheAndOnlySafetensors) {
   write_file(folder / "hub/models--owner--tiny/refs/main", commit);
   write_file(snapshot / "config.json", "{}");
   write_file(snapshot / "pytorch_model.bin", "");
-  const auto with_weights = [&] { return resolve_model("owner/tiny", true, notify); };
+  const auto with_weights = [&] { return resolve_model("owner/tiny", "", true, notify).folder; };
 
-  EXPECT_EQ(resolve_model("owner/tiny", false, notify), snapshot);
+  EXPECT_EQ(resolve_model("owner/tiny", "", false, notify).commit, commit);
+  const std::string older(40, 'b');
+  write_file(folder / "hub/models--owner--tiny/refs/v1", older);
+  write_file(snapshot.parent_path() / older / "config.json", "{}");
+  EXPECT_EQ(resolve_model("owner/tiny", "v1", false, notify).commit, older);
   EXPECT_THAT(refusal_of(with_weights), HasSubstr("the weights of owner/tiny cannot be downloaded"));
   write_file(snapshot / "model.safetensors.index.json", R"({"weight_map": {"w": "pytorch_model.bin"}})");
   EXPECT_THAT(refusal_of(with_weights), HasSubstr("not a safetensors file"));
   write_file(snapshot / "model.safetensors.index.json", R"({"weight_map": {"w": "part.safetensors"}})");
   write_file(snapshot / "part.safetensors", "");
   EXPECT_EQ(with_weights(), snapshot);
-  EXPECT_THAT(refusal_of([&] { resolve_model("owner/other", false, notify); }), HasSubstr("cannot be downloaded"));
+  EXPECT_THAT(refusal_of([&] { resolve_model("owner/other", "", false, notify); }), HasSubstr("cannot be downloaded"));
 }
 
 }  // namespace

@@ -21,16 +21,26 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
     "vocab.json",
     "vocab.txt",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
+# Publishers ask that these go with every model that is derived from theirs.
+TERMS = [
+    "*" + "".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else "?" for letter in word) + ending
+    for word in ("license", "licence", "notice", "notices", "use policy", "usage policy", "copying")
+    for ending in ("", "*.md", "*.txt", "*.pdf", "-*", "_*")
+]
+CODE = ["*.py", "*.bin", "*.pt", "*.pth", "*.pkl"]
 SECONDS_BETWEEN_NOTES = 5
 
 
-def fetch(name: str, patterns: list[str], notify: Notify, revision: str | None = None) -> Path:
+def fetch(name: str, revision: str | None, patterns: list[str], subject: str, notify: Notify) -> Path:
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self.noted = time.monotonic()
@@ -43,13 +53,16 @@ def fetch(name: str, patterns: list[str], notify: Notify, revision: str | None =
                 notify(f"downloading {name}: {self.n / 2**20:.0f} of {self.total / 2**20:.0f} MiB")
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=CODE, tqdm_class=Bar)
+        )
     except errors.GatedRepoError as error:
         raise Refusal(f"{name} is gated; accept its terms at https://huggingface.co/{name} and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise Refusal(f"{name} has no branch, tag or commit {revision!r}; check --revision") from error
     except errors.RepositoryNotFoundError as error:
         raise Refusal(f"{name} is neither a folder nor a model on the hub; if it is private, set HF_TOKEN") from error
     except Exception as error:
-        subject = f"the weights of {name}" if revision else f"{name} is not a folder, and"
         raise Refusal(f"{subject} cannot be downloaded: {' '.join(str(error).split())}") from error
 
 
@@ -67,15 +80,17 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(names)
 
 
-def download(name: str, with_weights: bool, notify: Notify) -> Path:
-    folder = fetch(name, SMALL_FILES + [INDEX] * with_weights, notify)
+def download(name: str, revision: str | None, with_weights: bool, notify: Notify) -> Path:
+    """The snapshot's folder, whose name is the commit."""
+    subject = f"{name} is not a folder, and" + (f" its revision {revision!r}" if revision else "")
+    folder = fetch(name, revision, SMALL_FILES + TERMS + [INDEX] * with_weights, subject, notify)
     if not (folder / "config.json").exists():
         raise Refusal(f"{name} has no config.json; name a model in transformers' format, not GGUF or an adapter")
     files = weight_files(folder) if with_weights else []
     if all((folder / file).exists() for file in files):
         return folder
     notify(f"downloading the weights of {name}")
-    fetch(name, [glob.escape(file) for file in files], notify, revision=folder.name)
+    fetch(name, folder.name, [glob.escape(file) for file in files], f"the weights of {name}", notify)
     for file in files:
         if not (folder / file).exists():  # Without a connection, the hub's client may answer from its cache.
             raise Refusal(

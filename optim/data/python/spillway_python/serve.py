@@ -8,7 +8,7 @@ A request is a line "<name> <bytes>" and then that many bytes:
     block     text before, NUL, text, NUL, after   -> int32s: the ids of one block of a text file
     decode    JSON [ids, ends]                     -> the text up to each end, each followed by the byte 0xff
     specials  nothing                              -> JSON: the mask token, the special tokens, a text's frame
-    download  JSON, whether to fetch the weights   -> the model's folder
+    download  weights or configs, space, revision  -> the model's folder
 
 A reply is a letter (A for the answer, N for a note before it, R for a refusal), a uint32 size, and that many bytes.
 """
@@ -64,7 +64,8 @@ class Service:
             require("huggingface_hub")
             from .hub import download
 
-            return os.fsencode(download(self.model, json.loads(payload), self.notify))
+            what, _, revision = os.fsdecode(payload).partition(" ")
+            return os.fsencode(download(self.model, revision or None, what == "weights", self.notify))
         tokenizer = self.encoder.tokenizer
         if request == "rows":
             return self.rows(payload)
