@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Times another trainer on a workload's shape, on one GPU, and prints a line of figures.
 
-tools/bench/peers.py fsdp2 --model tools/bench/models/llama2-7b --seq-len 2048 --batch 4
+tools/bench/peers.py gemini --model tools/bench/models/llama2-7b --seq-len 2048 --batch 4
 
-Each does Spillway's work: 16-bit products, AdamW with fp32 master weights and moments, and clipping at 1. Each
+`gemini` does Spillway's work: 16-bit products, AdamW with fp32 master weights and moments, and clipping at 1. It
 recomputes its activations, without which it does not fit. The host figure needs a machine that is otherwise idle.
 `compiled` is a ceiling instead: the forward and backward passes alone, compiled, with everything kept on the GPU.
 """
@@ -24,57 +24,6 @@ from unittest import mock
 Finish = Callable[[Any], None]  # From a loss to updated weights.
 LEARNING_RATE = 1e-5
 GIB = 2**30
-
-
-def with_fsdp2(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
-    import torch
-    from torch.distributed import fsdp
-
-    torch.distributed.init_process_group("cuda:nccl,cpu:gloo")
-    for part in [*model.float().model.layers, model]:
-        fsdp.fully_shard(
-            part,
-            reshard_after_forward=False,
-            mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16),
-            offload_policy=fsdp.CPUOffloadPolicy(),
-        )
-    adamw = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
-
-    def finish(loss: Any) -> None:
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1)
-        adamw.step()
-        adamw.zero_grad()
-
-    return model, finish
-
-
-def with_deepspeed(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
-    import deepspeed
-
-    offload = 0.6 if args.offload is None else args.offload
-    settings = {
-        "bf16": {"enabled": True},
-        "optimizer": {"type": "AdamW", "params": {"lr": LEARNING_RATE}},
-        "gradient_clipping": 1,
-        "train_batch_size": args.batch,
-        "zero_optimization": {
-            "stage": 3,
-            "offload_optimizer": {"device": "cpu", "ratio": offload, "pin_memory": True},
-            "sub_group_size": 200_000_000,
-            "reduce_bucket_size": 200_000_000,
-            "stage3_prefetch_bucket_size": 400_000_000,
-            "stage3_max_live_parameters": 2_000_000_000,
-            "overlap_comm": True,
-        },
-    }
-    engine = deepspeed.initialize(config=settings, model=model, model_parameters=model.parameters())[0]
-
-    def finish(loss: Any) -> None:
-        engine.backward(loss)
-        engine.step()
-
-    return engine, finish
 
 
 def import_colossalai() -> Any:
@@ -136,8 +85,6 @@ def with_compiled(model: Any, args: argparse.Namespace) -> tuple[Any, Finish]:
 # A peer's name: the package that it needs, and how it takes over a model.
 PEERS = {
     "gemini": ("colossalai", with_gemini),
-    "deepspeed": ("deepspeed", with_deepspeed),
-    "fsdp2": ("torch", with_fsdp2),
     "compiled": ("torch", with_compiled),
 }
 
@@ -209,13 +156,13 @@ def main() -> None:
     parser.add_argument(
         "--offload",
         type=float,
-        help="the share of optimizer state on the host (Gemini 0.06 up to batch 4, then 0.085; DeepSpeed 0.6)",
+        help="the share of optimizer state on the host (0.06 up to batch 4, then 0.085)",
     )
     args = parser.parse_args()
     if args.steps < 3:
         parser.error(f"--steps {args.steps} leaves none to time; give 3 or more")
-    if args.offload is not None and (args.peer not in ("gemini", "deepspeed") or not 0 <= args.offload <= 1):
-        parser.error("--offload takes a share from 0 to 1, for gemini or deepspeed")
+    if args.offload is not None and (args.peer != "gemini" or not 0 <= args.offload <= 1):
+        parser.error("--offload takes a share from 0 to 1, for gemini")
     one_rank = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     os.environ.update(one_rank | dict(os.environ))
     print(measure(args), flush=True)

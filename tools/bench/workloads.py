@@ -23,7 +23,7 @@ GIB = 2**30
 WARM_UP_STEPS = 2  # The first has no update to finish, and both still try kernels.
 SMALL_STATE = "--no-master-weights --moments int8 --max-grad-norm 0"
 RESIDENT = "--optimizer sgd --no-master-weights --max-grad-norm 0 --recompute none --placement static"
-OFFLOADERS = ("gemini", "deepspeed", "fsdp2")
+OFFLOADERS = ("gemini",)
 
 
 @dataclass(frozen=True)
