@@ -64,7 +64,12 @@ add_library(spillway_cuda_libraries INTERFACE)
 target_include_directories(spillway_cuda_libraries SYSTEM INTERFACE
   ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_DIR} ${NCCL_INCLUDE_DIR})
 # The static runtime finds the driver only when it is first used, so the program also starts where there is none.
-target_link_libraries(spillway_cuda_libraries INTERFACE CUDA::cudart_static CUDA::cublasLt ${CUDNN_LIBRARY} ${NCCL_LIBRARY})
+target_link_libraries(spillway_cuda_libraries INTERFACE CUDA::cudart_static)
+# The others are loaded on first use (runtime/cuda/lazy), from these folders if they are nowhere else.
+get_filename_component(CUDNN_FOLDER ${CUDNN_LIBRARY} DIRECTORY)
+get_filename_component(NCCL_FOLDER ${NCCL_LIBRARY} DIRECTORY)
+set(SPILLWAY_GPU_LIBRARY_FOLDERS SPILLWAY_CUDA_FOLDER="${CUDAToolkit_LIBRARY_DIR}"
+    SPILLWAY_CUDNN_FOLDER="${CUDNN_FOLDER}" SPILLWAY_NCCL_FOLDER="${NCCL_FOLDER}")
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 add_compile_definitions(SPILLWAY_HAS_CUDA)
 set(SPILLWAY_HAS_CUDA ON)
