@@ -8,6 +8,8 @@ pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(mpi REQUIRED IMPORTED_TARGET ompi-c)
+# Only its header: the library is loaded when mpirun or srun has started the process.
+set_target_properties(PkgConfig::mpi PROPERTIES INTERFACE_LINK_LIBRARIES "" INTERFACE_LINK_OPTIONS "")
 target_compile_definitions(PkgConfig::mpi INTERFACE OMPI_SKIP_MPICXX) # Only the C interface.
 if(NOT SPILLWAY_SANITIZE)
   pkg_check_modules(jemalloc REQUIRED IMPORTED_TARGET jemalloc)

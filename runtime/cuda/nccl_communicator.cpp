@@ -6,8 +6,8 @@
 
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/nccl_watcher.h"
-#include "runtime/ranks/mpi/group.h"
-#include "runtime/ranks/mpi/transport.h"
+#include "runtime/ranks/job/group.h"
+#include "runtime/ranks/job/transport.h"
 
 namespace spillway {
 namespace {
@@ -21,6 +21,19 @@ void check_nccl(ncclResult_t result, const char* action) {
 ncclDataType_t nccl_type(DType type) {
   if (type == DType::kFp32) return ncclFloat32;
   return type == DType::kBf16 ? ncclBfloat16 : ncclFloat16;
+}
+
+void prepare_nccl() {
+  // Otherwise NCCL would allocate its rings' buffers inside the first step.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+  // Without it, communicators that run at once can deadlock.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+  int version = 0;
+  check_nccl(ncclGetVersion(&version), "its start-up");
+  if (version < NCCL_VERSION(2, 26, 0)) {
+    refuse("NCCL is {}.{}, and only from 2.26 can several groups of ranks work at once; install a newer one",
+           version / 10000, version % 10000 / 100);
+  }
 }
 
 ncclUniqueId agree_on_id(Transport& transport, const Group& group) {
@@ -43,8 +56,7 @@ ncclUniqueId agree_on_id(Transport& transport, const Group& group) {
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(Transport& transport, Group group) : watchdog_(transport.watchdog()), group_(std::move(group)) {
-    // Otherwise NCCL would allocate its rings' buffers inside the first step.
-    setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+    prepare_nccl();
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
     own_stream_.reset(stream);

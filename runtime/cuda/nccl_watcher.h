@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "runtime/cuda/check.h"
-#include "runtime/ranks/mpi/watchdog.h"
+#include "runtime/ranks/job/watchdog.h"
 
 namespace spillway {
 

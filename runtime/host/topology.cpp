@@ -9,7 +9,7 @@
 #include "runtime/base/error.h"
 #include "runtime/host/cgroup.h"
 #include "runtime/host/host.h"
-#include "runtime/ranks/mpi/launcher.h"
+#include "runtime/ranks/job/launcher.h"
 
 namespace spillway {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/kernels/backend.h"
-#include "runtime/ranks/mpi/group.h"
+#include "runtime/ranks/job/group.h"
 
 namespace spillway {
 

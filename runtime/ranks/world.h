@@ -26,12 +26,12 @@ class World {
   // The same, but only rank 0 gets them; the others get nothing.
   virtual std::vector<std::string> gather(std::string_view mine) = 0;
 
-  // The ranks that give the same color, in the order of their keys: over NCCL if `on_gpu`, and over MPI if not.
-  // It must not outlive the world.
+  // The ranks that give the same color, in the order of their keys: over NCCL if `on_gpu`, and over sockets or MPI if
+  // not. It must not outlive the world.
   virtual std::unique_ptr<Communicator> connect(int color, int key, bool on_gpu) = 0;
 };
 
-// One rank, with no launcher and no MPI.
+// One rank, with no launcher.
 std::unique_ptr<World> make_lone_world();
 
 struct WorldOptions {
@@ -41,9 +41,10 @@ struct WorldOptions {
   Notify on_end;                  // If set, it gets that reason instead.
 };
 
-// Joins the job if a launcher (mpirun, srun) started this process, and is a lone world if none did.
-// A rank also takes its GPU and its share of the cores here, so call it before CUDA or oneTBB starts, and only once.
-// When another rank dies, fails or stalls, no call throws: the reason goes to `notify`, and the process exits with 1.
+// Joins the job if a launcher (--nproc, mpirun, srun) started this process, and is a lone world if none did.
+// It is for a process that exists to be a rank, never for one in which Spillway is a guest: a rank takes its GPU and
+// its share of the cores here for good. So call it before CUDA or oneTBB starts, and only once. When another rank dies,
+// fails or stalls, no call throws: the reason goes to `notify`, and the process exits with 1.
 std::unique_ptr<World> join_world(const WorldOptions& options);
 
 }  // namespace spillway

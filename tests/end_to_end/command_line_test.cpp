@@ -182,7 +182,7 @@ TEST_F(CommandLine, PlanNeedsOnlyAConfigAndAllocatesAndWritesNothing) {
   EXPECT_LT(result.peak_bytes, kGiB);
   std::set<std::string> names;
   for (const auto& entry : std::filesystem::directory_iterator(folder_.path())) names.insert(entry.path().filename());
-  EXPECT_EQ(names, (std::set<std::string>{"7b", "llama", "rows.jsonl", "stderr", "stdout"}));
+  EXPECT_EQ(names, (std::set<std::string>{"7b", "llama", "rows.jsonl"}));
 }
 
 // The last stage needs the most, for the logits, and the first is refused first.

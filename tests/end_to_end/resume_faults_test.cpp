@@ -124,7 +124,7 @@ TEST_F(ResumeFaults, ARankThatDiesInASaveEndsTheJobAndLosesNoCommittedStep) {
   std::erase_if(second_rank, [](int process) {
     std::ifstream environment(fmt::format("/proc/{}/environ", process));
     for (std::string variable; std::getline(environment, variable, '\0');) {
-      if (variable == "OMPI_COMM_WORLD_RANK=1") return false;
+      if (variable == "SPILLWAY_RANK=1") return false;
     }
     return true;
   });

@@ -1,14 +1,6 @@
 #include "tests/end_to_end/resume_support.h"
 
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/resource.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <csignal>
 #include <sstream>
-#include <thread>
 
 #include "chunks/checkpoint/series.h"
 #include "runtime/base/error.h"
@@ -28,61 +20,16 @@ std::vector<std::string> cut(const std::string& text, char separator) {
   return parts;
 }
 
-std::vector<char*> pointers_to(std::vector<std::string>& words) {
-  std::vector<char*> pointers(words.size() + 1);
-  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
-  return pointers;
+std::vector<std::string> program_with(const std::string& arguments) {
+  std::vector<std::string> words = cut(arguments, ' ');
+  words.insert(words.begin(), program_path());
+  return words;
 }
 
 }  // namespace
 
-LiveProgram::LiveProgram(const fs::path& folder, const std::string& arguments) {
-  std::vector<std::string> words = cut(arguments, ' ');
-  words.insert(words.begin(), program_path());
-  std::vector<std::string> environment = {"SPILLWAY_CACHE=" + (folder / "cache").string()};
-  for (char* const* entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addchdir_np(&actions, folder.c_str());
-  posix_spawn_file_actions_addopen(&actions, 1, (logs_ / "output").c_str(), O_WRONLY | O_CREAT, 0600);
-  posix_spawn_file_actions_adddup2(&actions, 1, 2);
-  const int error = posix_spawn(&id_, words[0].c_str(), &actions, nullptr, pointers_to(words).data(),
-                                pointers_to(environment).data());
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) fail("cannot start {}", words[0]);
-}
-
-LiveProgram::~LiveProgram() {
-  send(SIGKILL);
-  wait();
-}
-
-bool LiveProgram::has_ended(int wait_flags) {
-  int status = 0;
-  rusage usage = {};
-  if (id_ != 0 && wait4(id_, &status, wait_flags, &usage) == id_) {
-    id_ = 0;
-    status_ = WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
-    peak_bytes_ = usage.ru_maxrss * 1024;
-  }
-  return id_ == 0;
-}
-
-bool LiveProgram::run_until(const std::function<bool()>& condition) {
-  for (; !has_ended(WNOHANG); std::this_thread::sleep_for(std::chrono::microseconds(100))) {
-    if (condition()) return true;
-  }
-  return false;
-}
-
-void LiveProgram::send(int signal) const {
-  if (id_ != 0) kill(id_, signal);
-}
-
-int LiveProgram::wait() {
-  has_ended(0);
-  return status_;
-}
+LiveProgram::LiveProgram(const fs::path& folder, const std::string& arguments)
+    : Command(program_with(arguments), {"SPILLWAY_CACHE=" + (folder / "cache").string()}, {.folder = folder}) {}
 
 RunFolderTest::RunFolderTest() {
   fs::create_directory(scratch_ / "model");

@@ -1,41 +1,23 @@
 #pragma once
 
 #include <gmock/gmock.h>
-#include <sys/types.h>
 
-#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
-#include "tests/support/files.h"
+#include "tests/support/command.h"
 
 namespace spillway::test {
 
-// The program while it runs. It is killed if it still does when this ends.
-class LiveProgram {
+// The program while it runs.
+class LiveProgram : public Command {
  public:
   // `arguments` are cut at spaces, and paths in them start from `folder`.
   LiveProgram(const std::filesystem::path& folder, const std::string& arguments);
-  ~LiveProgram();
-  LiveProgram(const LiveProgram&) = delete;
-  LiveProgram& operator=(const LiveProgram&) = delete;
 
-  // False if the program ended first.
-  bool run_until(const std::function<bool()>& condition);
-  void send(int signal) const;
-  int wait();  // For the exit status, or the signal's number below zero.
-
-  std::string output() const { return read_file(logs_ / "output"); }  // Both streams.
-  int64_t peak_bytes() const { return peak_bytes_; }
-
- private:
-  bool has_ended(int wait_flags);
-
-  ScratchFolder logs_;
-  pid_t id_ = 0;
-  int status_ = 0;
-  int64_t peak_bytes_ = 0;
+  int wait() { return Command::wait().status; }
+  int64_t peak_bytes() { return Command::wait().peak_bytes; }
 };
 
 // Runs in a folder that has the tiny Llama as `model` and its eight rows as `rows.jsonl`.

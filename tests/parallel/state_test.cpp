@@ -132,7 +132,7 @@ TEST(StopSignal, OnOneRankMakesAllSaveTheSameStep) {
   int signalled = 0;
   for (const int process : job.survivors()) {
     const std::string variables = read_file(fmt::format("/proc/{}/environ", process));
-    if (variables.find("OMPI_COMM_WORLD_RANK=1") != std::string::npos && kill(process, SIGTERM) == 0) ++signalled;
+    if (variables.find("SPILLWAY_RANK=1") != std::string::npos && kill(process, SIGTERM) == 0) ++signalled;
   }
   ASSERT_EQ(signalled, 1);
   const Outcome outcome = job.wait();

@@ -1,8 +1,10 @@
 #include "tests/support/command.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -12,6 +14,7 @@
 #include <thread>
 
 #include "runtime/base/error.h"
+#include "runtime/base/units.h"
 
 namespace spillway::test {
 namespace {
@@ -23,9 +26,20 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
   return pointers;
 }
 
+bool keep_to_one_cpu() {
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  CPU_SET(sched_getcpu(), &cpus);
+  return sched_setaffinity(0, sizeof cpus, &cpus) == 0;
+}
+
+int create(const std::filesystem::path& path) {
+  return open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+}
+
 }  // namespace
 
-Command::Command(std::vector<std::string> words, std::vector<std::string> variables) {
+Command::Command(std::vector<std::string> words, std::vector<std::string> variables, const CommandOptions& options) {
   variables.push_back("TMPDIR=" + folder_.path().string());
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
@@ -38,45 +52,63 @@ Command::Command(std::vector<std::string> words, std::vector<std::string> variab
   }
   const std::vector<char*> arguments = pointers_to(words);
   const std::vector<char*> environment = pointers_to(variables);
-  const int output = open((folder_ / "output").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+  const int output = create(folder_ / "output");
+  const int errors = create(folder_ / "errors");
   process_ = fork();
   if (process_ == 0) {
     setpgid(0, 0);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     dup2(output, STDOUT_FILENO);
-    dup2(output, STDERR_FILENO);
-    execvpe(arguments.front(), arguments.data(), environment.data());
+    dup2(options.errors_apart ? errors : output, STDERR_FILENO);
+    if ((options.folder.empty() || chdir(options.folder.c_str()) == 0) && (!options.one_cpu || keep_to_one_cpu())) {
+      execvpe(arguments.front(), arguments.data(), environment.data());
+    }
     _exit(127);
   }
   close(output);
+  close(errors);
   if (process_ < 0) fail("cannot start {}", words.front());
 }
 
 Command::~Command() {
-  if (!has_ended(WNOHANG)) kill(process_, SIGKILL);
+  send(SIGKILL);
   has_ended(0);
   for (const int process : survivors()) kill(process, SIGKILL);
 }
 
+void Command::send(int signal) const {
+  if (!ended_) kill(process_, signal);
+}
+
 bool Command::has_ended(int flags) {
-  if (int raw = 0; status_ < 0 && TEMP_FAILURE_RETRY(waitpid(process_, &raw, flags)) == process_) {
-    status_ = WIFEXITED(raw) ? WEXITSTATUS(raw) : 128 + WTERMSIG(raw);
+  rusage usage{};
+  if (int raw = 0; !ended_ && TEMP_FAILURE_RETRY(wait4(process_, &raw, flags, &usage)) == process_) {
+    ended_ = true;
+    outcome_ = {WIFEXITED(raw) ? WEXITSTATUS(raw) : -WTERMSIG(raw), output(), read_file(folder_ / "errors"),
+                usage.ru_maxrss * kKiB};
   }
-  return status_ >= 0;
+  return ended_;
+}
+
+bool Command::run_until(const std::function<bool()>& condition) {
+  for (; !has_ended(WNOHANG); std::this_thread::sleep_for(std::chrono::microseconds(100))) {
+    if (condition()) return true;
+  }
+  return false;
 }
 
 bool Command::await_output(std::string_view text) {
   for (;; std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
     const bool ended = has_ended(WNOHANG);
-    if (read_file(folder_ / "output").find(text) != std::string::npos) return true;
+    if (output().find(text) != std::string::npos) return true;
     if (ended) return false;
   }
 }
 
 Outcome Command::wait() {
   has_ended(0);
-  return {status_, read_file(folder_ / "output")};
+  return outcome_;
 }
 
 // Only they have inherited this TMPDIR.

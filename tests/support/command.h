@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,21 +11,36 @@
 namespace spillway::test {
 
 struct Outcome {
-  int status = 0;      // 128 + N if signal N killed it.
-  std::string output;  // Standard output and error together.
+  int status = 0;      // Below zero for the signal that killed it.
+  std::string output;  // Standard output and, unless it is kept apart, standard error.
+  std::string errors;
+  int64_t peak_bytes = 0;
+};
+
+struct CommandOptions {
+  std::filesystem::path folder;  // To run in.
+  bool errors_apart = false;
+  bool one_cpu = false;
 };
 
 // A program that runs beside the test, in a process group and with a TMPDIR of its own. It does not outlive the test.
 class Command {
  public:
-  // The program is looked up on the PATH; status 127 says that it is not there. `variables` are like "NAME=value".
-  explicit Command(std::vector<std::string> words, std::vector<std::string> variables = {});
+  // The program is looked up on the PATH; status 127 says that it is not there. `variables` are like "NAME=value", and
+  // the first of a name wins.
+  explicit Command(std::vector<std::string> words, std::vector<std::string> variables = {},
+                   const CommandOptions& options = {});
   ~Command();
   Command(const Command&) = delete;
   Command& operator=(const Command&) = delete;
 
   int process() const { return process_; }
-  bool await_output(std::string_view text);  // False if it ends without.
+  void send(int signal) const;
+  std::string output() const { return read_file(folder_ / "output"); }  // So far.
+
+  // Both are false if it ends without.
+  bool run_until(const std::function<bool()>& condition);
+  bool await_output(std::string_view text);
   Outcome wait();
 
   // The processes that it started, at any depth, and that are still alive.
@@ -35,7 +51,8 @@ class Command {
 
   ScratchFolder folder_;
   int process_ = 0;
-  int status_ = -1;
+  bool ended_ = false;
+  Outcome outcome_;
 };
 
 }  // namespace spillway::test

@@ -2,12 +2,13 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 
 #include "runtime/kernels/backend.h"
+#include "runtime/ranks/job/launcher.h"
 #include "runtime/ranks/launch/launch.h"
-#include "runtime/ranks/mpi/launcher.h"
 
 namespace spillway::test {
 namespace {
@@ -57,7 +58,8 @@ std::string name_this_call() {
 std::unique_ptr<Command> start_ranks(int ranks, const RankBody& body, const RankOptions& options) {
   const std::string call = name_this_call();
   if (const char* wanted = std::getenv(kCallVariable)) {
-    std::setvbuf(stdout, nullptr, _IOLBF, 0);
+    static std::array<char, BUFSIZ> buffer;  // Only with a new one does a stream that was used change its mode.
+    std::setvbuf(stdout, buffer.data(), _IOLBF, buffer.size());
     if (call == wanted) be_a_rank(ranks, body, options);
     return nullptr;
   }

@@ -1,18 +1,13 @@
 #include "runtime/ranks/launch/launch.h"
 
-#include <signal.h>
-#include <sys/prctl.h>
-#include <unistd.h>
-
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 
 #include "runtime/base/error.h"
-#include "runtime/ranks/launch/link.h"
+#include "runtime/ranks/job/launcher.h"
 #include "runtime/ranks/launch/supervisor.h"
-#include "runtime/ranks/mpi/launcher.h"
 
 namespace spillway {
 namespace {
@@ -26,15 +21,6 @@ std::vector<std::string> own_command() {
   return words;
 }
 
-void attach(const char* address, int rank) {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  Link link = Link::connect(address);
-  if (!link.send({.rank = rank, .process = getpid()}) || !link.receive_output()) {
-    fail("rank {} cannot reach the process that started it", rank);
-  }
-  link.keep_until_exit();
-}
-
 }  // namespace
 
 void launch_ranks(int ranks) {
@@ -42,6 +28,7 @@ void launch_ranks(int ranks) {
   const std::optional<Launcher> launcher = find_launcher();
   if (!launcher) {
     if (ranks == 1) return;
+    refuse_foreign_launcher();
     std::fflush(nullptr);
     std::_Exit(supervise(ranks, own_command()));
   }
@@ -49,15 +36,13 @@ void launch_ranks(int ranks) {
     refuse("--nproc is {}, but the launcher started {}; leave out --nproc under mpirun and srun", ranks,
            launcher->size);
   }
-  if (const char* address = std::getenv(kSupervisorVariable)) attach(address, launcher->rank);
 }
 
 void report_exit(int status, const std::string& reason) {
   std::string prefix;
   try {
     if (const std::optional<Launcher> launcher = find_launcher(); launcher && launcher->size > 1) {
-      const char* address = std::getenv(kSupervisorVariable);
-      if (address != nullptr && Link::connect(address).send({launcher->rank, 0, status, reason})) return;
+      if (!launcher->job_folder.empty() && tell_supervisor(*launcher, status, reason)) return;
       prefix = fmt::format("rank {}: ", launcher->rank);
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the reason matters more, and may be this very error.

@@ -1,30 +1,32 @@
 #include "runtime/ranks/launch/supervisor.h"
 
 #include <signal.h>
-#include <sys/epoll.h>
-#include <sys/signalfd.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
-#include <map>
+#include <deque>
+#include <fstream>
 #include <set>
 
 #include "runtime/base/error.h"
 #include "runtime/base/stopwatch.h"
 #include "runtime/host/stop_signal.h"
-#include "runtime/ranks/launch/link.h"
-#include "runtime/ranks/launch/mpirun.h"
+#include "runtime/ranks/launch/rank_process.h"
+#include "runtime/ranks/wire/wire.h"
 
 namespace spillway {
 namespace {
 
-constexpr double kMpirunSeconds = 10;  // What mpirun gets to end a job that is over.
-constexpr double kDyingSeconds = 15;   // A killed rank takes a while to give back much pinned memory.
+namespace fs = std::filesystem;
+
+constexpr double kGraceSeconds = 1;  // After one rank has failed, for the others to give their reasons.
 
 // Libraries start threads as they load, and those have no signal blocked. They hand theirs to the main thread.
-int take_signals() {
+sigset_t take_signals() {
   sigset_t signals;
   sigemptyset(&signals);
   struct sigaction action {};
@@ -35,141 +37,137 @@ int take_signals() {
   for (const int number : numbers) sigaddset(&signals, number);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   for (const int number : numbers) sigaction(number, &action, nullptr);
-  return signalfd(-1, &signals, SFD_CLOEXEC);
+  return signals;
 }
+
+// Only its owner can enter it, which is what keeps others from the ranks' sockets.
+class JobFolder {
+ public:
+  JobFolder() {
+    constexpr size_t kLongestBase = 60;  // A socket's path is short.
+    const char* base = std::getenv("TMPDIR");
+    const bool usable = base != nullptr && base[0] == '/' && std::string_view(base).size() <= kLongestBase;
+    std::string name = fmt::format("{}/spillway-XXXXXX", usable ? base : "/tmp");
+    if (mkdtemp(name.data()) == nullptr) {
+      refuse("cannot make the folder {}: {}; set TMPDIR to another", name, std::generic_category().message(errno));
+    }
+    path_ = name;
+  }
+  ~JobFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+  JobFolder(const JobFolder&) = delete;
+  JobFolder& operator=(const JobFolder&) = delete;
+
+  const fs::path& path() const { return path_; }
+
+ private:
+  fs::path path_;
+};
+
+struct Failure {
+  int rank = 0;
+  int status = 0;
+  std::string reason;
+};
+
+fs::path failure_file(const fs::path& job_folder, int rank) { return job_folder / fmt::format("failure-{}", rank); }
 
 class Supervisor {
  public:
-  explicit Supervisor(int ranks) : ranks_(ranks) {
-    watch(signals_);
-    watch(listener_);
+  Supervisor(int ranks, const std::vector<std::string>& command) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      ranks_.emplace_back(Launcher{.size = ranks, .rank = rank, .job_folder = folder_.path()}, command);
+    }
   }
 
-  int run(const std::vector<std::string>& command) {
-    mpirun_.start(ranks_, command);
-    while (!mpirun_.status()) {
-      serve(1000);
-      if (over_ && over_->seconds() > kMpirunSeconds) mpirun_.send_signal(SIGKILL);
+  int run() {
+    std::optional<Stopwatch> over;
+    while (reap()) {
+      if (first_gone_ && !over) over.emplace();
+      if (over && over->seconds() > kGraceSeconds) signal_ranks(SIGKILL);
+      const timespec tick{.tv_nsec = 250'000'000};
+      pass_on(sigtimedwait(&signals_, nullptr, &tick));
     }
-    signal_ranks(SIGKILL);
-    while (serve(0)) {
-    }
-    for (const Stopwatch dying; !peers_.empty() && dying.seconds() < kDyingSeconds;) serve(1000);
-    return conclude(mpirun_.status().value_or(1));
+    return first_gone_ ? explain(first_gone_->rank, first_gone_->status) : 0;
   }
 
  private:
-  struct Peer {
-    Link link;
-    int rank = 0;
-    int process = 0;
-  };
-
-  void watch(const Link& link) const {
-    epoll_event event{.events = EPOLLIN, .data = {.fd = link.descriptor()}};
-    if (epoll_ctl(events_.descriptor(), EPOLL_CTL_ADD, link.descriptor(), &event) != 0) {
-      fail("cannot watch the ranks: {}", std::strerror(errno));
+  // Whether any is still running.
+  bool reap() {
+    bool running = false;
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      const std::optional<int> status = ranks_[rank].status();
+      running |= !status;
+      if (!status || first_gone_) continue;
+      if (*status != 0 || fs::exists(socket_of(folder_.path(), rank))) first_gone_ = Failure{rank, *status};
     }
-  }
-
-  // epoll gives events in the order in which they came, so the rank that died is seen before those killed for it.
-  bool serve(int milliseconds) {
-    epoll_event event{};
-    if (epoll_wait(events_.descriptor(), &event, 1, milliseconds) != 1) return false;
-    if (event.data.fd == signals_.descriptor()) {
-      signalfd_siginfo signal{};
-      if (read(event.data.fd, &signal, sizeof(signal)) > 0) pass_on(static_cast<int>(signal.ssi_signo));
-    } else if (event.data.fd == listener_.descriptor()) {
-      Link link = listener_.accept();
-      watch(link);
-      const int key = link.descriptor();
-      peers_.emplace(key, Peer{std::move(link)});
-    } else {
-      hear(peers_.at(event.data.fd));
-    }
-    return true;
-  }
-
-  void hear(Peer& peer) {
-    const std::optional<RankReport> report = peer.link.receive();
-    if (!report) {
-      if (peer.process > 0 && !first_gone_) first_gone_ = peer.rank;
-      if (peer.process > 0 && ++gone_ == ranks_ && !over_) over_.emplace();
-      peers_.erase(peer.link.descriptor());
-    } else if (report->process > 0) {
-      peer.rank = report->rank;
-      peer.process = report->process;
-      ++started_;
-      peer.link.send_output();
-    } else {
-      failures_.push_back(*report);
-      if (!over_) over_.emplace();
-    }
+    return running;
   }
 
   void signal_ranks(int signal) const {
-    for (const auto& [key, peer] : peers_) {
-      if (peer.process > 0) kill(peer.process, signal);
-    }
+    for (const RankProcess& rank : ranks_) rank.send_signal(signal);
   }
 
-  void pass_on(int signal) {
-    if (signal == SIGCHLD) return;
+  void pass_on(int signal) const {
     if (signal == SIGTSTP) {
       signal_ranks(SIGSTOP);
       raise(SIGSTOP);
       signal_ranks(SIGCONT);
-    } else if (started_ >= ranks_) {
+    } else if (signal > 0 && signal != SIGCHLD) {
       signal_ranks(signal);
-    } else {  // There is nothing to save yet.
-      mpirun_.send_signal(SIGINT);
-      if (!over_) over_.emplace();
     }
   }
 
+  // That of the rank which went first comes first.
+  std::vector<Failure> read_failures(int first) const {
+    std::vector<Failure> failures;
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      std::ifstream file(failure_file(folder_.path(), rank));
+      Failure failure{rank};
+      if (!(file >> failure.status) || !std::getline(file.ignore(), failure.reason, '\0')) continue;
+      failures.insert(rank == first ? failures.begin() : failures.end(), failure);
+    }
+    return failures;
+  }
+
   // Each reason once, and with its rank only if it is that rank's own failure.
-  void print_failures() const {
+  static void print(const std::vector<Failure>& failures) {
     std::set<std::string> printed;
-    for (const RankReport& failure : failures_) {
+    for (const Failure& failure : failures) {
       if (!printed.insert(failure.reason).second) continue;
-      const bool is_own =
-          failure.status != 2 && std::ranges::count(failures_, failure.reason, &RankReport::reason) == 1;
+      const bool is_own = failure.status != 2 && std::ranges::count(failures, failure.reason, &Failure::reason) == 1;
       const std::string prefix = is_own ? fmt::format("rank {}: ", failure.rank) : "";
       std::fprintf(stderr, "spillway: %s%s\n", prefix.c_str(), failure.reason.c_str());
     }
   }
 
-  int conclude(int status) const {
-    print_failures();
-    if (!failures_.empty()) return failures_.front().status;
-    if (status == 0 || (status == 2 && started_ > 0)) return status;
-    if (!first_gone_ || started_ < ranks_) {
-      std::fprintf(stderr, "%sspillway: the job ended before all %d ranks had started\n", mpirun_.output().c_str(),
-                   ranks_);
-    } else if (status > 128) {
-      std::fprintf(stderr, "spillway: rank %d was killed by signal %d (%s)%s\n", *first_gone_, status - 128,
-                   strsignal(status - 128), status - 128 == SIGKILL ? ", as happens when memory runs out" : "");
-    } else {
-      std::fprintf(stderr, "spillway: rank %d ended the job\n", *first_gone_);
+  int explain(int rank, int status) const {
+    const std::vector<Failure> failures = read_failures(rank);
+    print(failures);
+    if (status < 0) {
+      std::fprintf(stderr, "spillway: rank %d was killed by signal %d (%s)%s\n", rank, -status, strsignal(-status),
+                   -status == SIGKILL ? ", as happens when memory runs out" : "");
+      return 1;
     }
-    return 1;
+    if (failures.empty()) std::fprintf(stderr, "spillway: rank %d ended the job\n", rank);
+    return failures.empty() ? 1 : failures.front().status;
   }
 
-  int ranks_;
-  Link signals_{take_signals()};
-  Link events_{epoll_create1(EPOLL_CLOEXEC)};
-  Mpirun mpirun_;
-  Link listener_ = Link::listen(mpirun_.supervisor_address());
-  std::map<int, Peer> peers_;
-  int started_ = 0;
-  int gone_ = 0;
-  std::optional<int> first_gone_;
-  std::vector<RankReport> failures_;
-  std::optional<Stopwatch> over_;
+  sigset_t signals_ = take_signals();
+  JobFolder folder_;
+  std::deque<RankProcess> ranks_;
+  std::optional<Failure> first_gone_;
 };
 
 }  // namespace
 
-int supervise(int ranks, const std::vector<std::string>& command) { return Supervisor(ranks).run(command); }
+int supervise(int ranks, const std::vector<std::string>& command) { return Supervisor(ranks, command).run(); }
+
+bool tell_supervisor(const Launcher& launcher, int status, const std::string& reason) {
+  std::ofstream file(failure_file(launcher.job_folder, launcher.rank));
+  return static_cast<bool>(file << status << ' ' << reason << std::flush);
+}
 
 }  // namespace spillway

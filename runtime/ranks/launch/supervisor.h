@@ -3,13 +3,15 @@
 #include <string>
 #include <vector>
 
+#include "runtime/ranks/job/launcher.h"
+
 namespace spillway {
 
-// Runs `command` as local ranks, each of which must call launch_ranks, and returns the job's exit status once all are
-// gone. It takes over this process's signals for good.
-//
-// mpirun alone would not do: at SIGTERM it kills the ranks before they can save, and it buries their messages in its
-// own.
+// Runs `command` as local ranks, and returns the job's exit status once all are gone. When one fails it ends the
+// others. It takes over this process's signals for good.
 int supervise(int ranks, const std::vector<std::string>& command);
+
+// For a rank that is about to exit. False if the reason could not be left for the supervisor.
+bool tell_supervisor(const Launcher& launcher, int status, const std::string& reason);
 
 }  // namespace spillway

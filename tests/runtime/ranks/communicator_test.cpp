@@ -41,10 +41,9 @@ Bytes letter(int from, int to, int64_t bytes) { return Bytes(bytes, static_cast<
 class CommunicatorTest : public test::BackendTest {
  protected:
   void on_ranks(std::initializer_list<int> counts, const std::function<void(World&, Communicator&)>& body) {
-    for (const int ranks : counts) {
-      test::on_ranks(ranks, [&](World& world) { body(world, *world.connect(0, world.rank(), on_gpu())); },
-                     {.on_gpu = on_gpu()});
-    }
+    const auto connected = [&](World& world) { body(world, *world.connect(0, world.rank(), on_gpu())); };
+    for (const int ranks : counts) test::on_ranks(ranks, connected, {.on_gpu = on_gpu()});
+    if (!on_gpu()) test::on_ranks(std::max(counts), connected, {.launcher = test::mpirun(std::max(counts))});
   }
 
   void* stream() { return device().stream().cuda_stream(); }
@@ -187,7 +186,7 @@ TEST_P(CommunicatorTest, CarriesAMessageOfMoreThan2GiB) {
   });
 }
 
-TEST(MpiCommunicator, AddsInRankOrderInFp32AndRoundsOnce) {
+TEST(HostCommunicator, AddsInRankOrderInFp32AndRoundsOnce) {
   test::on_ranks(4, [](World& world) {
     const auto group = world.connect(0, world.rank(), false);
     // Each element belongs to another rank, where a ring would begin its sum.

@@ -92,8 +92,7 @@ std::unique_ptr<test::Command> start_with_fault_on_rank_2(void (*fault)(), doubl
 
 TEST(RankFailureInStartUp, ADeath) {
   const auto job = start_with_fault_on_rank_2([] { raise(SIGKILL); });
-  // The words are mpirun's if the death came before every rank had started.
-  EXPECT_THAT(expect_end(*job, 1), testing::ContainsRegex("rank 2 (was killed by|with PID .* exited on) signal 9"));
+  EXPECT_THAT(expect_end(*job, 1), HasSubstr("rank 2 was killed by signal 9"));
 }
 
 TEST(RankFailureInStartUp, AStall) {
@@ -119,19 +118,26 @@ TEST(RankFailureUnderTheSupervisor, ItsLastWordNamesTheRankThatStalled) {
               AllOf(HasSubstr("spillway: rank 0: rank 1 stalled: "), Not(HasSubstr("ended the job"))));
 }
 
+void gather_different_lengths(World& world) {
+  std::array<std::byte, 16> data{};
+  world.connect(0, 0, false)->all_gather(data.data(), data.data(), 4 + 4 * world.rank(), nullptr);
+}
+
 TEST(RankFailureInAMessage, ItsLengthDiffers) {
-  const auto job = test::start_ranks(2, [](World& world) {
-    std::array<std::byte, 16> data{};
-    world.connect(0, 0, false)->all_gather(data.data(), data.data(), 4 + 4 * world.rank(), nullptr);
-  });
-  EXPECT_THAT(expect_end(*job, 1), testing::AnyOf(HasSubstr("rank 0 sent 4 bytes in an all-gather, not 8"),
-                                                  HasSubstr("an all-gather with rank 1 failed")));
+  EXPECT_THAT(expect_end(*test::start_ranks(2, gather_different_lengths), 1),
+              testing::ContainsRegex("rank (0 sent 4|1 sent 8) bytes in an all-gather, not"));
+}
+
+TEST(RankFailureInAMessage, ItsLengthDiffersOverMpi) {
+  const test::Outcome outcome = test::start_ranks(2, gather_different_lengths, {.launcher = test::mpirun(2)})->wait();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.output, testing::AnyOf(HasSubstr("rank 0 sent 4 bytes in an all-gather, not 8"),
+                                             HasSubstr("an all-gather with rank 1 failed")));
 }
 
 TEST(RankRefusal, OnAllRanksIsSaidOnce) {
   const std::string output = expect_end(*test::start_ranks(4, [](World&) { refuse("--tp 3 does not divide 4"); }), 2);
   EXPECT_EQ(output.substr(output.find("spillway: ")), "spillway: --tp 3 does not divide 4\n");
-  EXPECT_THAT(output, Not(HasSubstr("mpirun")));
 }
 
 TEST(RankRefusal, OnOneRankEndsTheOthersInTheirCollective) {

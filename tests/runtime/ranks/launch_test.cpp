@@ -1,6 +1,7 @@
 #include "runtime/ranks/launch/launch.h"
 
 #include <gmock/gmock.h>
+#include <sched.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <cstdio>
 #include <thread>
 
+#include "runtime/host/host.h"
 #include "tests/support/ranks.h"
 
 namespace spillway {
@@ -31,7 +33,7 @@ TEST_P(LaunchSignal, ReachesEveryRankAndLeavesItTimeToSave) {
     signal(GetParam(), [](int) { ++received; });
     announce_ready(world);
     while (received == 0) std::this_thread::sleep_for(10ms);
-    std::this_thread::sleep_for(2500ms);  // mpirun would have killed it by now.
+    std::this_thread::sleep_for(2500ms);  // Longer than the others get after a failure.
     EXPECT_EQ(received, 1);
     world.all_gather("");
     std::puts("saved");
@@ -67,7 +69,7 @@ TEST(Launch, KillingItKillsTheRanks) {
     for (;;) pause();
   });
   ASSERT_TRUE(job->await_output("ready"));
-  ASSERT_EQ(job->survivors().size(), 5);  // With mpirun and the supervisor.
+  ASSERT_EQ(job->survivors().size(), 4);  // With the supervisor.
   kill(job->process(), SIGKILL);
   for (int tries = 0; tries < 600 && !job->survivors().empty(); ++tries) std::this_thread::sleep_for(100ms);
   EXPECT_THAT(job->survivors(), testing::IsEmpty());
@@ -90,11 +92,35 @@ TEST(Launch, OneRankNeedsNoLauncher) {
   EXPECT_THROW(launch_ranks(0), Refusal);
 }
 
-TEST(Launch, RefusesWithoutMpirun) {
-  const test::Outcome outcome =
-      test::Command({test::program_path(), "train", "--nproc", "2"}, {"PATH=/nonexistent"}).wait();
-  EXPECT_EQ(outcome.status, 2);
-  EXPECT_THAT(outcome.output, HasSubstr("install the package openmpi-bin"));
+TEST(Launch, NeedsNeitherMpiNorNvidiasLibraries) {
+  const auto body = [](World& world) {
+    EXPECT_EQ(world.all_gather("").size(), 2);
+    EXPECT_THAT(test::read_file("/proc/self/maps"),
+                testing::Not(testing::ContainsRegex("libmpi|libcublas|libcudnn|libnccl|libnvrtc")));
+  };
+  test::on_ranks(2, body, {.launcher = {"env", "PATH=/nonexistent"}});
+}
+
+TEST(Launch, RefusesLaunchersWhoseJobItCannotJoin) {
+  const test::ScratchFolder folder;
+  for (const char* ranks : {"--nproc=1", "--nproc=2"}) {
+    for (const auto& [size, rank, name] :
+         {std::tuple("WORLD_SIZE=4", "RANK=0", "torchrun"), {"PMI_SIZE=4", "PMI_RANK=0", "MPICH"}}) {
+      const test::Outcome outcome =
+          test::Command({test::program_path(), "train", ranks, "--out", folder / "run"}, {size, rank}).wait();
+      EXPECT_EQ(outcome.status, 2);
+      EXPECT_THAT(outcome.output, testing::AllOf(HasSubstr(name), HasSubstr("has started 4 processes")));
+    }
+  }
+}
+
+TEST(Launch, NoticesRanksThatMpirunHasBoundToFewCpus) {
+  cpu_set_t cpus;
+  ASSERT_EQ(sched_getaffinity(0, sizeof cpus, &cpus), 0);
+  if (CPU_COUNT(&cpus) < 4) GTEST_SKIP() << "two ranks leave no CPU idle here";
+  const auto bind = [](int) { bind_process(std::to_string(sched_getcpu())); };
+  const auto job = test::start_ranks(2, [](World&) {}, {.launcher = test::mpirun(2), .before_joining = bind});
+  EXPECT_THAT(job->wait().output, HasSubstr("mpirun has bound each rank to 1 of"));
 }
 
 TEST(Launch, PassesArgumentsOnAsTheyAre) {

@@ -1,4 +1,4 @@
-#include "runtime/ranks/mpi/watchdog.h"
+#include "runtime/ranks/job/watchdog.h"
 
 #include <gmock/gmock.h>
 

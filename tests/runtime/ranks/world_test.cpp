@@ -52,8 +52,7 @@ TEST(World, IsAloneWithoutALauncher) {
   const std::unique_ptr<World> world = join_world({});
   EXPECT_EQ(world->size(), 1);
   EXPECT_THAT(world->all_gather("mine"), testing::ElementsAre("mine"));
-  // MPI would have loaded its components.
-  EXPECT_THAT(test::read_file("/proc/self/maps"), testing::Not(testing::HasSubstr("/mca_")));
+  EXPECT_THAT(test::read_file("/proc/self/maps"), testing::Not(testing::HasSubstr("libmpi")));
 }
 
 TEST(World, CanBeJoinedOnlyOnce) {

@@ -21,7 +21,7 @@ struct Group {
 // Throws unless every peer is in the group and the messages of this rank to itself match.
 void check_messages(const Group& group, std::span<const Message> sends, std::span<const Message> receives);
 
-std::unique_ptr<Communicator> make_mpi_communicator(Transport& transport, const Group& group);
+std::unique_ptr<Communicator> make_host_communicator(Transport& transport, const Group& group);
 
 // On this process's GPU. Every member calls it at once.
 std::unique_ptr<Communicator> make_nccl_communicator(Transport& transport, const Group& group);

@@ -11,8 +11,8 @@
 
 #include "runtime/host/host.h"
 #include "runtime/kernels/backend.h"
-#include "runtime/ranks/mpi/group.h"
-#include "runtime/ranks/mpi/transport.h"
+#include "runtime/ranks/job/group.h"
+#include "runtime/ranks/job/transport.h"
 
 namespace spillway {
 namespace {
@@ -43,19 +43,20 @@ int count_cpus_of(pid_t process) {
   return sched_getaffinity(process, sizeof(mask), &mask) == 0 ? CPU_COUNT(&mask) : 0;
 }
 
-// Unasked, mpirun gives each of two ranks a single core, on which the CPU's update would crawl.
+// Unasked, mpirun gives each rank a single core, on which the CPU's update would crawl. Only Open MPI 4 says whether it
+// was asked.
 void warn_of_idle_cpus(const Launcher& launcher, const Notify& notify) {
-  const bool bound_unasked = std::getenv("OMPI_MCA_orte_bound_at_launch") != nullptr &&
-                             std::getenv("OMPI_MCA_hwloc_base_binding_policy") == nullptr;
+  const bool was_asked = std::getenv("OMPI_MCA_hwloc_base_binding_policy") != nullptr;
+  if (was_asked || launcher.local_size == 0 || !launcher.job_folder.empty() || launcher.rank != 0 || !notify) return;
   const int mine = count_cpus_of(0);
   const int all = count_cpus_of(getppid());
-  if (!bound_unasked || launcher.rank != 0 || !notify || 2 * mine * launcher.local_size > all) return;
+  if (2 * mine * launcher.local_size > all) return;
   notify(fmt::format("warning: mpirun has bound each rank to {} of {} CPUs; give it --bind-to none", mine, all));
 }
 
-class MpiWorld final : public World {
+class JobWorld final : public World {
  public:
-  MpiWorld(const Launcher& launcher, const WorldOptions& options, const std::string& gpu)
+  JobWorld(const Launcher& launcher, const WorldOptions& options, const std::string& gpu)
       : transport_(launcher, options) {
     const std::vector<std::string> hosts = all_gather(host_name());
     local_ranks_ = ranks_like(rank(), hosts, hosts);
@@ -80,7 +81,7 @@ class MpiWorld final : public World {
     Group group{ranks_like(rank(), colors, colors), 0, ++last_channel_};
     std::ranges::stable_sort(group.members, {}, [&](int member) { return std::stoi(keys[member]); });
     group.rank = place_of(rank(), group.members);
-    return (on_gpu ? make_nccl_communicator : make_mpi_communicator)(transport_, group);
+    return (on_gpu ? make_nccl_communicator : make_host_communicator)(transport_, group);
   }
 
  private:
@@ -133,10 +134,11 @@ class MpiWorld final : public World {
 
 std::unique_ptr<World> join_world(const WorldOptions& options) {
   const std::optional<Launcher> launcher = find_launcher();
+  if (!launcher || (launcher->size == 1 && launcher->job_folder.empty())) refuse_foreign_launcher();
   if (!launcher || launcher->size == 1) return make_lone_world();
   if (!(options.timeout_seconds > 0)) refuse("the ranks' timeout is {} s; give one above 0", options.timeout_seconds);
   warn_of_idle_cpus(*launcher, options.notify);
-  return std::make_unique<MpiWorld>(*launcher, options, options.use_gpu ? choose_gpu(launcher->local_rank) : "");
+  return std::make_unique<JobWorld>(*launcher, options, options.use_gpu ? choose_gpu(launcher->local_rank) : "");
 }
 
 }  // namespace spillway

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "runtime/ranks/mpi/launcher.h"
+#include "runtime/ranks/job/launcher.h"
 
 namespace spillway {
 

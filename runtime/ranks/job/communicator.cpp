@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "runtime/base/units.h"
-#include "runtime/ranks/mpi/group.h"
-#include "runtime/ranks/mpi/transport.h"
+#include "runtime/ranks/job/group.h"
+#include "runtime/ranks/job/transport.h"
 
 namespace spillway {
 namespace {
@@ -51,9 +51,9 @@ std::vector<Message> with_peer(std::span<const Message> messages, int peer) {
 
 // Each rank sends every run straight to its owner. That is as many bytes as a ring sends, but a ring would round each
 // partial sum, and add in another order for each run.
-class MpiCommunicator final : public Communicator {
+class HostCommunicator final : public Communicator {
  public:
-  MpiCommunicator(Transport& transport, Group group) : transport_(transport), group_(std::move(group)) {}
+  HostCommunicator(Transport& transport, Group group) : transport_(transport), group_(std::move(group)) {}
 
   int size() const override { return group_.size(); }
   int rank() const override { return group_.rank; }
@@ -91,7 +91,7 @@ class MpiCommunicator final : public Communicator {
 
  private:
   static void require_host(void* cuda_stream) {
-    if (cuda_stream != nullptr) fail("a group that was connected over MPI cannot work on a CUDA stream");
+    if (cuda_stream != nullptr) fail("a group that was connected for the host cannot work on a CUDA stream");
   }
 
   void add(std::vector<Message>& list, const Message& message) const {
@@ -158,8 +158,8 @@ void check_messages(const Group& group, std::span<const Message> sends, std::spa
   }
 }
 
-std::unique_ptr<Communicator> make_mpi_communicator(Transport& transport, const Group& group) {
-  return std::make_unique<MpiCommunicator>(transport, group);
+std::unique_ptr<Communicator> make_host_communicator(Transport& transport, const Group& group) {
+  return std::make_unique<HostCommunicator>(transport, group);
 }
 
 }  // namespace spillway

@@ -5,14 +5,15 @@
 #include <mutex>
 #include <span>
 
-#include "runtime/ranks/mpi/launcher.h"
-#include "runtime/ranks/mpi/watchdog.h"
+#include "runtime/ranks/job/launcher.h"
+#include "runtime/ranks/job/watchdog.h"
+#include "runtime/ranks/wire/wire.h"
 #include "runtime/ranks/world.h"
 
 namespace spillway {
 
-// MPI from start to end, on one thread of its own. It uses only non-blocking messages between two ranks, since MPI's
-// own waits spin, and cannot be given up. When the watchdog says so, it ends this process and the whole job.
+// Drives the wire from start to end, on one thread of its own. When the watchdog says so, it ends this process and the
+// whole job.
 class Transport {
  public:
   Transport(const Launcher& launcher, WorldOptions options);
@@ -30,18 +31,17 @@ class Transport {
 
  private:
   struct Batch;
-  class Requests;
 
-  void run(std::promise<int>& started);
+  void run(std::promise<void>& started);
   bool serve();
   void hear_notes();
-  void send_note(int peer, Note note);
   void tell(const std::string& line) const;
   [[noreturn]] void end_job(const std::string& reason);
 
   Launcher launcher_;
   WorldOptions options_;
   int exceptions_at_start_ = std::uncaught_exceptions();
+  std::unique_ptr<Wire> wire_;
   Watchdog watchdog_;
   std::mutex mutex_;
   std::condition_variable wake_;

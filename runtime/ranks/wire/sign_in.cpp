@@ -1,4 +1,4 @@
-#include "runtime/ranks/mpi/sign_in.h"
+#include "runtime/ranks/wire/sign_in.h"
 
 #include <fmt/core.h>
 
@@ -7,7 +7,7 @@
 #include <fstream>
 #include <vector>
 
-#include "runtime/ranks/mpi/watchdog.h"
+#include "runtime/ranks/job/watchdog.h"
 
 namespace spillway {
 

@@ -31,7 +31,7 @@ struct WatchdogLimits {
   double silence_seconds = 0;  // For a rank that has stopped altogether.
 };
 
-// Decides when a job must end, and which rank is to blame. It knows no MPI and no clock. Any thread may call it.
+// Decides when a job must end, and which rank is to blame. It knows no wire and no clock. Any thread may call it.
 class Watchdog {
   struct Waiter {
     const char* action;
