@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "runtime/base/numeric.h"
 #include "runtime/base/units.h"
 #include "runtime/host/parallel.h"
 

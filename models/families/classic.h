@@ -4,6 +4,8 @@
 // dropout.
 
 #include "runtime/graph/graph.h"
+#include "runtime/kernels/attention_shape.h"
+#include "runtime/kernels/gelu.h"
 
 namespace spillway {
 

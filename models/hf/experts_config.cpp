@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "models/hf/config_values.h"
-#include "runtime/kernels/kernels.h"
+#include "runtime/kernels/routing.h"
 
 namespace spillway {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <set>
 
 #include "models/hf/export.h"
 #include "optim/run/checkpointing.h"
@@ -93,10 +94,18 @@ std::string describe_mesh(const Blueprint& blueprint) {
                      zero ? fmt::format("ZeRO-{}", *zero) : "sharded state and gradients");
 }
 
+std::string describe_slow_paths(const Graph& graph) {
+  std::set<std::string> paths;
+  for (const Node& node : graph.nodes()) paths.insert(node.op->slow_path());
+  std::string text;
+  for (const std::string& path : paths) text += path.empty() ? "" : fmt::format("Slow path: {}\n", path);
+  return text;
+}
+
 std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
   const Settings& options = blueprint.options();
   const auto& [resident, carried, streamed, on_cpu] = figures.path_shares;
-  return describe_mesh(blueprint) +
+  return describe_mesh(blueprint) + describe_slow_paths(blueprint.step().graph()) +
          fmt::format(
              "Model: {} parameters, {} trainable; {} weights, {} gradients\n"
              "Device: {}; {} of its memory and {} of the host's\n"

@@ -119,6 +119,7 @@ void Blueprint::share_machine() {
   machine_.host_bytes /= imagined ? shape_.ranks : world_.local_size();
   machine_.device_bytes = machine_.has_gpu ? machine_.device_bytes / world_.ranks_on_gpu() : machine_.host_bytes;
   machine_.rates = all_gather_value(world_, machine_.rates).front();
+  machine_.found_abilities = common_abilities(all_gather_value(world_, machine_.abilities()));
   machine_.host_bytes = std::ranges::min(all_gather_value(world_, machine_.host_bytes));
   machine_.device_bytes = std::ranges::min(all_gather_value(world_, machine_.device_bytes));
 }
@@ -148,7 +149,8 @@ void Blueprint::build_step(Purpose purpose) {
            name_of(*options_.grad_dtype), name_of(*options_.precision));
   }
   const int rank = purpose == Purpose::kPlan ? first_of_stage(shape_, options_.planned_stage) : world_.rank();
-  Graph graph = lay_out(shape_, rank, [&](const Mesh& mesh) { return model_->graph(options_, mesh); });
+  Graph graph =
+      lay_out(shape_, rank, [&](const Mesh& mesh) { return model_->graph(options_, mesh, machine_.abilities()); });
   if (options_.ep > 1 && std::ranges::count(graph.parameters(), Group::kExpertData, &Parameter::replicas) == 0) {
     refuse("--ep {} splits experts, and this model has none; leave it out", options_.ep);
   }
@@ -191,8 +193,8 @@ Placement Blueprint::choose_placement(const Policy& policy) const {
     std::vector<std::unique_ptr<TrainingStep>> steps;
     std::vector<PlacementProblem> stages;
     for (int stage = 0; stage < shape_.pipeline; ++stage) {
-      steps.push_back(std::make_unique<TrainingStep>(model_->graph(options_, {shape_, first_of_stage(shape_, stage)}),
-                                                     step_->options()));
+      steps.push_back(std::make_unique<TrainingStep>(
+          model_->graph(options_, {shape_, first_of_stage(shape_, stage)}, machine_.abilities()), step_->options()));
       stages.push_back({*steps.back(), machine_, budget_});
     }
     throw Refusal(policy.why_not(stages));

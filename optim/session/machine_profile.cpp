@@ -55,6 +55,11 @@ std::string machine_profile_text(const Machine& machine) {
                                  {"device_bytes", machine.device_bytes},
                                  {"host_bytes", machine.host_bytes}};
   for (const auto& [name, rate] : kRates) json["rates"][name] = machine.rates.*rate;
+  if (const Abilities gpu = machine.abilities(); gpu.is_gpu()) {
+    json["abilities"] = {{"compute_capability", gpu.compute_capability},
+                         {"cudnn_version", gpu.cudnn_version},
+                         {"has_cutlass", gpu.has_cutlass}};
+  }
   return json.dump(2) + "\n";
 }
 
@@ -69,6 +74,11 @@ Machine read_machine_profile(const std::string& file_or_name) {
   Machine machine{json["name"].text(), json["has_gpu"].boolean(), json["device_bytes"].integer(1, kMostBytes),
                   json["host_bytes"].integer(1, kMostBytes)};
   for (const auto& [name, rate] : kRates) machine.rates.*rate = json["rates"][name].positive();
+  if (const Json gpu = json["abilities"]; gpu.is_set() && machine.has_gpu) {
+    machine.found_abilities = {static_cast<int>(gpu["compute_capability"].integer(80, 999)),
+                               static_cast<int>(gpu["cudnn_version"].integer(0, INT32_MAX)),
+                               gpu["has_cutlass"].boolean()};
+  }
   // Version 1 has the rate for rows of 2,048 tokens, with their overhead, which the cost model counts by itself.
   if (version == 1 && machine.has_gpu) machine.rates.attention_flops *= 1.52;
   return machine;
@@ -81,6 +91,7 @@ Machine this_machine(Backend& backend, Probing probing, const Notify& notify) {
   const int64_t host_bytes = (host_memory_limit().available + resident_bytes()) / 50 * 49;
   Machine machine = device.is_gpu ? reference_machine() : cpu_machine(cpus, host_bytes);
   machine.name = device.name;
+  machine.found_abilities = device.abilities;
   machine.device_bytes = device.is_gpu ? device.usable_bytes : host_bytes;
   machine.host_bytes = host_bytes;
 

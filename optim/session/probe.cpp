@@ -10,6 +10,8 @@
 #include "runtime/base/units.h"
 #include "runtime/graph/op.h"
 #include "runtime/host/parallel.h"
+#include "runtime/kernels/product.h"
+#include "runtime/kernels/swiglu.h"
 
 namespace spillway {
 namespace {
@@ -117,7 +119,8 @@ class Probe {
   Workspace half(int index) const { return Workspace({device_.get() + index * half_, static_cast<size_t>(half_)}); }
 
   void gate(int64_t rows) {
-    kernels_->swiglu(half(0).take(DType::kBf16, rows, kGateWidth), half(1).take(DType::kBf16, rows, kGateWidth / 2));
+    kernels_->of<SwigluKernels>().swiglu(half(0).take(DType::kBf16, rows, kGateWidth),
+                                         half(1).take(DType::kBf16, rows, kGateWidth / 2));
   }
 
   // Of a product and `between` together.
@@ -129,7 +132,7 @@ class Probe {
                           .out = half(1).take(type, 2 * side, 2 * side),
                           .transpose_b = true};
     return seconds_a_call(duration, 16, [&] {
-      kernels_->multiply(product);
+      kernels_->of<ProductKernels>().multiply(product);
       between();
     });
   }

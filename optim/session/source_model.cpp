@@ -39,14 +39,18 @@ SourceModel::SourceModel(const Settings& settings, bool with_weights, Notify not
 SourceModel::SourceModel(const Settings& settings, ModelConfig own)
     : from_scratch_(true), seed_(settings.seed), config_(std::move(own)) {}
 
-Graph SourceModel::graph(const Settings& settings, const Mesh& mesh) const {
+Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abilities& device) const {
   const Lora lora{settings.lora_rank, settings.lora_alpha.value_or(0), settings.lora_target};
   const auto is_frozen = [globs = settings.freeze, adapted = lora.rank > 0](const std::string& name) {
     return (adapted && !is_adapter(name)) ||
            std::ranges::any_of(globs, [&](const auto& glob) { return matches(glob, name); });
   };
-  const GraphOptions options{
-      .type = *settings.precision, .gradient_type = *settings.grad_dtype, .mesh = mesh, .is_frozen = is_frozen};
+  const GraphOptions options{.type = *settings.precision,
+                             .gradient_type = *settings.grad_dtype,
+                             .mesh = mesh,
+                             .is_frozen = is_frozen,
+                             .device = device,
+                             .deterministic = settings.deterministic};
   if (lora.rank > 0 && !config_.architecture.ends_with("ForCausalLM")) {
     refuse("--lora-rank works with Llama-like decoders, not with {}; --freeze trains part of any model",
            config_.architecture);

@@ -26,7 +26,7 @@ class SourceModel {
   void set_chat_tokens(ChatTokens tokens) { chat_tokens_ = std::move(tokens); }
 
   // `settings` have their defaults filled in.
-  Graph graph(const Settings& settings, const Mesh& mesh) const;
+  Graph graph(const Settings& settings, const Mesh& mesh, const Abilities& device) const;
 
   struct Weights {
     std::unique_ptr<TensorSource> source;

@@ -6,6 +6,9 @@
 
 #include "optim/update/optimizer.h"
 #include "placement/step/step_ops.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/product.h"
+#include "runtime/kernels/sums.h"
 #include "runtime/ranks/together.h"
 
 namespace spillway {
@@ -23,8 +26,8 @@ class Site {
         kernels_(backend.make_kernels(*stream_)) {}
 
   double share(Matrix values, double p) {
-    kernels_->power_sum(values, p, {reinterpret_cast<double*>(partials()), kPartials},
-                        reinterpret_cast<double*>(sum()));
+    kernels_->of<SumKernels>().power_sum(values, p, {reinterpret_cast<double*>(partials()), kPartials},
+                                         reinterpret_cast<double*>(sum()));
     double result = 0;
     stream_->copy(reinterpret_cast<std::byte*>(&result), sum(), sizeof result);
     stream_->synchronize();
@@ -40,9 +43,9 @@ class Site {
       const int64_t count = std::min(kPiece, values.cols - first);
       const Matrix wide{partials() + 8 * kPartials, DType::kFp32, 1, count};
       const Matrix scaled{wide.data + 4 * kPiece, DType::kFp32, 1, count};
-      kernels_->copy(values.columns(first, count), wide);
-      kernels_->multiply({.a = scalar, .b = wide, .out = scaled});
-      kernels_->copy(scaled, values.columns(first, count));
+      kernels_->of<BasicKernels>().copy(values.columns(first, count), wide);
+      kernels_->of<ProductKernels>().multiply({.a = scalar, .b = wide, .out = scaled});
+      kernels_->of<BasicKernels>().copy(scaled, values.columns(first, count));
     }
     stream_->synchronize();
   }

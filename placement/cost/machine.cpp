@@ -63,8 +63,9 @@ double seconds_for(const Task& task, const Rates& rates, DType type) {
   // fp32 has no fused attention, and the plain one reaches about half the rate of a product.
   const double attention_rate =
       fp32 ? std::min(rates.attention_flops, rates.fp32_product_flops / 2) : rates.attention_flops;
-  return rates.launch_seconds + cost.product_flops / (fp32 ? rates.fp32_product_flops : rates.product_flops) +
-         cost.attention_flops / attention_rate + cost.bytes / rates.device_bytes +
+  return rates.launch_seconds * (1 + cost.more_launches) +
+         cost.product_flops / (fp32 ? rates.fp32_product_flops : rates.product_flops) +
+         cost.attention_flops * cost.attention_slowdown / attention_rate + cost.bytes / rates.device_bytes +
          cost.sent_bytes / (cost.reach > rates.ranks_a_machine ? rates.far_rank_bytes : rates.near_rank_bytes);
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
+#include "runtime/kernels/abilities.h"
 #include "runtime/schedule/program.h"
 
 namespace spillway {
@@ -39,6 +41,9 @@ struct Machine {
   int64_t device_bytes = 0;  // What a run may use.
   int64_t host_bytes = 0;
   Rates rates;
+  std::optional<Abilities> found_abilities;  // Where the device itself was asked.
+
+  Abilities abilities() const { return found_abilities.value_or(has_gpu ? abilities_by_name(name) : Abilities{}); }
 };
 
 // One H100 80GB SXM on PCIe 5 with 16 Xeon cores and 126 GiB, as measured.

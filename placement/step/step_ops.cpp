@@ -1,6 +1,8 @@
 #include "placement/step/step_ops.h"
 
 #include "runtime/base/power_sum.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/sums.h"
 
 namespace spillway {
 namespace {
@@ -22,11 +24,11 @@ void ChunkNormOp::run(const Launch& launch) const {
   for (const int parameter : chunk_.parameters) {
     const ParameterPlace& place = layout_.places[parameter];
     if (place.primary && place.begin < place.end) {
-      launch.kernels.power_sum(
+      launch.kernels.of<SumKernels>().power_sum(
           launch[0].columns(place.offset + place.begin - chunk_.shard_start, place.end - place.begin), p_,
           {reinterpret_cast<double*>(launch.workspace.data()), kNormPartials}, share);
     } else {
-      launch.kernels.fill(reinterpret_cast<std::byte*>(share), sizeof(double), 0);
+      launch.kernels.of<BasicKernels>().fill(reinterpret_cast<std::byte*>(share), sizeof(double), 0);
     }
     ++share;
   }

@@ -6,6 +6,7 @@
 
 #include "chunks/layout/layout.h"
 #include "chunks/state/state_format.h"
+#include "runtime/kernels/sums.h"
 
 namespace spillway {
 
@@ -56,7 +57,7 @@ class AccumulateOp final : public Op {
  public:
   std::string_view name() const override { return "accumulate"; }
   void run(const Launch& launch) const override {
-    launch.kernels.accumulate(launch[0], launch[1], launch.sink(1).key, 0);
+    launch.kernels.of<SumKernels>().accumulate(launch[0], launch[1], launch.sink(1).key, 0);
   }
 };
 

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "placement/trace/trace_report.h"
 #include "runtime/base/printable.h"
 #include "runtime/base/table.h"

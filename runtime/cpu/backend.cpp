@@ -5,9 +5,9 @@
 #include <thread>
 
 #include "runtime/base/error.h"
+#include "runtime/base/random.h"
 #include "runtime/base/stopwatch.h"
 #include "runtime/base/units.h"
-#include "runtime/cpu/kernels.h"
 #include "runtime/host/host.h"
 
 namespace spillway {
@@ -82,7 +82,7 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Event> make_event(bool /*timed*/) override { return std::make_unique<CpuEvent>(); }
-  std::unique_ptr<Kernels> make_kernels(Stream& /*stream*/) override { return std::make_unique<CpuKernels>(); }
+  std::unique_ptr<Kernels> make_kernels(Stream& /*stream*/) override { return std::make_unique<Kernels>(); }
 
  private:
   CpuBackendOptions options_;

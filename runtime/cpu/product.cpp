@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/cpu/kernels.h"
 #include "runtime/host/parallel.h"
+#include "runtime/kernels/product.h"
 
 namespace spillway {
 namespace {
@@ -66,21 +66,26 @@ void multiply_tile(const Product& product, int64_t item, int64_t row, int64_t co
   }
 }
 
+class CpuProductKernels final : public ProductKernels {
+ public:
+  // oneTBB spreads the tiles, so OpenBLAS must not start threads of its own.
+  CpuProductKernels() { openblas_set_num_threads(1); }
+
+  void multiply(const Product& product) override {
+    const int64_t across = ceil_div(product.out.cols, kTile);
+    const int64_t tiles = ceil_div(product.out.rows, kTile) * across;
+    // OpenBLAS's serial build gives wrong results when several threads call it at once.
+    const int64_t tiles_a_task = openblas_get_parallel() == OPENBLAS_SEQUENTIAL ? product.batch * tiles : 1;
+    parallel_blocks(product.batch * tiles, tiles_a_task, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) {
+        multiply_tile(product, index / tiles, index % tiles / across * kTile, index % across * kTile);
+      }
+    });
+  }
+};
+
 }  // namespace
 
-// oneTBB spreads the tiles, so OpenBLAS must not start threads of its own.
-CpuKernels::CpuKernels() { openblas_set_num_threads(1); }
-
-void CpuKernels::multiply(const Product& product) {
-  const int64_t across = ceil_div(product.out.cols, kTile);
-  const int64_t tiles = ceil_div(product.out.rows, kTile) * across;
-  // OpenBLAS's serial build gives wrong results when several threads call it at once.
-  const int64_t tiles_a_task = openblas_get_parallel() == OPENBLAS_SEQUENTIAL ? product.batch * tiles : 1;
-  parallel_blocks(product.batch * tiles, tiles_a_task, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      multiply_tile(product, index / tiles, index % tiles / across * kTile, index % across * kTile);
-    }
-  });
-}
+std::unique_ptr<ProductKernels> ProductKernels::on_cpu() { return std::make_unique<CpuProductKernels>(); }
 
 }  // namespace spillway

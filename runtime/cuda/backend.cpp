@@ -6,7 +6,9 @@
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 #include "runtime/cuda/check.h"
-#include "runtime/cuda/kernels.h"
+#include "runtime/kernels/grouped_products.h"
+#include "runtime/kernels/product.h"
+#include "runtime/kernels/routing.h"
 
 namespace spillway {
 namespace {
@@ -81,7 +83,8 @@ class CudaBackend final : public Backend {
     // The context exists before memory can be asked about. More in use than a context takes is other processes'.
     constexpr int64_t kLargestContext = 640 * kMiB;
     const auto total = static_cast<int64_t>(properties.totalGlobalMem);
-    device_ = {properties.name, bus.data(), true, total, std::min(total, free_bytes() + kLargestContext)};
+    device_ = {properties.name, bus.data(), true, total, std::min(total, free_bytes() + kLargestContext),
+               gpu_abilities()};
   }
 
   const DeviceInfo& device() const override { return device_; }
@@ -112,8 +115,12 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Event> make_event(bool timed) override { return std::make_unique<CudaEvent>(timed); }
 
   std::unique_ptr<Kernels> make_kernels(Stream& stream) override {
-    return std::make_unique<CudaKernels>(static_cast<cudaStream_t>(stream.cuda_stream()), deterministic_,
-                                         cache_folder_);
+    auto kernels = std::make_unique<Kernels>(KernelContext{stream.cuda_stream(), deterministic_, cache_folder_});
+    // These hold a little memory, and allocating it inside a step would wait for the other streams.
+    kernels->of<ProductKernels>();
+    kernels->of<RoutingKernels>();
+    kernels->of<GroupedProductKernels>();
+    return kernels;
   }
 
  private:
@@ -131,9 +138,7 @@ std::string why_no_gpu() {
     return status == cudaErrorInsufficientDriver ? "there is no NVIDIA driver, or it is older than this build's CUDA"
                                                  : cudaGetErrorString(status);
   }
-  int major = 0;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), "cudaDeviceGetAttribute");
-  return major < 8 ? "the GPU's compute capability is below 8.0" : "";
+  return device_attribute(cudaDevAttrComputeCapabilityMajor) < 8 ? "the GPU's compute capability is below 8.0" : "";
 }
 
 std::unique_ptr<Backend> make_cuda_backend(bool deterministic, int local_rank, const std::string& cache_folder) {

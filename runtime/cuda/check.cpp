@@ -14,4 +14,10 @@ OwnedEvent create_event(unsigned flags) {
   return OwnedEvent(event);
 }
 
+int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, 0), "cudaDeviceGetAttribute");
+  return value;
+}
+
 }  // namespace spillway

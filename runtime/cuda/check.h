@@ -28,4 +28,6 @@ using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 
 OwnedEvent create_event(unsigned flags);
 
+int device_attribute(cudaDeviceAttr attribute);
+
 }  // namespace spillway

@@ -224,4 +224,9 @@ void CublasProducts::multiply(const Product& product) {
   require(run(product, descriptors, choice_for(product, descriptors, false).candidates[0]), "a product");
 }
 
+std::unique_ptr<ProductKernels> ProductKernels::on_cuda(const KernelContext& context) {
+  return std::make_unique<CublasProducts>(static_cast<cudaStream_t>(context.cuda_stream), !context.deterministic,
+                                          context.cache_folder);
+}
+
 }  // namespace spillway

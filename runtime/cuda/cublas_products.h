@@ -8,17 +8,17 @@
 
 #include "runtime/cuda/check.h"
 #include "runtime/io/choice_cache.h"
-#include "runtime/kernels/kernels.h"
+#include "runtime/kernels/product.h"
 
 namespace spillway {
 
 // Matrix products through cuBLASLt. With `measure`, the first calls of a large shape each try another of the library's
 // candidates under a timer, and later calls use the fastest. The trials are the step's own products, so tuning costs
 // next to nothing and sees the clocks of real training. Later runs find the choices in `cache_folder`.
-class CublasProducts {
+class CublasProducts final : public ProductKernels {
  public:
   CublasProducts(cudaStream_t stream, bool measure, const std::filesystem::path& cache_folder);
-  void multiply(const Product& product);
+  void multiply(const Product& product) override;
 
  private:
   struct Descriptors;

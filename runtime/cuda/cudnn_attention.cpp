@@ -1,5 +1,3 @@
-#include "runtime/cuda/cudnn_attention.h"
-
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
 
@@ -8,8 +6,11 @@
 
 #include "runtime/base/error.h"
 #include "runtime/cuda/check.h"
+#include "runtime/cuda/copy_rows.h"
+#include "runtime/cuda/on_stream.h"
 #include "runtime/cuda/row_tables.h"
-#include "runtime/graph/op.h"
+#include "runtime/kernels/abilities.h"
+#include "runtime/kernels/workspace.h"
 
 namespace spillway {
 namespace {
@@ -199,22 +200,19 @@ void point_at(const Heads& heads, Uid first, Pointers& pointers) {
   for (int i = 0; i < std::ssize(heads); ++i) pointers[first + i] = heads[i].data;
 }
 
-}  // namespace
-
-class CudnnAttention::State {
+class CudnnKernels final : public OnStream<CudnnAttention> {
  public:
-  State(cudaStream_t stream, Kernels& kernels) : stream_(stream), kernels_(kernels) {}
+  using OnStream::OnStream;
 
-  bool run(const AttentionPiece& piece, bool backward) {
+  void forward(const AttentionPiece& piece) override { run(piece, false); }
+  void backward(const AttentionPiece& piece) override { run(piece, true); }
+
+ private:
+  void run(const AttentionPiece& piece, bool backward) {
     const AttentionShape& shape = piece.shape;
-    if (piece.qkv.type == DType::kFp32 || shape.head_size % 8 != 0) return false;
     const Layout layout = layout_of(piece);
     Workspace workspace(piece.workspace);
     auto* tables = reinterpret_cast<RowTables*>(workspace.take(DType::kFp32, 1, sizeof(RowTables) / 4).data);
-    // The backward pass needs the statistics of a fused forward pass.
-    const fe::graph::Graph* graph = find(layout, false, workspace.rest().size());
-    if (graph == nullptr) return false;
-
     const bool apart = layout.heads_apart(backward);
     Heads inputs = heads_of(shape, piece.qkv);
     Heads gradients = heads_of(shape, piece.qkv_gradient);
@@ -222,8 +220,7 @@ class CudnnAttention::State {
       gradients = laid_apart(inputs, workspace.take(layout.type, layout.packed_tokens, shape.qkv_width()));
       inputs = laid_apart(inputs, piece.qkv_gradient);  // Which is free until the end.
     }
-    if (backward) graph = find(layout, true, workspace.rest().size());
-    if (graph == nullptr) return false;
+    const fe::graph::Graph& graph = find(layout, backward, workspace.rest().size());
     if (apart) copy(heads_of(shape, piece.qkv), inputs);
 
     Pointers pointers = {{kOut, piece.out.data}, {kStatistics, piece.statistics.data}};
@@ -239,31 +236,40 @@ class CudnnAttention::State {
         pointers[kOffsets + table] = tables->offsets[layout.width_of(table, backward)];
       }
       // Before 9.18, what the workspace held could turn into NaN.
-      if (backward && cudnnGetVersion() < 91800) kernels_.fill(workspace.rest().data(), graph->get_workspace_size(), 0);
+      if (backward && cudnnGetVersion() < 91800) {
+        check(cudaMemsetAsync(workspace.rest().data(), 0, graph.get_workspace_size(), stream_), "cudaMemsetAsync");
+      }
     }
-    if (fe::error_t status = graph->execute(handle(), pointers, workspace.rest().data()); status.is_bad()) {
+    if (fe::error_t status = graph.execute(handle(), pointers, workspace.rest().data()); status.is_bad()) {
       fail("cuDNN's attention failed: {}", status.get_message());
     }
     if (apart) copy(gradients, heads_of(shape, piece.qkv_gradient));
-    return true;
   }
 
- private:
   void copy(const Heads& from, const Heads& to) {
-    for (size_t i = 0; i < from.size(); ++i) kernels_.copy(from[i], to[i]);
+    for (size_t i = 0; i < from.size(); ++i) copy_rows(from[i], nullptr, to[i], stream_);
   }
 
-  const fe::graph::Graph* find(const Layout& layout, bool backward, size_t workspace_bytes) {
-    const auto [entry, is_new] = graphs_.try_emplace({layout, backward});
-    if (is_new) {
-      const auto graph = GraphBuilder(layout, backward).build();
-      if (graph->build(handle(), {fe::HeurMode_t::A}).is_good()) entry->second = graph;
+  // The plan counted on cuDNN, so there is no other kernel to turn to.
+  [[noreturn]] static void give_up(std::string_view reason) {
+    fail("cuDNN {} cannot run this attention: {}. Set {}=8.0 to train without it", cudnnGetVersion(), reason,
+         kPoseVariable);
+  }
+
+  const fe::graph::Graph& find(const Layout& layout, bool backward, size_t workspace_bytes) {
+    std::shared_ptr<fe::graph::Graph>& graph = graphs_[{layout, backward}];
+    if (!graph) {
+      auto built = GraphBuilder(layout, backward).build();
+      if (fe::error_t status = built->build(handle(), {fe::HeurMode_t::A}); status.is_bad())
+        give_up(status.get_message());
+      graph = std::move(built);
     }
-    const fe::graph::Graph* graph = entry->second.get();
-    return graph != nullptr && static_cast<size_t>(graph->get_workspace_size()) <= workspace_bytes ? graph : nullptr;
+    if (const auto wanted = static_cast<size_t>(graph->get_workspace_size()); wanted > workspace_bytes) {
+      give_up(fmt::format("it wants {} bytes of workspace, and {} were planned", wanted, workspace_bytes));
+    }
+    return *graph;
   }
 
-  // Made on first use, so that fp32 runs do not load cuDNN's engines.
   cudnnHandle_t handle() {
     if (!handle_) {
       cudnnHandle_t created = nullptr;
@@ -275,19 +281,14 @@ class CudnnAttention::State {
     return handle_.get();
   }
 
-  cudaStream_t stream_;
-  Kernels& kernels_;
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
-  std::map<std::pair<Layout, bool>, std::shared_ptr<fe::graph::Graph>> graphs_;  // Null where cuDNN refused.
+  std::map<std::pair<Layout, bool>, std::shared_ptr<fe::graph::Graph>> graphs_;
 };
 
-CudnnAttention::CudnnAttention(cudaStream_t stream, Kernels& kernels)
-    : state_(std::make_unique<State>(stream, kernels)) {}
+}  // namespace
 
-CudnnAttention::~CudnnAttention() = default;
-
-bool CudnnAttention::forward(const AttentionPiece& piece) { return state_->run(piece, false); }
-
-bool CudnnAttention::backward(const AttentionPiece& piece) { return state_->run(piece, true); }
+std::unique_ptr<CudnnAttention> CudnnAttention::on_cuda(const KernelContext& context) {
+  return std::make_unique<CudnnKernels>(context);
+}
 
 }  // namespace spillway

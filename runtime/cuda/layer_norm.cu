@@ -1,5 +1,6 @@
-#include "runtime/cuda/kernels.h"
+#include "runtime/cuda/on_stream.h"
 #include "runtime/cuda/vectors.cuh"
+#include "runtime/kernels/layer_norm.h"
 
 // A warp serves a row, and finds it in the cache after the first pass.
 
@@ -94,25 +95,35 @@ __global__ void layer_norm_backward_kernel(Norm norm, NormGradients gradients) {
   }
 }
 
+class CudaLayerNormKernels final : public OnStream<LayerNormKernels> {
+ public:
+  using OnStream::OnStream;
+
+  void layer_norm(const Norm& norm, Matrix bias, Matrix out) override {
+    const bool wide = out.cols % kWide == 0 && rows_aligned({norm.x, norm.weight, bias, out});
+    with_vectors(out.type, wide, [&]<class T, int N>() {
+      layer_norm_kernel<T, N>
+          <<<ceil_div<int64_t>(out.rows, kWarps), dim3(kLanes, kWarps), 0, stream_>>>(norm, bias, out);
+    });
+    check_launch("layer norm");
+  }
+
+  void layer_norm_backward(const Norm& norm, const NormGradients& gradients) override {
+    const bool wide =
+        norm.x.cols % kWide == 0 && rows_aligned({norm.x, norm.weight, gradients.of_output, gradients.addend,
+                                                  gradients.of_input, gradients.partials});
+    const auto blocks = ceil_div<int64_t>(gradients.partials.rows, kWarps);
+    with_vectors(norm.x.type, wide, [&]<class T, int N>() {
+      layer_norm_backward_kernel<T, N><<<blocks, dim3(kLanes, kWarps), 0, stream_>>>(norm, gradients);
+    });
+    check_launch("layer norm backward");
+  }
+};
+
 }  // namespace
 
-void CudaKernels::layer_norm(const Norm& norm, Matrix bias, Matrix out) {
-  const bool wide = out.cols % kWide == 0 && rows_aligned({norm.x, norm.weight, bias, out});
-  with_vectors(out.type, wide, [&]<class T, int N>() {
-    layer_norm_kernel<T, N><<<ceil_div<int64_t>(out.rows, kWarps), dim3(kLanes, kWarps), 0, stream_>>>(norm, bias, out);
-  });
-  check_launch("layer norm");
-}
-
-void CudaKernels::layer_norm_backward(const Norm& norm, const NormGradients& gradients) {
-  const bool wide =
-      norm.x.cols % kWide == 0 && rows_aligned({norm.x, norm.weight, gradients.of_output, gradients.addend,
-                                                gradients.of_input, gradients.partials});
-  const auto blocks = ceil_div<int64_t>(gradients.partials.rows, kWarps);
-  with_vectors(norm.x.type, wide, [&]<class T, int N>() {
-    layer_norm_backward_kernel<T, N><<<blocks, dim3(kLanes, kWarps), 0, stream_>>>(norm, gradients);
-  });
-  check_launch("layer norm backward");
+std::unique_ptr<LayerNormKernels> LayerNormKernels::on_cuda(const KernelContext& context) {
+  return std::make_unique<CudaLayerNormKernels>(context);
 }
 
 }  // namespace spillway

@@ -1,5 +1,6 @@
-#include "runtime/cuda/kernels.h"
+#include "runtime/cuda/on_stream.h"
 #include "runtime/cuda/vectors.cuh"
+#include "runtime/kernels/norm.h"
 
 namespace spillway {
 namespace {
@@ -121,26 +122,35 @@ void with_share(const Norm& norm, bool aligned, const Body& body) {
   });
 }
 
+class CudaNormKernels final : public OnStream<NormKernels> {
+ public:
+  using OnStream::OnStream;
+
+  void rms_norm(const Norm& norm, Matrix out) override {
+    with_share(norm, rows_aligned({norm.x, norm.weight, out}), [&]<class T, int N, int kCount>() {
+      // Twice the elements a thread keeps enough loads in flight.
+      constexpr int kMore = kCount == 1 ? 2 : kCount;
+      const RunGrid grid(norm, N * kMore);
+      norm_kernel<T, N, kMore><<<ceil_div(grid.runs, grid.threads.y), grid.threads, 0, stream_>>>(grid, norm, out);
+    });
+    check_launch("norm");
+  }
+
+  void rms_norm_backward(const Norm& norm, const NormGradients& gradients) override {
+    const bool aligned = rows_aligned({norm.x, norm.weight, gradients.of_output, gradients.addend, gradients.of_input});
+    with_share(norm, aligned, [&]<class T, int N, int kCount>() {
+      const RunGrid grid(norm, N * kCount);
+      const auto blocks = ceil_div(static_cast<uint32_t>(gradients.partials.rows), grid.threads.y);
+      norm_backward_kernel<T, N, kCount><<<blocks, grid.threads, 0, stream_>>>(grid, norm, gradients);
+    });
+    check_launch("norm backward");
+  }
+};
+
 }  // namespace
 
-void CudaKernels::rms_norm(const Norm& norm, Matrix out) {
-  with_share(norm, rows_aligned({norm.x, norm.weight, out}), [&]<class T, int N, int kCount>() {
-    // Twice the elements a thread keeps enough loads in flight.
-    constexpr int kMore = kCount == 1 ? 2 : kCount;
-    const RunGrid grid(norm, N * kMore);
-    norm_kernel<T, N, kMore><<<ceil_div(grid.runs, grid.threads.y), grid.threads, 0, stream_>>>(grid, norm, out);
-  });
-  check_launch("norm");
-}
-
-void CudaKernels::rms_norm_backward(const Norm& norm, const NormGradients& gradients) {
-  const bool aligned = rows_aligned({norm.x, norm.weight, gradients.of_output, gradients.addend, gradients.of_input});
-  with_share(norm, aligned, [&]<class T, int N, int kCount>() {
-    const RunGrid grid(norm, N * kCount);
-    const auto blocks = ceil_div(static_cast<uint32_t>(gradients.partials.rows), grid.threads.y);
-    norm_backward_kernel<T, N, kCount><<<blocks, grid.threads, 0, stream_>>>(grid, norm, gradients);
-  });
-  check_launch("norm backward");
+std::unique_ptr<NormKernels> NormKernels::on_cuda(const KernelContext& context) {
+  return std::make_unique<CudaNormKernels>(context);
 }
 
 }  // namespace spillway

@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <cfloat>
 
-#include "runtime/cuda/kernels.h"
+#include "runtime/cuda/on_stream.h"
 #include "runtime/cuda/vectors.cuh"
+#include "runtime/kernels/routing.h"
 
 // A warp serves a token: threadIdx.x is the lane and threadIdx.y the warp.
 
@@ -155,42 +156,58 @@ void launch_balance(const Routing& routing, const RowStarts& rows, float* losses
   check_launch("router balance");
 }
 
+class CudaRoutingKernels final : public OnStream<RoutingKernels> {
+ public:
+  explicit CudaRoutingKernels(const KernelContext& context) : OnStream(context) {
+    void* counts = nullptr;
+    check(cudaHostAlloc(&counts, kMostExperts * sizeof(int32_t), cudaHostAllocMapped), "pinning the experts' counts");
+    counts_.reset(static_cast<int32_t*>(counts));
+  }
+
+  void route(const Routing& routing) override {
+    with_type(routing.logits.type, [&]<class T>(T) {
+      route_kernel<T><<<ceil_div<int64_t>(routing.logits.rows, kWarps), dim3(kLanes, kWarps), 0, stream_>>>(routing);
+    });
+    check_launch("route");
+  }
+
+  void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, std::span<int32_t> counts) override {
+    sort_slots_kernel<<<counts.size(), dim3(kLanes, kLanes), 0, stream_>>>(experts, static_cast<int>(slots), places,
+                                                                           counts.data());
+    check_launch("sort of slots");
+  }
+
+  void balance_losses(const Routing& routing, const RowStarts& rows, float* losses) override {
+    launch_balance(routing, rows, losses, {}, stream_);
+  }
+
+  void route_backward(const Routing& routing, const RowStarts& rows, const float* weight_gradients, float balance_scale,
+                      Matrix logits_gradient) override {
+    launch_balance(routing, rows, nullptr, {weight_gradients, balance_scale, logits_gradient}, stream_);
+  }
+
+  // A kernel writes to the host, since a copy would queue behind the large ones of other streams.
+  std::span<const int32_t> read_counts(std::span<const int32_t> counts) override {
+    copy_counts_kernel<<<1, counts.size(), 0, stream_>>>(counts.data(), counts_.get());
+    check_launch("copy of counts");
+    check(cudaStreamSynchronize(stream_), "reading the experts' counts");
+    return {counts_.get(), counts.size()};
+  }
+
+  // CUDA takes its own copy of pageable memory before it returns.
+  void write_counts(std::span<const int32_t> counts, int32_t* out) override {
+    check(cudaMemcpyAsync(out, counts.data(), counts.size_bytes(), cudaMemcpyHostToDevice, stream_),
+          "writing the experts' counts");
+  }
+
+ private:
+  Owned<int32_t*, cudaFreeHost> counts_;  // Pinned, and mapped for kernels to write.
+};
+
 }  // namespace
 
-void CudaKernels::route(const Routing& routing) {
-  with_type(routing.logits.type, [&]<class T>(T) {
-    route_kernel<T><<<ceil_div<int64_t>(routing.logits.rows, kWarps), dim3(kLanes, kWarps), 0, stream_>>>(routing);
-  });
-  check_launch("route");
-}
-
-void CudaKernels::sort_slots(const int32_t* experts, int64_t slots, int32_t* places, std::span<int32_t> counts) {
-  sort_slots_kernel<<<counts.size(), dim3(kLanes, kLanes), 0, stream_>>>(experts, static_cast<int>(slots), places,
-                                                                         counts.data());
-  check_launch("sort of slots");
-}
-
-// CUDA takes its own copy of pageable memory before it returns.
-void CudaKernels::write_counts(std::span<const int32_t> counts, int32_t* out) {
-  check(cudaMemcpyAsync(out, counts.data(), counts.size_bytes(), cudaMemcpyHostToDevice, stream_),
-        "writing the experts' counts");
-}
-
-// A kernel writes to the host, since a copy would queue behind the large ones of other streams.
-std::span<const int32_t> CudaKernels::read_counts(std::span<const int32_t> counts) {
-  copy_counts_kernel<<<1, counts.size(), 0, stream_>>>(counts.data(), counts_.get());
-  check_launch("copy of counts");
-  check(cudaStreamSynchronize(stream_), "reading the experts' counts");
-  return {counts_.get(), counts.size()};
-}
-
-void CudaKernels::balance_losses(const Routing& routing, const RowStarts& rows, float* losses) {
-  launch_balance(routing, rows, losses, {}, stream_);
-}
-
-void CudaKernels::route_backward(const Routing& routing, const RowStarts& rows, const float* weight_gradients,
-                                 float balance_scale, Matrix logits_gradient) {
-  launch_balance(routing, rows, nullptr, {weight_gradients, balance_scale, logits_gradient}, stream_);
+std::unique_ptr<RoutingKernels> RoutingKernels::on_cuda(const KernelContext& context) {
+  return std::make_unique<CudaRoutingKernels>(context);
 }
 
 }  // namespace spillway

@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "runtime/kernels/kernels.h"
+#include "runtime/kernels/attention.h"
 
 namespace spillway {
 

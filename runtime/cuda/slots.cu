@@ -1,5 +1,6 @@
-#include "runtime/cuda/kernels.h"
+#include "runtime/cuda/on_stream.h"
 #include "runtime/cuda/vectors.cuh"
+#include "runtime/kernels/slots.h"
 
 namespace spillway {
 namespace {
@@ -55,31 +56,40 @@ __global__ void combine_backward_kernel(Matrix sorted, Slots slots, Matrix out_g
   if (threadIdx.x == 0 && weight_gradients != nullptr) weight_gradients[slot] = along;
 }
 
+class CudaSlotKernels final : public OnStream<SlotKernels> {
+ public:
+  using OnStream::OnStream;
+
+  void dispatch(Matrix x, const Slots& slots, Matrix sorted) override {
+    with_vectors(x.type, x.cols % kWide == 0 && rows_aligned({x, sorted}), [&]<class T, int N>() {
+      const RowGrid grid(x.rows, x.cols, N);
+      dispatch_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, x, slots, sorted);
+    });
+    check_launch("dispatch");
+  }
+
+  void combine(Matrix sorted, const Slots& slots, Matrix addend, Matrix out) override {
+    with_vectors(out.type, out.cols % kWide == 0 && rows_aligned({sorted, addend, out}), [&]<class T, int N>() {
+      const RowGrid grid(out.rows, out.cols, N);
+      combine_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, sorted, slots, addend, out);
+    });
+    check_launch("combine");
+  }
+
+  void combine_backward(Matrix sorted, const Slots& slots, Matrix out_gradient, float* weight_gradients) override {
+    const auto blocks = ceil_div<int64_t>(out_gradient.rows * slots.top_k, kSlotsABlock);
+    with_vectors(sorted.type, sorted.cols % kWide == 0 && rows_aligned({sorted, out_gradient}), [&]<class T, int N>() {
+      combine_backward_kernel<T, N>
+          <<<blocks, dim3(32, kSlotsABlock), 0, stream_>>>(sorted, slots, out_gradient, weight_gradients);
+    });
+    check_launch("combine backward");
+  }
+};
+
 }  // namespace
 
-void CudaKernels::dispatch(Matrix x, const Slots& slots, Matrix sorted) {
-  with_vectors(x.type, x.cols % kWide == 0 && rows_aligned({x, sorted}), [&]<class T, int N>() {
-    const RowGrid grid(x.rows, x.cols, N);
-    dispatch_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, x, slots, sorted);
-  });
-  check_launch("dispatch");
-}
-
-void CudaKernels::combine(Matrix sorted, const Slots& slots, Matrix addend, Matrix out) {
-  with_vectors(out.type, out.cols % kWide == 0 && rows_aligned({sorted, addend, out}), [&]<class T, int N>() {
-    const RowGrid grid(out.rows, out.cols, N);
-    combine_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, sorted, slots, addend, out);
-  });
-  check_launch("combine");
-}
-
-void CudaKernels::combine_backward(Matrix sorted, const Slots& slots, Matrix out_gradient, float* weight_gradients) {
-  const auto blocks = ceil_div<int64_t>(out_gradient.rows * slots.top_k, kSlotsABlock);
-  with_vectors(sorted.type, sorted.cols % kWide == 0 && rows_aligned({sorted, out_gradient}), [&]<class T, int N>() {
-    combine_backward_kernel<T, N>
-        <<<blocks, dim3(32, kSlotsABlock), 0, stream_>>>(sorted, slots, out_gradient, weight_gradients);
-  });
-  check_launch("combine backward");
+std::unique_ptr<SlotKernels> SlotKernels::on_cuda(const KernelContext& context) {
+  return std::make_unique<CudaSlotKernels>(context);
 }
 
 }  // namespace spillway

@@ -1,48 +1,11 @@
 #include <cfloat>
 
-#include "runtime/cuda/kernels.h"
+#include "runtime/cuda/on_stream.h"
 #include "runtime/cuda/vectors.cuh"
+#include "runtime/kernels/softmax.h"
 
 namespace spillway {
 namespace {
-
-// A block a row. The second pass finds the row in the cache.
-template <class T, int N>
-__global__ void cross_entropy_kernel(Matrix logits, const int32_t* labels, LossWeights weights, float* losses) {
-  T* x = logits.row<T>(blockIdx.x);
-  const int count = static_cast<int>(logits.cols);
-  const int32_t label = labels[blockIdx.x];
-  const int step = blockDim.x * N;
-  if (label < 0) {
-    for (int column = threadIdx.x * N; column < count; column += step) Vector<T, N>{}.store(x + column);
-    if (threadIdx.x == 0) losses[blockIdx.x] = 0;
-    return;
-  }
-  const float target = widen(x[label]);
-  float largest = -FLT_MAX;
-  float sum = 0;
-#pragma unroll 2
-  for (int column = threadIdx.x * N; column < count; column += step) {
-    const auto values = Vector<T, N>::load(x + column);
-    const float before = largest;
-    for (int i = 0; i < N; ++i) largest = fmaxf(largest, values[i]);
-    sum *= exponential<T>(before - largest);
-    for (int i = 0; i < N; ++i) sum += exponential<T>(values[i] - largest);
-  }
-  const float top = largest_in_row(largest);
-  sum = sum_row(sum * exponential<T>(largest - top));
-  if (threadIdx.x == 0) losses[blockIdx.x] = logf(sum) + (top - target);
-  const float share = 1 / sum;
-  const float scale = weights.of(blockIdx.x);
-#pragma unroll 2
-  for (int column = threadIdx.x * N; column < count; column += step) {
-    auto values = Vector<T, N>::load(x + column);
-    for (int i = 0; i < N; ++i) {
-      values.set(i, (exponential<T>(values[i] - top) * share - (column + i == label ? 1.0F : 0.0F)) * scale);
-    }
-    values.store(x + column);
-  }
-}
 
 template <class T>
 __global__ void softmax_kernel(Matrix scores, CausalBand band, Matrix probabilities) {
@@ -77,30 +40,30 @@ __global__ void softmax_backward_kernel(Matrix probability_gradient, Matrix prob
 
 constexpr int kSoftmaxThreads = 128;
 
+class CudaSoftmaxKernels final : public OnStream<SoftmaxKernels> {
+ public:
+  using OnStream::OnStream;
+
+  void softmax(Matrix scores, const CausalBand& band, Matrix probabilities) override {
+    with_type(probabilities.type, [&]<class T>(T) {
+      softmax_kernel<T><<<scores.rows, kSoftmaxThreads, 0, stream_>>>(scores, band, probabilities);
+    });
+    check_launch("softmax");
+  }
+
+  void softmax_backward(Matrix probability_gradient, Matrix probabilities) override {
+    with_type(probabilities.type, [&]<class T>(T) {
+      softmax_backward_kernel<T>
+          <<<probabilities.rows, kSoftmaxThreads, 0, stream_>>>(probability_gradient, probabilities);
+    });
+    check_launch("softmax backward");
+  }
+};
+
 }  // namespace
 
-void CudaKernels::cross_entropy(Matrix logits, const int32_t* labels, LossWeights weights, float* losses) {
-  with_vectors(logits.type, logits.cols % kWide == 0 && rows_aligned({logits}), [&]<class T, int N>() {
-    // The more threads a row has, the fewer rows share the cache.
-    const int threads = logits.cols >= 16384 ? 1024 : 256;
-    cross_entropy_kernel<T, N><<<logits.rows, threads, 0, stream_>>>(logits, labels, weights, losses);
-  });
-  check_launch("cross-entropy");
-}
-
-void CudaKernels::softmax(Matrix scores, const CausalBand& band, Matrix probabilities) {
-  with_type(probabilities.type, [&]<class T>(T) {
-    softmax_kernel<T><<<scores.rows, kSoftmaxThreads, 0, stream_>>>(scores, band, probabilities);
-  });
-  check_launch("softmax");
-}
-
-void CudaKernels::softmax_backward(Matrix probability_gradient, Matrix probabilities) {
-  with_type(probabilities.type, [&]<class T>(T) {
-    softmax_backward_kernel<T>
-        <<<probabilities.rows, kSoftmaxThreads, 0, stream_>>>(probability_gradient, probabilities);
-  });
-  check_launch("softmax backward");
+std::unique_ptr<SoftmaxKernels> SoftmaxKernels::on_cuda(const KernelContext& context) {
+  return std::make_unique<CudaSoftmaxKernels>(context);
 }
 
 }  // namespace spillway

@@ -1,8 +1,9 @@
 #include <algorithm>
 
 #include "runtime/base/power_sum.h"
-#include "runtime/cuda/kernels.h"
+#include "runtime/cuda/on_stream.h"
 #include "runtime/cuda/vectors.cuh"
+#include "runtime/kernels/sums.h"
 
 namespace spillway {
 namespace {
@@ -49,25 +50,6 @@ __global__ void sum_partials_kernel(Matrix partials, GradientSink sink) {
   out = sink.accumulate ? narrow_randomly<T>(widen(out) + sum, sink.key.bits(column)) : narrow<T>(sum);
 }
 
-// The first token of each id sums for all of them, so no two threads share a result and the order is fixed.
-template <class T, class G, int N>
-__global__ void embed_backward_kernel(RowGrid grid, const int32_t* ids, const int32_t* order, Matrix out_gradient,
-                                      int32_t padding_id, GradientSink sink) {
-  const int64_t first = grid.row();
-  const int32_t id = ids[order[first]];
-  if (grid.outside() || id < 0 || id == padding_id || (first > 0 && ids[order[first - 1]] == id)) return;
-  const int64_t column = grid.vector() * N;
-  float sums[N] = {};
-  for (int64_t use = first; use < out_gradient.rows && ids[order[use]] == id; ++use) {
-    const auto term = Vector<T, N>::load(out_gradient.row<T>(order[use]) + column);
-    for (int i = 0; i < N; ++i) sums[i] += term[i];
-  }
-  auto total = Vector<G, N>::load(sink.values.row<G>(id) + column);
-  const auto counter = static_cast<uint32_t>(id * out_gradient.cols + column);
-  for (int i = 0; i < N; ++i) total.at[i] = narrow_randomly<G>(total[i] + sums[i], sink.key.bits(counter + i));
-  total.store(sink.values.row<G>(id) + column);
-}
-
 template <Power kPower>
 __device__ double join_block(double value) {
   return join_row(value, [](double a, double b) { return join<kPower>(a, b); });
@@ -101,54 +83,52 @@ __global__ void join_partials_kernel(const double* partials, int count, double* 
   if (threadIdx.x == 0) *out = total;
 }
 
+class CudaSumKernels final : public OnStream<SumKernels> {
+ public:
+  using OnStream::OnStream;
+
+  void accumulate(Matrix term, Matrix sum, RandomKey key, int64_t first) override {
+    with_vectors(sum.type, rows_aligned({term, sum}), [&]<class T, int N>() {
+      const RowGrid grid(sum.rows, sum.cols, N);
+      accumulate_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, term, sum, key, first);
+    });
+    check_launch("accumulate");
+  }
+
+  void partial_sums(Matrix x, Matrix partials) override {
+    with_vectors(x.type, rows_aligned({x, partials}), [&]<class T, int N>() {
+      const RowGrid grid(partials.rows, x.cols, N);
+      partial_sums_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, x, partials);
+    });
+    check_launch("partial sums");
+  }
+
+  void sum_partials(Matrix partials, const GradientSink& sink) override {
+    with_type(sink.values.type, [&]<class T>(T) {
+      sum_partials_kernel<T>
+          <<<ceil_div<int64_t>(partials.cols, kSide), dim3(kSide, kSide), 0, stream_>>>(partials, sink);
+    });
+    check_launch("sum of partials");
+  }
+
+  void power_sum(Matrix x, double p, std::span<double> partials, double* out) override {
+    constexpr int kThreads = 256;
+    const int64_t count = x.rows * x.cols;
+    const int blocks = static_cast<int>(std::min<int64_t>(partials.size(), ceil_div<int64_t>(count, kThreads * kWide)));
+    with_power(p, [&]<Power kPower>() {
+      with_vectors(x.type, rows_aligned({{x.data, x.type, 1, count}}), [&]<class T, int N>() {
+        power_sum_kernel<T, N, kPower><<<blocks, kThreads, 0, stream_>>>(x.row<T>(0), count, p, partials.data());
+      });
+      join_partials_kernel<kPower><<<1, kThreads, 0, stream_>>>(partials.data(), blocks, out);
+    });
+    check_launch("gradient norm");
+  }
+};
+
 }  // namespace
 
-void CudaKernels::accumulate(Matrix term, Matrix sum, RandomKey key, int64_t first) {
-  with_vectors(sum.type, rows_aligned({term, sum}), [&]<class T, int N>() {
-    const RowGrid grid(sum.rows, sum.cols, N);
-    accumulate_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, term, sum, key, first);
-  });
-  check_launch("accumulate");
-}
-
-void CudaKernels::partial_sums(Matrix x, Matrix partials) {
-  with_vectors(x.type, rows_aligned({x, partials}), [&]<class T, int N>() {
-    const RowGrid grid(partials.rows, x.cols, N);
-    partial_sums_kernel<T, N><<<grid.blocks, grid.threads, 0, stream_>>>(grid, x, partials);
-  });
-  check_launch("partial sums");
-}
-
-void CudaKernels::sum_partials(Matrix partials, const GradientSink& sink) {
-  with_type(sink.values.type, [&]<class T>(T) {
-    sum_partials_kernel<T><<<ceil_div<int64_t>(partials.cols, kSide), dim3(kSide, kSide), 0, stream_>>>(partials, sink);
-  });
-  check_launch("sum of partials");
-}
-
-void CudaKernels::embed_backward(const int32_t* ids, const int32_t* order, Matrix out_gradient, int32_t padding_id,
-                                 const GradientSink& sink) {
-  with_vectors(out_gradient.type, rows_aligned({out_gradient, sink.values}), [&]<class T, int N>() {
-    const RowGrid grid(out_gradient.rows, out_gradient.cols, N);
-    with_type(sink.values.type, [&]<class G>(G) {
-      embed_backward_kernel<T, G, N>
-          <<<grid.blocks, grid.threads, 0, stream_>>>(grid, ids, order, out_gradient, padding_id, sink);
-    });
-  });
-  check_launch("embedding backward");
-}
-
-void CudaKernels::power_sum(Matrix x, double p, std::span<double> partials, double* out) {
-  constexpr int kThreads = 256;
-  const int64_t count = x.rows * x.cols;
-  const int blocks = static_cast<int>(std::min<int64_t>(partials.size(), ceil_div<int64_t>(count, kThreads * kWide)));
-  with_power(p, [&]<Power kPower>() {
-    with_vectors(x.type, rows_aligned({{x.data, x.type, 1, count}}), [&]<class T, int N>() {
-      power_sum_kernel<T, N, kPower><<<blocks, kThreads, 0, stream_>>>(x.row<T>(0), count, p, partials.data());
-    });
-    join_partials_kernel<kPower><<<1, kThreads, 0, stream_>>>(partials.data(), blocks, out);
-  });
-  check_launch("gradient norm");
+std::unique_ptr<SumKernels> SumKernels::on_cuda(const KernelContext& context) {
+  return std::make_unique<CudaSumKernels>(context);
 }
 
 }  // namespace spillway

@@ -9,6 +9,7 @@
 #include "runtime/base/tensor_source.h"
 #include "runtime/base/tile.h"
 #include "runtime/graph/op.h"
+#include "runtime/kernels/abilities.h"
 #include "runtime/ranks/mesh.h"
 
 namespace spillway {
@@ -92,6 +93,8 @@ struct GraphOptions {
   Mesh mesh;
   std::function<bool(const std::string& tensor)> is_frozen;
   bool masked_lm = false;  // A token predicts its own label, not the next. The model's family sets this.
+  Abilities device;        // Ops choose their kernels by these two.
+  bool deterministic = false;
 };
 
 // A model as a list of nodes in the order they run. It holds no data and no batch size.
@@ -130,6 +133,8 @@ class Graph {
 
   DType type() const { return options_.type; }
   DType gradient_type() const { return options_.gradient_type; }
+  const Abilities& device() const { return options_.device; }
+  bool deterministic() const { return options_.deterministic; }
   const Mesh& mesh() const { return options_.mesh; }
   const Value& value(ValueId id) const { return values_[id]; }
   const Parameter& parameter_of(ValueId weight) const { return parameters_[values_[weight].index]; }

@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "runtime/kernels/kernels.h"
+#include "runtime/kernels/workspace.h"
 #include "runtime/ranks/communicator.h"
 #include "runtime/ranks/mesh.h"
 
@@ -24,10 +26,12 @@ struct Extent {
 struct Cost {
   double product_flops = 0;
   double attention_flops = 0;
-  double bytes = 0;           // Moved by memory-bound kernels.
-  double coded_elements = 0;  // Of compact optimizer state, whose coding bounds a CPU before its memory does.
-  double sent_bytes = 0;      // To other ranks,
-  int reach = 0;              // which lie within a run of this many.
+  double bytes = 0;               // Moved by memory-bound kernels.
+  double coded_elements = 0;      // Of compact optimizer state, whose coding bounds a CPU before its memory does.
+  double sent_bytes = 0;          // To other ranks,
+  int reach = 0;                  // which lie within a run of this many.
+  double attention_slowdown = 1;  // Of the chosen kernels, against those that the machine's rate stands for.
+  double more_launches = 0;       // Where there are so many that they count.
 };
 
 // What changes from one run of a schedule to the next.
@@ -100,27 +104,11 @@ class Op {
   virtual Cost cost(const TaskShape& task) const { return {.bytes = static_cast<double>(task.operand_bytes)}; }
   virtual int64_t workspace_bytes(const TaskShape& /*task*/) const { return 0; }
   virtual std::optional<Communication> communication() const { return std::nullopt; }
+  // If the op had to take kernels that are much slower than usual: which, and why.
+  virtual std::string slow_path() const { return {}; }
 
   // Adds the nodes that carry the gradient of the node's first output to its inputs.
   virtual void backward(Backward& backward, const Node& node) const;
-};
-
-constexpr int64_t kAlignment = 256;  // Of every buffer, in bytes.
-
-// Cuts matrices off the front of a workspace.
-class Workspace {
- public:
-  explicit Workspace(std::span<std::byte> bytes) : rest_(bytes) {}
-
-  static int64_t bytes_for(DType type, int64_t rows, int64_t cols) {
-    return round_up(rows * cols * size_of(type), kAlignment);
-  }
-
-  Matrix take(DType type, int64_t rows, int64_t cols);
-  std::span<std::byte> rest() const { return rest_; }
-
- private:
-  std::span<std::byte> rest_;
 };
 
 }  // namespace spillway

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "runtime/kernels/abilities.h"
 #include "runtime/kernels/kernels.h"
 
 namespace spillway {
@@ -38,6 +39,7 @@ struct DeviceInfo {
   bool is_gpu = false;
   int64_t total_bytes = 0;
   int64_t usable_bytes = 0;  // What this process may hold in all, its CUDA context included.
+  Abilities abilities;
 };
 
 class Backend {
@@ -64,6 +66,9 @@ std::unique_ptr<Backend> make_cpu_backend(const CpuBackendOptions& options = {})
 
 // Empty if a GPU can be used; otherwise the reason.
 std::string why_no_gpu();
+
+// Of the GPU in use, or of the one that the environment has it pose as.
+Abilities gpu_abilities();
 
 // Makes GPU `local_rank` modulo their count the first for the whole process, and so the one that every thread uses. It
 // must come before CUDA starts, and the first choice stands. Returns the GPU's PCI bus id, or nothing if there is none.

@@ -8,6 +8,8 @@ namespace spillway {
 
 std::string why_no_gpu() { return "this build has no CUDA backend"; }
 
+Abilities gpu_abilities() { refuse("{}", why_no_gpu()); }
+
 std::string choose_gpu(int /*local_rank*/) { return ""; }
 
 std::unique_ptr<Backend> make_cuda_backend(bool /*deterministic*/, int /*local_rank*/,

@@ -2,11 +2,15 @@
 
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/ops/attention_path.h"
 #include "runtime/ops/ops.h"
 #include "runtime/ops/plain_attention.h"
 
 namespace spillway::ops {
 namespace {
+
+// The plain kernels are too small to fill a GPU, so each takes about as long as this many empty ones.
+constexpr double kLaunchesAPlainKernel = 2;
 
 // Rows go to the kernels in pieces of about this many tokens, which caps the workspace and still fills a GPU.
 int64_t tokens_a_piece(const Extent& extent) {
@@ -14,9 +18,8 @@ int64_t tokens_a_piece(const Extent& extent) {
   return std::min(extent.tokens, std::max(extent.longest_row, kTokens / extent.longest_row * extent.longest_row));
 }
 
-// The room given to a fused kernel. One that wants more is not used, so a plan needs no GPU.
-int64_t fused_workspace(const AttentionShape& shape, DType type, const Extent& extent, bool backward) {
-  if (type == DType::kFp32) return 0;
+// A bound on what cuDNN asks for, so that a plan needs no GPU.
+int64_t cudnn_workspace(const AttentionShape& shape, const Extent& extent, bool backward) {
   constexpr int64_t kTables = 64 * 1024;
   if (!backward) return kTables;
   // A compact copy of the gradients, the queries' in fp32, and with grouped heads those of keys and values ungrouped.
@@ -28,8 +31,8 @@ int64_t fused_workspace(const AttentionShape& shape, DType type, const Extent& e
 // Forward: qkv, row starts -> out, statistics. Backward: those four, out_gradient -> qkv gradient.
 class Attention final : public Op {
  public:
-  Attention(const AttentionShape& shape, const DropoutSite& dropout, DType type, bool backward)
-      : shape_(shape), dropout_(dropout), type_(type), backward_(backward) {}
+  Attention(const AttentionShape& shape, const DropoutSite& dropout, DType type, AttentionChoice choice, bool backward)
+      : shape_(shape), dropout_(dropout), type_(type), choice_(std::move(choice)), backward_(backward) {}
   std::string_view name() const override { return backward_ ? "attention gradient" : "attention"; }
 
   Cost cost(const TaskShape& task) const override {
@@ -37,19 +40,25 @@ class Attention final : public Op {
     const double reach = shape_.window > 0 ? std::min<double>(shape_.window, row) : row;
     const double keys_a_query = shape_.causal ? reach * (1 - reach / (2 * row)) : row;
     const double products = backward_ ? 5 : 2;
-    // Dropout needs the plain kernels, whose scores pass through memory several times.
-    const double bytes_a_score = dropout_.rate() > 0 ? 10 * products : 0;
+    const auto tokens = static_cast<double>(task.extent.tokens);
+    const auto width = static_cast<double>(shape_.query_width());
     // What does not grow with the row, in passes over the queries: conversions, and the blocks on the diagonal.
-    const double bytes_a_token = (backward_ ? 19 : 3) * static_cast<double>(shape_.query_width() * size_of(type_));
-    return {
-        .attention_flops = 2 * products * keys_a_query * static_cast<double>(task.extent.tokens * shape_.query_width()),
-        .bytes = bytes_a_score * keys_a_query * static_cast<double>(task.extent.tokens * shape_.heads) +
-                 bytes_a_token * static_cast<double>(task.extent.tokens)};
+    Cost cost{.attention_flops = 2 * products * keys_a_query * tokens * width,
+              .bytes = (backward_ ? 19 : 3) * tokens * width * static_cast<double>(size_of(type_))};
+    // The CPU's rate is that of the plain kernels. On a GPU their scores pass through memory several times, and each
+    // block of queries takes several launches for each head of a group.
+    if (trains_plain() && (on_gpu() || dropout_.rate() > 0))
+      cost.bytes += 10 * products * keys_a_query * tokens * shape_.heads;
+    if (trains_plain() && on_gpu()) {
+      const double blocks = tokens / std::min<double>(row, kPlainQueriesABlock) * shape_.heads / shape_.kv_heads;
+      cost.more_launches = blocks * (backward_ ? 7 : 3) * kLaunchesAPlainKernel;
+    }
+    return cost;
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return std::max(fused_workspace(shape_, type_, task.extent, backward_),
-                    plain_attention_workspace(shape_, type_, task.extent.longest_row, backward_));
+    return std::max(path() == AttentionPath::kCudnn ? cudnn_workspace(shape_, task.extent, backward_) : 0,
+                    trains_plain() ? plain_attention_workspace(shape_, type_, task.extent.longest_row, backward_) : 0);
   }
 
   void run(const Launch& launch) const override {
@@ -73,27 +82,44 @@ class Attention final : public Op {
                                  rows(3),
                                  backward_ ? rows(4) : Matrix{},
                                  backward_ ? rows(5) : Matrix{},
-                                 launch.workspace,
-                                 dropout_.in(launch.batch, starts[first])};
-      const bool fused = piece.dropout.rate == 0 && (backward_ ? launch.kernels.fused_attention_backward(piece)
-                                                               : launch.kernels.fused_attention(piece));
-      if (!fused) (backward_ ? plain_attention_backward : plain_attention)(launch.kernels, piece);
+                                 launch.workspace};
+      const Dropout dropout = dropout_.in(launch.batch, starts[first]);
+      if (path() == AttentionPath::kPlain || dropout.rate > 0) {
+        (backward_ ? plain_attention_backward : plain_attention)(launch.kernels, piece, dropout);
+      } else {
+        FusedAttention& fused = launch.kernels.of<CudnnAttention>();
+        backward_ ? fused.backward(piece) : fused.forward(piece);
+      }
     }
   }
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);
     backward.add_node(
-        {std::make_shared<Attention>(shape_, dropout_, type_, true),
+        {std::make_shared<Attention>(shape_, dropout_, type_, choice_, true),
          {node.inputs[0], node.inputs[1], node.outputs[0], node.outputs[1], backward.take(node.outputs[0])},
          {gradient}});
     backward.give(node.inputs[0], gradient);
   }
 
+  std::string slow_path() const override {
+    if (!choice_.why_plain.empty()) {
+      return fmt::format("attention{} is not fused, since {}",
+                         choice_.forward == AttentionPath::kPlain ? "" : "'s backward pass", choice_.why_plain);
+    }
+    return on_gpu() && dropout_.rate() > 0 ? "attention is not fused, since the model's config gives it dropout" : "";
+  }
+
  private:
+  AttentionPath path() const { return backward_ ? choice_.backward : choice_.forward; }
+  bool on_gpu() const { return choice_.forward != AttentionPath::kPlain || !choice_.why_plain.empty(); }
+  // Evaluation has no dropout, and takes the chosen kernels all the same.
+  bool trains_plain() const { return path() == AttentionPath::kPlain || dropout_.rate() > 0; }
+
   AttentionShape shape_;
   DropoutSite dropout_;
   DType type_;
+  AttentionChoice choice_;
   bool backward_;
 };
 
@@ -107,9 +133,11 @@ ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const 
   const ValueId out = graph.activation("attention", shape.query_width(), graph.value(qkv).sharding);
   const ValueId statistics = graph.add_value({.name = graph.value(out).name + " statistics", .cols = shape.heads});
   const int64_t first_head = int64_t{shape.kv_heads} * graph.mesh().coordinate(Group::kTensor);
-  graph.add_node({std::make_shared<Attention>(shape, dropout.from_head(first_head), graph.type(), false),
-                  {qkv, graph.input(Input::kRowStarts)},
-                  {out, statistics}});
+  graph.add_node(
+      {std::make_shared<Attention>(shape, dropout.from_head(first_head), graph.type(),
+                                   choose_attention(graph.device(), graph.deterministic(), shape, graph.type()), false),
+       {qkv, graph.input(Input::kRowStarts)},
+       {out, statistics}});
   return out;
 }
 

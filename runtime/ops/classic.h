@@ -3,6 +3,7 @@
 // The operations that GPT-2 and BERT have and Llama has not.
 
 #include "runtime/graph/graph.h"
+#include "runtime/kernels/gelu.h"
 
 namespace spillway::ops {
 

@@ -2,6 +2,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
 
 namespace spillway::ops {
 namespace {
@@ -29,7 +30,7 @@ class Redistribute final : public Op {
   void run(const Launch& launch) const override {
     if (collective_) return collective_->run(launch);
     const int64_t first = to_ == Sharding::kRows ? mesh_.coordinate(Group::kTensor) * launch[1].rows : 0;
-    launch.kernels.copy(launch[0].row_range(first, launch[1].rows), launch[1]);
+    launch.kernels.of<BasicKernels>().copy(launch[0].row_range(first, launch[1].rows), launch[1]);
   }
 
   void backward(Backward& backward, const Node& node) const override {

@@ -2,6 +2,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/dropout.h"
 
 namespace spillway::ops {
 namespace {
@@ -12,7 +13,8 @@ class DropoutOp final : public Op {
   DropoutOp(const DropoutSite& site, int token_share) : site_(site), token_share_(token_share) {}
   std::string_view name() const override { return "dropout"; }
   void run(const Launch& launch) const override {
-    launch.kernels.dropout(launch[0], site_.in(launch.batch, token_share_ * launch[0].rows), launch[1], launch[2]);
+    launch.kernels.of<DropoutKernels>().dropout(launch[0], site_.in(launch.batch, token_share_ * launch[0].rows),
+                                                launch[1], launch[2]);
   }
 
   void backward(Backward& backward, const Node& node) const override {

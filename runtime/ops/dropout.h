@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "runtime/graph/graph.h"
+#include "runtime/kernels/dropout.h"
 
 namespace spillway::ops {
 

@@ -1,5 +1,7 @@
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/swiglu.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway::ops {
@@ -9,7 +11,9 @@ namespace {
 class Add final : public Op {
  public:
   std::string_view name() const override { return "add"; }
-  void run(const Launch& launch) const override { launch.kernels.add(launch[0], launch[1], launch[2]); }
+  void run(const Launch& launch) const override {
+    launch.kernels.of<BasicKernels>().add(launch[0], launch[1], launch[2]);
+  }
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.take(node.outputs[0]);
@@ -22,7 +26,7 @@ class SwigluGradient final : public Op {
  public:
   std::string_view name() const override { return "swiglu gradient"; }
   void run(const Launch& launch) const override {
-    launch.kernels.swiglu_backward(launch[0], launch[1], launch[2], launch[3]);
+    launch.kernels.of<SwigluKernels>().swiglu_backward(launch[0], launch[1], launch[2], launch[3]);
   }
 };
 
@@ -30,7 +34,7 @@ class SwigluGradient final : public Op {
 class Swiglu final : public Op {
  public:
   std::string_view name() const override { return "swiglu"; }
-  void run(const Launch& launch) const override { launch.kernels.swiglu(launch[0], launch[1]); }
+  void run(const Launch& launch) const override { launch.kernels.of<SwigluKernels>().swiglu(launch[0], launch[1]); }
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);

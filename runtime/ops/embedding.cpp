@@ -1,4 +1,6 @@
+#include "runtime/kernels/embedding.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway::ops {
@@ -16,7 +18,8 @@ struct Table {
   const int32_t* rows_for_ids(const Launch& launch, int64_t rows) const {
     if (!split) return launch.data<int32_t>(0);
     auto* local = reinterpret_cast<int32_t*>(launch.workspace.data());
-    launch.kernels.localize_ids(launch.data<int32_t>(0), launch.batch.tokens, first, static_cast<int32_t>(rows), local);
+    launch.kernels.of<EmbeddingKernels>().localize_ids(launch.data<int32_t>(0), launch.batch.tokens, first,
+                                                       static_cast<int32_t>(rows), local);
     return local;
   }
 };
@@ -30,9 +33,10 @@ class EmbeddingGradient final : public Op {
 
   void run(const Launch& launch) const override {
     const GradientSink sink = launch.sink(3);
-    if (!sink.accumulate) launch.kernels.fill(sink.values.data, sink.values.bytes(), 0);
-    launch.kernels.embed_backward(table_.rows_for_ids(launch, sink.values.rows), launch.data<int32_t>(1), launch[2],
-                                  table_.padding_id - table_.first, sink);
+    if (!sink.accumulate) launch.kernels.of<BasicKernels>().fill(sink.values.data, sink.values.bytes(), 0);
+    launch.kernels.of<EmbeddingKernels>().embed_backward(table_.rows_for_ids(launch, sink.values.rows),
+                                                         launch.data<int32_t>(1), launch[2],
+                                                         table_.padding_id - table_.first, sink);
   }
 
  private:
@@ -50,7 +54,7 @@ class Embedding final : public Op {
   int64_t workspace_bytes(const TaskShape& task) const override { return table_.workspace_bytes(task); }
 
   void run(const Launch& launch) const override {
-    launch.kernels.embed(table_.rows_for_ids(launch, launch[1].rows), launch[1], launch[2]);
+    launch.kernels.of<EmbeddingKernels>().embed(table_.rows_for_ids(launch, launch[1].rows), launch[1], launch[2]);
   }
 
   void backward(Backward& backward, const Node& node) const override {

@@ -3,6 +3,8 @@
 #include <array>
 
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/routing.h"
 #include "runtime/ops/collectives.h"
 #include "runtime/ops/experts.h"
 
@@ -36,8 +38,8 @@ class Traffic {
     std::array<int32_t, kMostExperts> arriving{};
     const int first = mesh_.coordinate(Group::kExpert) * experts_a_rank();
     for (int source = 0; source < ranks(); ++source) {
-      const std::span<const int32_t> counts =
-          kernels.read_counts({all_counts.row<int32_t>(source) + first, static_cast<size_t>(experts_a_rank())});
+      const std::span<const int32_t> counts = kernels.of<RoutingKernels>().read_counts(
+          {all_counts.row<int32_t>(source) + first, static_cast<size_t>(experts_a_rank())});
       for (int expert = 0; expert < experts_a_rank(); ++expert) {
         arriving[expert * ranks() + source] = static_cast<int32_t>(sent_by(source, counts[expert]).count);
       }
@@ -62,7 +64,8 @@ class ShareCounts final : public Op {
     const std::array<int32_t, kMostExperts> arriving = traffic_.arrivals(launch.kernels, launch[1]);
     std::array<int32_t, kMostExperts> totals{};
     for (int i = 0; i < traffic_.experts(); ++i) totals[i / traffic_.ranks()] += arriving[i];
-    launch.kernels.write_counts(std::span(totals).first(traffic_.experts_a_rank()), launch.data<int32_t>(2));
+    launch.kernels.of<RoutingKernels>().write_counts(std::span(totals).first(traffic_.experts_a_rank()),
+                                                     launch.data<int32_t>(2));
   }
 
  private:
@@ -96,7 +99,8 @@ class AllToAll final : public Op {
     }
     std::array<Message, kMostExperts> token_side;
     const int me = traffic_.mesh().coordinate(Group::kExpert);
-    const std::span<const int32_t> counts = launch.kernels.read_counts({launch[1].row<int32_t>(me), experts});
+    const std::span<const int32_t> counts =
+        launch.kernels.of<RoutingKernels>().read_counts({launch[1].row<int32_t>(me), experts});
     for (int64_t expert = 0, slot = 0; expert < traffic_.experts(); slot += counts[expert++]) {
       const Run run = traffic_.sent_by(me, counts[expert]);
       token_side[expert] = {static_cast<int>(expert / traffic_.experts_a_rank()),
@@ -104,7 +108,7 @@ class AllToAll final : public Op {
     }
     // What the other tensor ranks get back is zero here, so the result is partial.
     if (!outward_ && traffic_.mesh().size(Group::kTensor) > 1)
-      launch.kernels.fill(at_tokens.data, at_tokens.bytes(), 0);
+      launch.kernels.of<BasicKernels>().fill(at_tokens.data, at_tokens.bytes(), 0);
     launch.group(Group::kExpert)
         .exchange(std::span(outward_ ? token_side : expert_side).first(experts),
                   std::span(outward_ ? expert_side : token_side).first(experts), launch.cuda_stream);

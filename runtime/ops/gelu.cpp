@@ -1,3 +1,4 @@
+#include "runtime/kernels/gelu.h"
 #include "runtime/graph/autodiff.h"
 #include "runtime/ops/classic.h"
 
@@ -10,7 +11,7 @@ class GeluGradient final : public Op {
   explicit GeluGradient(Gelu kind) : kind_(kind) {}
   std::string_view name() const override { return "gelu gradient"; }
   void run(const Launch& launch) const override {
-    launch.kernels.gelu_backward(kind_, launch[0], launch[1], launch[2]);
+    launch.kernels.of<GeluKernels>().gelu_backward(kind_, launch[0], launch[1], launch[2]);
   }
 
  private:
@@ -22,7 +23,7 @@ class GeluOp final : public Op {
  public:
   explicit GeluOp(Gelu kind) : kind_(kind) {}
   std::string_view name() const override { return "gelu"; }
-  void run(const Launch& launch) const override { launch.kernels.gelu(kind_, launch[0], launch[1]); }
+  void run(const Launch& launch) const override { launch.kernels.of<GeluKernels>().gelu(kind_, launch[0], launch[1]); }
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);

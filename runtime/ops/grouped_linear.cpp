@@ -4,11 +4,19 @@
 
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/grouped_products.h"
+#include "runtime/kernels/product.h"
+#include "runtime/kernels/routing.h"
+#include "runtime/kernels/sums.h"
 #include "runtime/ops/experts.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway::ops {
 namespace {
+
+// A larger matrix does not stay in the cache, and fills the GPU by itself.
+constexpr int64_t kMostElementsAnExpert = int64_t{1} << 24;
 
 struct Groups {
   int64_t experts = 0;
@@ -16,7 +24,12 @@ struct Groups {
   int64_t cols = 0;
   int slots_a_token = 0;
 
-  bool whole(int64_t first_row, int64_t row_count) const { return first_row % rows == 0 && row_count % rows == 0; }
+  bool on_gpu = false;
+  std::string why_apart;  // Empty if the device has one kernel for all experts.
+
+  bool together(int64_t first_row, int64_t row_count) const {
+    return why_apart.empty() && first_row % rows == 0 && row_count % rows == 0;
+  }
   int expert_at(int64_t row) const { return static_cast<int>(row / rows); }
 };
 
@@ -51,7 +64,8 @@ int64_t padded_slots(const Piece& piece, int64_t all_slots) {
 }
 
 std::span<const int32_t> counts_of(const Launch& launch) {
-  return launch.kernels.read_counts({launch.data<int32_t>(1), static_cast<size_t>(launch[1].cols)});
+  return launch.kernels.of<RoutingKernels>().read_counts(
+      {launch.data<int32_t>(1), static_cast<size_t>(launch[1].cols)});
 }
 
 // Routing does not change the work in all. Its sums are short, so it hides less of its traffic than a dense layer.
@@ -62,16 +76,23 @@ Cost product_cost(const TaskShape& task, const Groups& groups, int64_t weight_ro
           .bytes = 0.5 * static_cast<double>(task.operand_bytes)};
 }
 
+// The wait for the counts empties the stream, and then the host takes about two launches' time for each product.
+double launches_apart(const Groups& groups, int64_t weight_rows) {
+  constexpr double kWait = 8;
+  return groups.on_gpu ? kWait + 2 * static_cast<double>(ceil_div(weight_rows, groups.rows)) : 0;
+}
+
 // out_gradient, counts, x -> one weight's gradient
 class GroupedWeightGradient final : public Op {
  public:
-  GroupedWeightGradient(const Groups& groups, int64_t first_row, int64_t rows, DType type)
-      : groups_(groups), first_row_(first_row), rows_(rows), type_(type) {}
+  GroupedWeightGradient(Groups groups, int64_t first_row, int64_t rows, DType type)
+      : groups_(std::move(groups)), first_row_(first_row), rows_(rows), type_(type) {}
   std::string_view name() const override { return "experts' weight gradient"; }
 
   Cost cost(const TaskShape& task) const override {
     Cost cost = product_cost(task, groups_, rows_);
     if (task.accumulates) cost.bytes += product_into_bytes(type_, rows_, groups_.cols);
+    if (!runs_together(task.accumulates, task.extent)) cost.more_launches = launches_apart(groups_, rows_);
     return cost;
   }
 
@@ -85,7 +106,7 @@ class GroupedWeightGradient final : public Op {
     const Matrix out_gradient = by_slot(launch[0], groups_.slots_a_token);
     const Matrix x = by_slot(launch[2], groups_.slots_a_token);
     const GradientSink sink = launch.sink(3);
-    if (groups_.whole(first_row_, rows_) && run_together(launch, out_gradient, x, sink)) return;
+    if (runs_together(sink.accumulate, launch.batch.extent)) return run_together(launch, out_gradient, x, sink);
     for_each_piece(groups_, counts_of(launch), first_row_, rows_, [&](const Piece& piece) {
       const Matrix sum = sink.values.row_range(piece.row, piece.rows);
       if (piece.slots > 0) {
@@ -94,7 +115,7 @@ class GroupedWeightGradient final : public Op {
                      x.row_range(piece.first_slot, piece.slots), {sum, sink.accumulate, sink.key.with(piece.row)},
                      Workspace(launch.workspace));
       } else if (!sink.accumulate) {
-        launch.kernels.fill(sum.data, sum.bytes(), 0);
+        launch.kernels.of<BasicKernels>().fill(sum.data, sum.bytes(), 0);
       }
     });
   }
@@ -108,22 +129,25 @@ class GroupedWeightGradient final : public Op {
     return groups_.rows * std::max<int64_t>(1, std::min(rows_, kMostElements / groups_.cols) / groups_.rows);
   }
 
-  // A backend that takes the first term takes the others, which are laid out alike.
-  bool run_together(const Launch& launch, Matrix out_gradient, Matrix x, const GradientSink& sink) const {
+  bool runs_together(bool accumulates, const Extent& extent) const {
+    return groups_.together(first_row_, rows_) &&
+           (!accumulates || type_ == DType::kFp32 || rows_a_term(extent) > groups_.rows);
+  }
+
+  void run_together(const Launch& launch, Matrix out_gradient, Matrix x, const GradientSink& sink) const {
     const auto multiply = [&](int64_t row, Matrix into, bool accumulate) {
-      return launch.kernels.multiply_experts({ExpertProducts::Result::kWeightGradient, x, out_gradient, into,
-                                              launch.data<int32_t>(1), groups_.expert_at(first_row_ + row),
-                                              accumulate});
+      launch.kernels.of<GroupedProductKernels>().multiply_experts({ExpertProducts::Result::kWeightGradient, x,
+                                                                   out_gradient, into, launch.data<int32_t>(1),
+                                                                   groups_.expert_at(first_row_ + row), accumulate});
     };
     if (!sink.accumulate || type_ == DType::kFp32) return multiply(0, sink.values, sink.accumulate);
     const Matrix scratch = Workspace(launch.workspace).take(type_, rows_a_term(launch.batch.extent), groups_.cols);
-    if (scratch.rows == groups_.rows) return false;
     for (int64_t row = 0; row < rows_; row += scratch.rows) {
       const Matrix term = scratch.row_range(0, std::min(scratch.rows, rows_ - row));
-      if (!multiply(row, term, false)) return false;
-      launch.kernels.accumulate(term, sink.values.row_range(row, term.rows), sink.key, row * groups_.cols);
+      multiply(row, term, false);
+      launch.kernels.of<SumKernels>().accumulate(term, sink.values.row_range(row, term.rows), sink.key,
+                                                 row * groups_.cols);
     }
-    return true;
   }
 
   Groups groups_;
@@ -134,10 +158,19 @@ class GroupedWeightGradient final : public Op {
 // x, counts, weights... -> out. Or, backward: out_gradient, counts, weights... -> x_gradient.
 class GroupedProduct final : public Op {
  public:
-  GroupedProduct(const Groups& groups, bool backward) : groups_(groups), backward_(backward) {}
+  GroupedProduct(Groups groups, int64_t rows_apart, bool backward)
+      : groups_(std::move(groups)), rows_apart_(rows_apart), backward_(backward) {}
   std::string_view name() const override { return backward_ ? "experts' input gradient" : "experts' linear"; }
   Cost cost(const TaskShape& task) const override {
-    return product_cost(task, groups_, groups_.experts * groups_.rows);
+    Cost cost = product_cost(task, groups_, groups_.experts * groups_.rows);
+    if (rows_apart_ > 0) cost.more_launches = launches_apart(groups_, rows_apart_);
+    return cost;
+  }
+
+  std::string slow_path() const override {
+    if (!groups_.on_gpu || rows_apart_ == 0 || groups_.rows * groups_.cols > kMostElementsAnExpert) return {};
+    return "experts take a product each, since " +
+           (groups_.why_apart.empty() ? "only part of an expert is frozen" : groups_.why_apart);
   }
 
   void run(const Launch& launch) const override {
@@ -154,7 +187,10 @@ class GroupedProduct final : public Op {
           launch[i],
           launch.data<int32_t>(1),
           groups_.expert_at(first_row)};
-      if (groups_.whole(first_row, launch[i].rows) && launch.kernels.multiply_experts(products)) continue;
+      if (groups_.together(first_row, launch[i].rows)) {
+        launch.kernels.of<GroupedProductKernels>().multiply_experts(products);
+        continue;
+      }
       if (counts.empty()) counts = counts_of(launch);
       run_apart(launch.kernels, products, counts, first_row);
     }
@@ -175,7 +211,8 @@ class GroupedProduct final : public Op {
       first_row += rows;
     }
     if (!backward.wants(x)) return;
-    Node gradient{std::make_shared<GroupedProduct>(groups_, true), node.inputs, {backward.gradient_like(x)}};
+    Node gradient{
+        std::make_shared<GroupedProduct>(groups_, rows_apart_, true), node.inputs, {backward.gradient_like(x)}};
     gradient.inputs[0] = out_gradient;
     backward.add_node(gradient);
     backward.give(x, gradient.outputs[0]);
@@ -192,19 +229,29 @@ class GroupedProduct final : public Op {
       const Matrix outputs = all.outputs.row_range(piece.first_slot, slots).columns(piece.column, piece.rows);
       const Matrix weight = all.weights.row_range(piece.row, piece.rows);
       if (backward_) {
-        kernels.multiply({.a = outputs, .b = weight, .out = inputs, .addend = piece.column == 0 ? Matrix{} : inputs});
+        kernels.of<ProductKernels>().multiply(
+            {.a = outputs, .b = weight, .out = inputs, .addend = piece.column == 0 ? Matrix{} : inputs});
       } else {
-        kernels.multiply({.a = inputs, .b = weight, .out = outputs, .transpose_b = true});
+        kernels.of<ProductKernels>().multiply({.a = inputs, .b = weight, .out = outputs, .transpose_b = true});
       }
     });
   }
 
   static constexpr size_t kFirstWeight = 2;
   Groups groups_;
+  int64_t rows_apart_;  // Of the weights that the grouped kernel does not take.
   bool backward_;
 };
 
 }  // namespace
+
+std::string why_not_grouped(const Abilities& device, DType type, int64_t rows, int64_t cols) {
+  if (device.generation() != 9) return "only Hopper GPUs have a grouped product";
+  if (!device.has_cutlass) return "this build has no CUTLASS";
+  if (type != DType::kBf16) return fmt::format("no grouped product takes {}", name_of(type));
+  if (rows % 8 != 0 || cols % 8 != 0) return "their widths are not multiples of 8";
+  return rows * cols > kMostElementsAnExpert ? "each fills the GPU by itself" : "";
+}
 
 ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear) {
   Groups groups{graph.value(linear.counts).cols, 0, graph.value(slots).cols / linear.slots_a_token,
@@ -220,9 +267,17 @@ ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear)
   }
   if (rows % groups.experts != 0) fail("the {} rows of {} do not make {} experts", rows, linear.name, groups.experts);
   groups.rows = rows / groups.experts;
+  groups.on_gpu = graph.device().is_gpu();
+  groups.why_apart = why_not_grouped(graph.device(), graph.type(), groups.rows, groups.cols);
+  int64_t rows_apart = 0;
+  for (int64_t first_row = 0; const ValueId weight : linear.weights) {
+    const int64_t count = graph.parameter_of(weight).rows;
+    if (!groups.together(first_row, count)) rows_apart += count;
+    first_row += count;
+  }
   const Sharding sharding = product_sharding(graph.value(slots).sharding, graph.value(linear.weights.at(0)).sharding);
   const ValueId out = graph.activation(linear.name, groups.rows * groups.slots_a_token, sharding);
-  graph.add_node({std::make_shared<GroupedProduct>(groups, false), inputs, {out}, Recompute::kMlp});
+  graph.add_node({std::make_shared<GroupedProduct>(groups, rows_apart, false), inputs, {out}, Recompute::kMlp});
   return out;
 }
 

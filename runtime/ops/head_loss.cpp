@@ -1,6 +1,9 @@
 #include <algorithm>
 
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/loss.h"
+#include "runtime/kernels/product.h"
+#include "runtime/kernels/sums.h"
 #include "runtime/ops/ops.h"
 #include "runtime/ops/weight_gradient.h"
 
@@ -55,10 +58,12 @@ class HeadLoss final : public Op {
       const int64_t count = std::min(buffer.rows, launch[kX].rows - first);
       const Matrix x = launch[kX].row_range(first, count);
       const Matrix logits = buffer.row_range(0, count).columns(0, weight.rows);
-      launch.kernels.multiply({.a = x, .b = weight, .out = logits, .transpose_b = true, .bias = launch[kBias]});
+      launch.kernels.of<ProductKernels>().multiply(
+          {.a = x, .b = weight, .out = logits, .transpose_b = true, .bias = launch[kBias]});
       loss(launch, {logits, launch.data<int32_t>(kLabels) + first, head_.first_id}, first, workspace);
       if (head_.input_gradient) {
-        launch.kernels.multiply({.a = logits, .b = weight, .out = launch[kOfX].row_range(first, count)});
+        launch.kernels.of<ProductKernels>().multiply(
+            {.a = logits, .b = weight, .out = launch[kOfX].row_range(first, count)});
       }
       if (head_.weight_gradient) {
         const GradientSink sink = launch.sink(kOfTable);
@@ -68,8 +73,9 @@ class HeadLoss final : public Op {
       if (head_.bias_gradient) {
         const GradientSink sink = launch.sink(kOfBias);
         const Matrix partials = Workspace(workspace).take(DType::kFp32, partial_rows(count, logits.cols), logits.cols);
-        launch.kernels.partial_sums(logits, partials);
-        launch.kernels.sum_partials(partials, {sink.values, sink.accumulate || first > 0, sink.key.with(first)});
+        launch.kernels.of<SumKernels>().partial_sums(logits, partials);
+        launch.kernels.of<SumKernels>().sum_partials(partials,
+                                                     {sink.values, sink.accumulate || first > 0, sink.key.with(first)});
       }
     }
   }
@@ -92,12 +98,13 @@ class HeadLoss final : public Op {
   void loss(const Launch& launch, const LogitShare& share, int64_t first, Workspace workspace) const {
     const LossWeights weights{launch.batch.gradient_scale, launch.data<float>(kTokenWeights) + first};
     float* losses = launch.data<float>(kLosses) + first;
-    if (head_.ranks == 1) return launch.kernels.cross_entropy(share.logits, share.labels, weights, losses);
+    if (head_.ranks == 1)
+      return launch.kernels.of<LossKernels>().cross_entropy(share.logits, share.labels, weights, losses);
     const Matrix mine = workspace.take(DType::kFp32, share.logits.rows, 2);
     const Matrix all = workspace.take(DType::kFp32, head_.ranks * mine.rows, 2);
-    launch.kernels.summarize_logits(share, mine.row<LogitSummary>(0));
+    launch.kernels.of<LossKernels>().summarize_logits(share, mine.row<LogitSummary>(0));
     launch.group(Group::kTensor).all_gather(mine.data, all.data, mine.bytes(), launch.cuda_stream);
-    launch.kernels.split_cross_entropy(share, all.row<LogitSummary>(0), head_.ranks, weights, losses);
+    launch.kernels.of<LossKernels>().split_cross_entropy(share, all.row<LogitSummary>(0), head_.ranks, weights, losses);
   }
 
   int64_t summary_bytes(const Extent& extent, int ranks) const {

@@ -1,5 +1,7 @@
+#include "runtime/kernels/layer_norm.h"
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/sums.h"
 #include "runtime/ops/classic.h"
 #include "runtime/ops/weight_gradient.h"
 
@@ -18,11 +20,12 @@ class LayerNormGradient final : public Op {
   void run(const Launch& launch) const override {
     const Matrix partials =
         Workspace(launch.workspace).take(DType::kFp32, partial_rows(launch[0].rows, width_), width_);
-    launch.kernels.layer_norm_backward({launch[0], launch[1], epsilon_}, {launch[2], launch[3], launch[4], partials});
-    if (const GradientSink sink = launch.sink(5)) launch.kernels.sum_partials(partials, sink);
+    launch.kernels.of<LayerNormKernels>().layer_norm_backward({launch[0], launch[1], epsilon_},
+                                                              {launch[2], launch[3], launch[4], partials});
+    if (const GradientSink sink = launch.sink(5)) launch.kernels.of<SumKernels>().sum_partials(partials, sink);
     if (const GradientSink sink = launch.sink(6)) {
-      launch.kernels.partial_sums(launch[2], partials);
-      launch.kernels.sum_partials(partials, sink);
+      launch.kernels.of<SumKernels>().partial_sums(launch[2], partials);
+      launch.kernels.of<SumKernels>().sum_partials(partials, sink);
     }
   }
 
@@ -37,7 +40,7 @@ class LayerNorm final : public Op {
   explicit LayerNorm(float epsilon) : epsilon_(epsilon) {}
   std::string_view name() const override { return "layer norm"; }
   void run(const Launch& launch) const override {
-    launch.kernels.layer_norm({launch[0], launch[1], epsilon_}, launch[2], launch[3]);
+    launch.kernels.of<LayerNormKernels>().layer_norm({launch[0], launch[1], epsilon_}, launch[2], launch[3]);
   }
 
   void backward(Backward& backward, const Node& node) const override {

@@ -2,6 +2,9 @@
 
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/product.h"
+#include "runtime/kernels/sums.h"
 #include "runtime/ops/ops.h"
 #include "runtime/ops/weight_gradient.h"
 
@@ -25,11 +28,12 @@ class InputGradient final : public Op {
     const size_t last = launch.arguments.size() - 1;
     int64_t column = 0;
     for (size_t i = 2; i < last; column += launch[i++].rows) {
-      launch.kernels.multiply({.a = transposed_ ? launch[0] : launch[0].columns(column, launch[i].rows),
-                               .b = launch[i],
-                               .out = launch[last],
-                               .transpose_b = transposed_,
-                               .addend = column == 0 ? launch[1] : launch[last]});
+      launch.kernels.of<ProductKernels>().multiply(
+          {.a = transposed_ ? launch[0] : launch[0].columns(column, launch[i].rows),
+           .b = launch[i],
+           .out = launch[last],
+           .transpose_b = transposed_,
+           .addend = column == 0 ? launch[1] : launch[last]});
     }
   }
 
@@ -77,8 +81,8 @@ class BiasGradient final : public Op {
   void run(const Launch& launch) const override {
     const Matrix partials =
         Workspace(launch.workspace).take(DType::kFp32, partial_rows(launch[0].rows, width_), width_);
-    launch.kernels.partial_sums(launch[0].columns(column_, width_), partials);
-    launch.kernels.sum_partials(partials, launch.sink(1));
+    launch.kernels.of<SumKernels>().partial_sums(launch[0].columns(column_, width_), partials);
+    launch.kernels.of<SumKernels>().sum_partials(partials, launch.sink(1));
   }
 
  private:
@@ -91,7 +95,8 @@ class AddBias final : public Op {
   std::string_view name() const override { return "bias"; }
 
   void run(const Launch& launch) const override {
-    launch.kernels.add(launch[0], {launch[1].data, launch[1].type, launch[0].rows, launch[0].cols, 0}, launch[2]);
+    launch.kernels.of<BasicKernels>().add(
+        launch[0], {launch[1].data, launch[1].type, launch[0].rows, launch[0].cols, 0}, launch[2]);
   }
 
   void backward(Backward& backward, const Node& node) const override {
@@ -116,11 +121,11 @@ class LinearOp final : public Op {
   void run(const Launch& launch) const override {
     const size_t last = launch.arguments.size() - 1;
     if (transposed_) {
-      launch.kernels.multiply({.a = launch[0],
-                               .b = launch[kFirstWeight],
-                               .out = launch[last],
-                               .addend = launch[1],
-                               .bias = first_bias_ < last ? launch[first_bias_] : Matrix{}});
+      launch.kernels.of<ProductKernels>().multiply({.a = launch[0],
+                                                    .b = launch[kFirstWeight],
+                                                    .out = launch[last],
+                                                    .addend = launch[1],
+                                                    .bias = first_bias_ < last ? launch[first_bias_] : Matrix{}});
       return;
     }
     size_t next_weight = kFirstWeight;
@@ -131,12 +136,12 @@ class LinearOp final : public Op {
       if (weight.rows == 0) weight = launch[next_weight++];
       if (bias.cols == 0 && next_bias < last) bias = launch[next_bias++];
       const int64_t width = bias ? std::min(weight.rows, bias.cols) : weight.rows;
-      launch.kernels.multiply({.a = launch[0],
-                               .b = weight.row_range(0, width),
-                               .out = launch[last].columns(column, width),
-                               .transpose_b = true,
-                               .addend = launch[1].columns(column, width),
-                               .bias = bias.columns(0, width)});
+      launch.kernels.of<ProductKernels>().multiply({.a = launch[0],
+                                                    .b = weight.row_range(0, width),
+                                                    .out = launch[last].columns(column, width),
+                                                    .transpose_b = true,
+                                                    .addend = launch[1].columns(column, width),
+                                                    .bias = bias.columns(0, width)});
       weight = weight.row_range(width, weight.rows - width);
       if (bias) bias = bias.columns(width, bias.cols - width);
       column += width;

@@ -1,6 +1,7 @@
 #include "runtime/ops/lora.h"
 
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/product.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway::ops {
@@ -62,7 +63,7 @@ class DownGradient final : public Op {
   void run(const Launch& launch) const override {
     const Matrix out = launch[1 + windows_.size()];
     for (size_t i = 0; i < windows_.size(); ++i) {
-      launch.kernels.multiply(
+      launch.kernels.of<ProductKernels>().multiply(
           {.a = windows_[i].wide(launch[0]), .b = launch[1 + i], .out = windows_[i].narrow(out), .scale = scale_});
     }
   }
@@ -84,12 +85,12 @@ class AddLowRank final : public Op {
   void run(const Launch& launch) const override {
     for (size_t i = 0; i < windows_.size(); ++i) {
       const Matrix out = windows_[i].wide(launch[kFirstUp + windows_.size()]);
-      launch.kernels.multiply({.a = windows_[i].narrow(launch[1]),
-                               .b = launch[kFirstUp + i],
-                               .out = out,
-                               .transpose_b = true,
-                               .scale = scale_,
-                               .addend = out});
+      launch.kernels.of<ProductKernels>().multiply({.a = windows_[i].narrow(launch[1]),
+                                                    .b = launch[kFirstUp + i],
+                                                    .out = out,
+                                                    .transpose_b = true,
+                                                    .scale = scale_,
+                                                    .addend = out});
     }
   }
 

@@ -1,5 +1,8 @@
+#include "runtime/kernels/norm.h"
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/sums.h"
 #include "runtime/ops/ops.h"
 #include "runtime/ops/weight_gradient.h"
 
@@ -33,12 +36,13 @@ class NormGradient final : public Op {
       const auto part = [&](Matrix matrix) { return matrix.columns(column, layout_.widths[i]); };
       const int64_t rows = partial_rows(x.rows * (layout_.widths[i] / layout_.run), layout_.run);
       const Matrix partials = Workspace(launch.workspace).take(DType::kFp32, rows, layout_.run);
-      launch.kernels.rms_norm_backward({part(x), launch[3 + i], layout_.epsilon},
-                                       {part(launch[1]), part(launch[2]), part(x_gradient), partials});
-      if (const GradientSink sink = launch.sink(4 + weights + i)) launch.kernels.sum_partials(partials, sink);
+      launch.kernels.of<NormKernels>().rms_norm_backward(
+          {part(x), launch[3 + i], layout_.epsilon}, {part(launch[1]), part(launch[2]), part(x_gradient), partials});
+      if (const GradientSink sink = launch.sink(4 + weights + i))
+        launch.kernels.of<SumKernels>().sum_partials(partials, sink);
     }
     if (const int64_t rest = x.cols - column; rest > 0) {
-      launch.kernels.copy(launch[1].columns(column, rest), x_gradient.columns(column, rest));
+      launch.kernels.of<BasicKernels>().copy(launch[1].columns(column, rest), x_gradient.columns(column, rest));
     }
   }
 
@@ -57,11 +61,11 @@ class NormOp final : public Op {
     const Matrix out = launch[1 + layout_.widths.size()];
     int64_t column = 0;
     for (size_t i = 0; i < layout_.widths.size(); column += layout_.widths[i++]) {
-      launch.kernels.rms_norm({x.columns(column, layout_.widths[i]), launch[1 + i], layout_.epsilon},
-                              out.columns(column, layout_.widths[i]));
+      launch.kernels.of<NormKernels>().rms_norm({x.columns(column, layout_.widths[i]), launch[1 + i], layout_.epsilon},
+                                                out.columns(column, layout_.widths[i]));
     }
     if (const int64_t rest = x.cols - column; rest > 0) {
-      launch.kernels.copy(x.columns(column, rest), out.columns(column, rest));
+      launch.kernels.of<BasicKernels>().copy(x.columns(column, rest), out.columns(column, rest));
     }
   }
 

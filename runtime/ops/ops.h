@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/graph/graph.h"
+#include "runtime/kernels/attention_shape.h"
 #include "runtime/ops/dropout.h"
 
 namespace spillway::ops {

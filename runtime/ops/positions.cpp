@@ -1,5 +1,8 @@
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/embedding.h"
+#include "runtime/kernels/sums.h"
 #include "runtime/ops/classic.h"
 #include "runtime/ops/weight_gradient.h"
 
@@ -13,7 +16,7 @@ class PositionsGradient final : public Op {
 
   void run(const Launch& launch) const override {
     const MicroBatch& batch = launch.batch;
-    launch.kernels.sum_by_position(
+    launch.kernels.of<EmbeddingKernels>().sum_by_position(
         launch[0], {launch.data<int32_t>(1), std::ssize(batch.row_starts) - 1, batch.extent.longest_row},
         launch.sink(2));
   }
@@ -32,9 +35,9 @@ class TokenTypesGradient final : public Op {
     const GradientSink sink = launch.sink(1);
     const Matrix partials =
         Workspace(launch.workspace).take(DType::kFp32, partial_rows(launch[0].rows, width_), width_);
-    if (!sink.accumulate) launch.kernels.fill(sink.values.data, sink.values.bytes(), 0);
-    launch.kernels.partial_sums(launch[0], partials);
-    launch.kernels.sum_partials(partials, {sink.values.row_range(0, 1), sink.accumulate, sink.key});
+    if (!sink.accumulate) launch.kernels.of<BasicKernels>().fill(sink.values.data, sink.values.bytes(), 0);
+    launch.kernels.of<SumKernels>().partial_sums(launch[0], partials);
+    launch.kernels.of<SumKernels>().sum_partials(partials, {sink.values.row_range(0, 1), sink.accumulate, sink.key});
   }
 
  private:
@@ -54,10 +57,11 @@ class AddPositions final : public Op {
       }
     }
     const Matrix out = launch[4];
-    launch.kernels.embed(launch.data<int32_t>(1), launch[2], out);
-    launch.kernels.add(launch[0], out, out);
+    launch.kernels.of<EmbeddingKernels>().embed(launch.data<int32_t>(1), launch[2], out);
+    launch.kernels.of<BasicKernels>().add(launch[0], out, out);
     // With a stride of 0, every token reads the first row.
-    if (const Matrix types = launch[3]) launch.kernels.add(out, {types.data, types.type, out.rows, out.cols, 0}, out);
+    if (const Matrix types = launch[3])
+      launch.kernels.of<BasicKernels>().add(out, {types.data, types.type, out.rows, out.cols, 0}, out);
   }
 
   void backward(Backward& backward, const Node& node) const override {

@@ -1,3 +1,4 @@
+#include "runtime/kernels/rope.h"
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
 #include "runtime/ops/ops.h"
@@ -16,7 +17,8 @@ class Rope final : public Op {
   }
 
   void run(const Launch& launch) const override {
-    launch.kernels.rotate(launch[2].columns(0, width_), {launch.data<int32_t>(1), frequencies_, scale_, inverse_});
+    launch.kernels.of<RopeKernels>().rotate(launch[2].columns(0, width_),
+                                            {launch.data<int32_t>(1), frequencies_, scale_, inverse_});
   }
 
   void backward(Backward& backward, const Node& node) const override {

@@ -1,5 +1,8 @@
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/routing.h"
+#include "runtime/kernels/sums.h"
 #include "runtime/ops/experts.h"
 
 namespace spillway::ops {
@@ -30,10 +33,11 @@ class BalanceLoss final : public Op {
 
   void run(const Launch& launch) const override {
     const int64_t tokens = real_tokens(launch);
-    if (tokens == 0) return launch.kernels.fill(launch[4].data, launch[4].bytes(), 0);
+    if (tokens == 0) return launch.kernels.of<BasicKernels>().fill(launch[4].data, launch[4].bytes(), 0);
     const Matrix losses = Workspace(launch.workspace).take(DType::kFp32, tokens, 1);
-    launch.kernels.balance_losses(routing_of(launch, router_, tokens), real_rows(launch), losses.row<float>(0));
-    launch.kernels.sum_partials(losses, {launch[4]});
+    launch.kernels.of<RoutingKernels>().balance_losses(routing_of(launch, router_, tokens), real_rows(launch),
+                                                       losses.row<float>(0));
+    launch.kernels.of<SumKernels>().sum_partials(losses, {launch[4]});
   }
 
  private:
@@ -49,10 +53,11 @@ class RouteGradient final : public Op {
   void run(const Launch& launch) const override {
     const int64_t tokens = real_tokens(launch);
     const Matrix fillers = launch[5].row_range(tokens, launch.batch.filler_tokens);
-    if (fillers.rows > 0) launch.kernels.fill(fillers.data, fillers.bytes(), 0);
+    if (fillers.rows > 0) launch.kernels.of<BasicKernels>().fill(fillers.data, fillers.bytes(), 0);
     if (tokens == 0) return;
-    launch.kernels.route_backward(routing_of(launch, router_, tokens), real_rows(launch), launch.data<float>(4),
-                                  router_.balance_weight * launch.batch.token_scale, launch[5].row_range(0, tokens));
+    launch.kernels.of<RoutingKernels>().route_backward(
+        routing_of(launch, router_, tokens), real_rows(launch), launch.data<float>(4),
+        router_.balance_weight * launch.batch.token_scale, launch[5].row_range(0, tokens));
   }
 
  private:
@@ -66,9 +71,10 @@ class Route final : public Op {
   std::string_view name() const override { return "route"; }
 
   void run(const Launch& launch) const override {
-    launch.kernels.route(routing_of(launch, router_, launch.batch.tokens));
-    launch.kernels.sort_slots(launch.data<int32_t>(2), launch[0].rows * router_.top_k, launch.data<int32_t>(3),
-                              {launch.data<int32_t>(4), static_cast<size_t>(launch[0].cols)});
+    launch.kernels.of<RoutingKernels>().route(routing_of(launch, router_, launch.batch.tokens));
+    launch.kernels.of<RoutingKernels>().sort_slots(launch.data<int32_t>(2), launch[0].rows * router_.top_k,
+                                                   launch.data<int32_t>(3),
+                                                   {launch.data<int32_t>(4), static_cast<size_t>(launch[0].cols)});
   }
 
   void backward(Backward& backward, const Node& node) const override {

@@ -1,6 +1,9 @@
 #include "runtime/graph/autodiff.h"
 
 #include <numeric>
+#include "runtime/kernels/routing.h"
+#include "runtime/kernels/slots.h"
+#include "runtime/kernels/swiglu.h"
 #include "runtime/ops/experts.h"
 
 namespace spillway::ops {
@@ -18,7 +21,7 @@ class SlotOp : public Op {
     const Matrix counts = launch[counts_operand];
     if (!counts) return sorted(launch, 0).rows;
     const std::span<const int32_t> each =
-        launch.kernels.read_counts({counts.row<int32_t>(0), static_cast<size_t>(counts.cols)});
+        launch.kernels.of<RoutingKernels>().read_counts({counts.row<int32_t>(0), static_cast<size_t>(counts.cols)});
     return std::reduce(each.begin(), each.end(), int64_t{0});
   }
 
@@ -33,8 +36,8 @@ class CombineGradient final : public SlotOp {
   std::string_view name() const override { return "combine gradient"; }
 
   void run(const Launch& launch) const override {
-    launch.kernels.combine_backward(sorted(launch, 4), {launch.data<int32_t>(1), top_k(), launch.data<float>(2)},
-                                    launch[3], launch.data<float>(5));
+    launch.kernels.of<SlotKernels>().combine_backward(
+        sorted(launch, 4), {launch.data<int32_t>(1), top_k(), launch.data<float>(2)}, launch[3], launch.data<float>(5));
   }
 };
 
@@ -45,8 +48,8 @@ class Combine final : public SlotOp {
   std::string_view name() const override { return "combine"; }
 
   void run(const Launch& launch) const override {
-    launch.kernels.combine(sorted(launch, 0), {launch.data<int32_t>(1), top_k(), launch.data<float>(2)}, launch[3],
-                           launch[4]);
+    launch.kernels.of<SlotKernels>().combine(
+        sorted(launch, 0), {launch.data<int32_t>(1), top_k(), launch.data<float>(2)}, launch[3], launch[4]);
   }
 
   void backward(Backward& backward, const Node& node) const override {
@@ -72,7 +75,7 @@ class Dispatch final : public SlotOp {
   std::string_view name() const override { return "dispatch"; }
 
   void run(const Launch& launch) const override {
-    launch.kernels.dispatch(launch[0], {launch.data<int32_t>(1), top_k()}, sorted(launch, 2));
+    launch.kernels.of<SlotKernels>().dispatch(launch[0], {launch.data<int32_t>(1), top_k()}, sorted(launch, 2));
   }
 
   void backward(Backward& backward, const Node& node) const override {
@@ -95,7 +98,7 @@ class SlotSwigluGradient final : public SlotOp {
   void run(const Launch& launch) const override {
     const int64_t slots = slots_in_use(launch, 2);
     const auto used = [&](size_t operand) { return sorted(launch, operand).row_range(0, slots); };
-    if (slots > 0) launch.kernels.swiglu_backward(used(0), used(1), used(3), used(4));
+    if (slots > 0) launch.kernels.of<SwigluKernels>().swiglu_backward(used(0), used(1), used(3), used(4));
   }
 };
 
@@ -107,7 +110,9 @@ class SlotSwiglu final : public SlotOp {
 
   void run(const Launch& launch) const override {
     const int64_t slots = slots_in_use(launch, 1);
-    if (slots > 0) launch.kernels.swiglu(sorted(launch, 0).row_range(0, slots), sorted(launch, 2).row_range(0, slots));
+    if (slots > 0)
+      launch.kernels.of<SwigluKernels>().swiglu(sorted(launch, 0).row_range(0, slots),
+                                                sorted(launch, 2).row_range(0, slots));
   }
 
   void backward(Backward& backward, const Node& node) const override {

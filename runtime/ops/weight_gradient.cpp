@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "runtime/kernels/product.h"
+#include "runtime/kernels/sums.h"
+
 namespace spillway::ops {
 namespace {
 
@@ -16,12 +19,12 @@ void product_into(Kernels& kernels, Matrix out_gradient, Matrix x, const Gradien
                   float scale) {
   const Matrix sum = sink.values;
   if (!sink.accumulate || sum.type == DType::kFp32) {
-    kernels.multiply({.a = out_gradient,
-                      .b = x,
-                      .out = sum,
-                      .transpose_a = true,
-                      .scale = scale,
-                      .addend = sink.accumulate ? sum : Matrix{}});
+    kernels.of<ProductKernels>().multiply({.a = out_gradient,
+                                           .b = x,
+                                           .out = sum,
+                                           .transpose_a = true,
+                                           .scale = scale,
+                                           .addend = sink.accumulate ? sum : Matrix{}});
     return;
   }
   // The plan is for the most rows that a rank has, and one row less may want longer pieces.
@@ -29,9 +32,9 @@ void product_into(Kernels& kernels, Matrix out_gradient, Matrix x, const Gradien
   const Matrix scratch = workspace.take(sum.type, std::min(rows_a_piece(sum.rows, sum.cols), room), sum.cols);
   for (int64_t first = 0; first < sum.rows; first += scratch.rows) {
     const Matrix term = scratch.row_range(0, std::min(scratch.rows, sum.rows - first));
-    kernels.multiply(
+    kernels.of<ProductKernels>().multiply(
         {.a = out_gradient.columns(first, term.rows), .b = x, .out = term, .transpose_a = true, .scale = scale});
-    kernels.accumulate(term, sum.row_range(first, term.rows), sink.key, first * sum.cols);
+    kernels.of<SumKernels>().accumulate(term, sum.row_range(first, term.rows), sink.key, first * sum.cols);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "runtime/base/stopwatch.h"
+#include "runtime/kernels/basic.h"
 #include "runtime/kernels/profiler_range.h"
 
 namespace spillway {
@@ -171,7 +172,7 @@ void Executor::launch(StreamId stream, const Instruction& instruction) {
                          operand.salt,
                          operand.access != Access::kRead});
     if (options_.poison && data != nullptr && operand.access == Access::kWrite && stream == kComputeStream) {
-      kernels_->fill(data, operand.bytes, 0xff);
+      kernels_->of<BasicKernels>().fill(data, operand.bytes, 0xff);
     }
   }
   std::span<std::byte> workspace;

@@ -1,6 +1,7 @@
 #include "tests/support/device.h"
 
 #include "runtime/base/error.h"
+#include "runtime/kernels/basic.h"
 
 namespace spillway::test {
 namespace {
@@ -24,7 +25,7 @@ Matrix Device::blank(DType type, int64_t rows, int64_t cols, View view) {
   if (view != View::kCompact) matrix.stride = round_up(cols, 8) + (view == View::kStrided ? 16 : 3);
   const int64_t bytes = matrix.bytes() + 2 * kGuardBytes;
   MemoryHold memory = backend_->allocate(bytes);
-  kernels_->fill(memory.get(), bytes, kNan);
+  kernels_->of<BasicKernels>().fill(memory.get(), bytes, kNan);
   matrix.data = memory.get() + kGuardBytes + (view == View::kUnaligned ? size_of(type) : 0);
   allocations_.push_back({std::move(memory), bytes, matrix});
   return matrix;

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "runtime/kernels/basic.h"
 #include "runtime/schedule/schedule.h"
 
 namespace spillway::test {
@@ -26,7 +27,7 @@ struct TinySchedule {
   enum Index : uint8_t { kUpload, kDouble, kIncrement, kDownload };
 
   TinySchedule() {
-    twice.body = [](const Launch& launch) { launch.kernels.add(launch[0], launch[0], launch[1]); };
+    twice.body = [](const Launch& launch) { launch.kernels.of<BasicKernels>().add(launch[0], launch[0], launch[1]); };
     increment.body = [](const Launch& launch) {
       for (int64_t i = 0; i < kCount; ++i) ++launch.data<float>(0)[i];
     };

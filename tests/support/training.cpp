@@ -149,7 +149,10 @@ Recipe Recipe::with(Placer placer) const {
 }
 
 std::unique_ptr<TrainingStep> Recipe::make_step() const {
-  return std::make_unique<TrainingStep>(model ? model(graph) : decoder_graph(config, graph), step);
+  GraphOptions options = graph;
+  if (backend == "cuda") options.device = gpu_abilities();
+  options.deterministic = deterministic;
+  return std::make_unique<TrainingStep>(model ? model(options) : decoder_graph(config, options), step);
 }
 
 void TensorsSource::read(const std::string& name, int64_t first, std::span<float> out) const {

@@ -8,6 +8,13 @@
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 #include "runtime/graph/op.h"
+#include "runtime/kernels/grouped_products.h"
+#include "runtime/kernels/loss.h"
+#include "runtime/kernels/norm.h"
+#include "runtime/kernels/rope.h"
+#include "runtime/kernels/sums.h"
+#include "runtime/kernels/swiglu.h"
+#include "runtime/ops/experts.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway {
@@ -22,7 +29,8 @@ constexpr int64_t kArenaBytes = 7 * kGiB;
 class KernelBench {
  public:
   explicit KernelBench(Backend& backend)
-      : arena_(backend.allocate(kArenaBytes)),
+      : device_(backend.device().abilities),
+        arena_(backend.allocate(kArenaBytes)),
         free_({arena_.get(), kArenaBytes}),
         stream_(backend.make_stream()),
         kernels_(backend.make_kernels(*stream_)),
@@ -34,26 +42,32 @@ class KernelBench {
     const Matrix gated = random(kTokens, kIntermediate);
     const Matrix wide = random(kTokens, kVocabulary);
     measure("device copy", 2 * gate_up.bytes(), [&] { stream_->copy(wide.data, gate_up.data, gate_up.bytes()); });
-    measure("swiglu", 3 * gated.bytes(), [&] { kernels_->swiglu(gate_up, gated); });
+    measure("swiglu", 3 * gated.bytes(), [&] { kernels_->of<SwigluKernels>().swiglu(gate_up, gated); });
     const Matrix gate_up_gradient{wide.data, wide.type, kTokens, gate_up.cols};
     measure("swiglu backward", 5 * gated.bytes(),
-            [&] { kernels_->swiglu_backward(gate_up, gated, gate_up_gradient, {}); });
-    measure("accumulate", 3 * gate_up.bytes(), [&] { kernels_->accumulate(gate_up, gate_up_gradient, {1}, 0); });
+            [&] { kernels_->of<SwigluKernels>().swiglu_backward(gate_up, gated, gate_up_gradient, {}); });
+    measure("accumulate", 3 * gate_up.bytes(),
+            [&] { kernels_->of<SumKernels>().accumulate(gate_up, gate_up_gradient, {1}, 0); });
     auto* sums = free_.take(DType::kFp32, 1, 4096).row<double>(0);
-    measure("gradient norm", gate_up.bytes(), [&] { kernels_->power_sum(gate_up, 2, {sums + 1, 1056}, sums); });
+    measure("gradient norm", gate_up.bytes(), [&] {
+      kernels_->of<SumKernels>().power_sum(gate_up, 2, {sums + 1, 1056}, sums);
+    });
 
     std::vector<int32_t> counting(kTokens);
     std::iota(counting.begin(), counting.end(), 0);
     const int32_t* indices = upload(std::as_bytes(std::span(counting))).row<int32_t>(0);
     auto* losses = free_.take(DType::kFp32, 1, kTokens).row<float>(0);
-    measure("cross-entropy", 2 * wide.bytes(), [&] { kernels_->cross_entropy(wide, indices, {}, losses); });
+    measure("cross-entropy", 2 * wide.bytes(),
+            [&] { kernels_->of<LossKernels>().cross_entropy(wide, indices, {}, losses); });
     const std::vector<float> frequencies(64, 0.01F);
     const Matrix heads = gate_up.columns(0, 2 * kHidden);
-    measure("rope", 4 * kTokens * heads.cols, [&] { kernels_->rotate(heads, {indices, frequencies}); });
+    measure("rope", 4 * kTokens * heads.cols, [&] {
+      kernels_->of<RopeKernels>().rotate(heads, {indices, frequencies});
+    });
     measure_norms();
     measure_update("AdamW", {DType::kBf16, DType::kBf16}, gated);
     measure_update("AdamW, int8 moments", {DType::kBf16, DType::kBf16, false, Moments::kInt8}, gated);
-    measure_experts(wide, gate_up);
+    if (ops::why_not_grouped(device_, DType::kBf16, 1536, 2048).empty()) measure_experts(wide, gate_up);
     return table_;
   }
 
@@ -62,8 +76,9 @@ class KernelBench {
     const Norm norm{random(kTokens, kHidden), random(1, kHidden), 1e-5F};
     const NormGradients gradients{random(kTokens, kHidden), random(kTokens, kHidden), random(kTokens, kHidden),
                                   free_.take(DType::kFp32, ops::partial_rows(kTokens, kHidden), kHidden)};
-    measure("norm", 2 * norm.x.bytes(), [&] { kernels_->rms_norm(norm, gradients.of_output); });
-    measure("norm backward", 4 * norm.x.bytes(), [&] { kernels_->rms_norm_backward(norm, gradients); });
+    measure("norm", 2 * norm.x.bytes(), [&] { kernels_->of<NormKernels>().rms_norm(norm, gradients.of_output); });
+    measure("norm backward", 4 * norm.x.bytes(),
+            [&] { kernels_->of<NormKernels>().rms_norm_backward(norm, gradients); });
   }
 
   void measure_update(std::string_view name, const StateFormat& format, Matrix gradients) {
@@ -96,8 +111,7 @@ class KernelBench {
                                       {weights.data, DType::kBf16, kExperts * rows, cols},
                                       uploaded};
         for (const Matrix& operand : {products.inputs, products.outputs, products.weights}) randomise(operand);
-        if (!kernels_->multiply_experts(products)) return;
-        const double seconds = seconds_of([&] { kernels_->multiply_experts(products); });
+        const double seconds = seconds_of([&] { kernels_->of<GroupedProductKernels>().multiply_experts(products); });
         table_ += fmt::format("experts of {} x {:<5}{:<16}{:8.3f} ms{:6.0f} TFLOP/s\n", rows, cols, name, seconds * 1e3,
                               2e-12 * static_cast<double>(slots * rows * cols) / seconds);
       }
@@ -146,6 +160,7 @@ class KernelBench {
                           100 * rate / copy_rate_);
   }
 
+  Abilities device_;
   MemoryHold arena_;
   Workspace free_;
   std::unique_ptr<Stream> stream_;

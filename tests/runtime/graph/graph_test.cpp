@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/kernels/basic.h"
 #include "runtime/ops/ops.h"
 #include "tests/support/backend_test.h"
 #include "tests/support/tiny_schedule.h"
@@ -104,7 +105,9 @@ TEST(Autodiff, SaysWhyAModelCannotBeTrained) {
 class Twice final : public Op {
  public:
   std::string_view name() const override { return "twice"; }
-  void run(const Launch& launch) const override { launch.kernels.add(launch[0], launch[0], launch[1]); }
+  void run(const Launch& launch) const override {
+    launch.kernels.of<BasicKernels>().add(launch[0], launch[0], launch[1]);
+  }
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);

@@ -4,6 +4,7 @@
 
 #include "models/families/decoder.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
 #include "runtime/ops/plain_attention.h"
 #include "tests/support/backend_test.h"
 
@@ -91,11 +92,11 @@ struct Reference {
 };
 
 // The forward and the backward op, as a model gets them.
-std::array<std::shared_ptr<const Op>, 2> attention_ops(const AttentionShape& shape, DType type) {
+std::array<std::shared_ptr<const Op>, 2> attention_ops(const AttentionShape& shape, const GraphOptions& options) {
   DecoderConfig config{8, 8, 8, 1, shape.heads, shape.kv_heads, shape.head_size};
   config.windows = {shape.window};
   config.rope_frequencies.assign(shape.head_size / 2, 1);
-  const TrainingGraph graph = differentiate(decoder_graph(config, {.type = type}));
+  const TrainingGraph graph = differentiate(decoder_graph(config, options));
   const auto find = [](const std::vector<Node>& nodes, std::string_view name) {
     for (const Node& node : nodes) {
       if (node.op->name() == name) return node.op;
@@ -110,8 +111,12 @@ enum class Route : uint8_t { kOp, kPlain, kFused };
 // A micro-batch in buffers of the planned size, with NaN after its last token.
 class Batch {
  public:
-  Batch(Device& device, const Case& c, DType type)
-      : device_(device), case_(c), ops_(attention_ops(c.shape, type)), starts_(c.lengths.size() + 1) {
+  Batch(Device& device, const Case& c, DType type, bool deterministic = false)
+      : device_(device),
+        case_(c),
+        ops_(attention_ops(
+            c.shape, {.type = type, .device = device.backend().device().abilities, .deterministic = deterministic})),
+        starts_(c.lengths.size() + 1) {
     std::partial_sum(c.lengths.begin(), c.lengths.end(), starts_.begin() + 1);
     device_starts_ = device.upload(starts_);
     const auto buffer = [&](DType of, int64_t cols) {
@@ -122,13 +127,16 @@ class Batch {
     statistics = buffer(DType::kFp32, c.shape.heads);
     out_gradient = buffer(type, out.cols);
     qkv_gradient = buffer(type, qkv.cols);
-    device.kernels().copy(device.upload(random_table(qkv.rows, qkv.cols, type, 1, 2), type), qkv);
-    device.kernels().copy(device.upload(random_table(out.rows, out.cols, type, 2), type), out_gradient);
+    device.kernels().of<BasicKernels>().copy(device.upload(random_table(qkv.rows, qkv.cols, type, 1, 2), type), qkv);
+    device.kernels().of<BasicKernels>().copy(device.upload(random_table(out.rows, out.cols, type, 2), type),
+                                             out_gradient);
   }
 
   void run(Route route, bool backward) {
     const Op& op = *ops_[backward ? 1 : 0];
-    const int64_t bytes = op.workspace_bytes({case_.extent});
+    const int64_t bytes = route == Route::kPlain ? ops::plain_attention_workspace(case_.shape, qkv.type,
+                                                                                  case_.extent.longest_row, backward)
+                                                 : op.workspace_bytes({case_.extent});
     const Matrix scratch = device_.blank(DType::kBf16, 1, bytes / 2);
     const std::span workspace(scratch.data, bytes);
     if (route == Route::kOp) {
@@ -140,11 +148,10 @@ class Batch {
     for (size_t first = 0; route != Route::kOp && first < case_.lengths.size(); first += kMostRowsAPiece) {
       const AttentionPiece rows = piece(first, workspace);
       if (route == Route::kPlain) {
-        (backward ? ops::plain_attention_backward : ops::plain_attention)(device_.kernels(), rows);
+        (backward ? ops::plain_attention_backward : ops::plain_attention)(device_.kernels(), rows, {});
       } else {
-        EXPECT_TRUE(backward ? device_.kernels().fused_attention_backward(rows)
-                             : device_.kernels().fused_attention(rows))
-            << (backward ? "backward" : "forward") << " with a workspace of " << bytes;
+        auto& fused = device_.kernels().of<CudnnAttention>();
+        backward ? fused.backward(rows) : fused.forward(rows);
       }
     }
     device_.download(scratch.columns(0, 1));  // Throws if the workspace was overrun.
@@ -209,7 +216,7 @@ TEST_P(Attention, ADeterministicBackendRepeatsItsBits) {
   const Case c = usual_cases()[4];
   std::vector<Table> gradients;
   for (int round = 0; round < 3; ++round) {
-    Batch batch(deterministic, c, DType::kBf16);
+    Batch batch(deterministic, c, DType::kBf16, true);
     batch.run(Route::kOp, false);
     batch.run(Route::kOp, true);
     gradients.push_back(deterministic.download(batch.qkv_gradient));
@@ -217,19 +224,19 @@ TEST_P(Attention, ADeterministicBackendRepeatsItsBits) {
   }
 }
 
-class FusedAttention : public BackendTest {};
-ON_BACKENDS(FusedAttention, "cuda");
+class FusedKernels : public BackendTest {};
+ON_BACKENDS(FusedKernels, "cuda");
 
-TEST_P(FusedAttention, TakesTheUsualShapesInThePlannedWorkspaceInBf16) {
+TEST_P(FusedKernels, TakesTheUsualShapesInThePlannedWorkspaceInBf16) {
   for (const Case& c : usual_cases()) check(device(), c, DType::kBf16, Route::kFused);
 }
 
-TEST_P(FusedAttention, TakesTheUsualShapesInThePlannedWorkspaceInFp16) {
+TEST_P(FusedKernels, TakesTheUsualShapesInThePlannedWorkspaceInFp16) {
   for (const Case& c : usual_cases()) check(device(), c, DType::kFp16, Route::kFused);
 }
 
 // The plain kernels' workspace is larger than the fused kernels' at small sizes, and would hide a shortfall.
-TEST_P(FusedAttention, TakesFullSizeLayersInThePlannedWorkspace) {
+TEST_P(FusedKernels, TakesFullSizeLayersInThePlannedWorkspace) {
   for (const int kv_heads : {32, 8}) {
     for (const auto& lengths : {std::vector<int32_t>(4, 2048), {2048, 1, 1000, 1047, 2000, 2048}}) {
       SCOPED_TRACE(fmt::format("{} key heads, {} rows", kv_heads, lengths.size()));

@@ -7,6 +7,7 @@
 
 #include "runtime/base/units.h"
 #include "runtime/host/host.h"
+#include "runtime/kernels/basic.h"
 
 namespace spillway::test {
 namespace {
@@ -24,7 +25,7 @@ TEST_P(Streams, MemoryComesZeroedAndCounted) {
     EXPECT_GE(backend.used_bytes(), kBytes);
     EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.get()) % 256, 0);
     EXPECT_TRUE(device().download(memory.get(), kBytes) == std::vector<std::byte>(kBytes));
-    kernels().fill(memory.get(), kBytes, 1);
+    kernels().of<BasicKernels>().fill(memory.get(), kBytes, 1);
     device().stream().synchronize();
   }
 }
@@ -58,7 +59,7 @@ TEST_P(Streams, EventsOrderWorkAcrossStreamsAndCanBeRecordedAgain) {
       up->record(*uploaded);
     }).join();
     device().stream().wait(*uploaded);
-    for (int doubling = 0; doubling < 8; ++doubling) kernels().add(x, x, x);
+    for (int doubling = 0; doubling < 8; ++doubling) kernels().of<BasicKernels>().add(x, x, x);
     device().stream().record(*computed);
     std::thread([&] {
       down->wait(*computed);

@@ -4,6 +4,10 @@
 #include <cmath>
 #include <numbers>
 
+#include "runtime/kernels/dropout.h"
+#include "runtime/kernels/embedding.h"
+#include "runtime/kernels/gelu.h"
+#include "runtime/kernels/layer_norm.h"
 #include "tests/support/backend_test.h"
 
 namespace spillway::test {
@@ -44,11 +48,11 @@ TEST_P(ClassicKernels, LayerNormAndItsGradients) {
 
       const Norm norm{device().upload(x, type, view), device().upload(weight, type), kEpsilon};
       const Matrix out = device().blank(type, kRows, width, view);
-      kernels().layer_norm(norm, device().upload(bias, type), out);
+      kernels().of<LayerNormKernels>().layer_norm(norm, device().upload(bias, type), out);
       EXPECT_EQ(mismatch(device().download(out), y, rounded(type)), "");
       for (const Matrix& added : {Matrix{}, device().upload(addend, type, view)}) {
         const Matrix sums = device().blank(DType::kFp32, 3, width);
-        kernels().layer_norm_backward(norm, {device().upload(dy, type, view), added, out, sums});
+        kernels().of<LayerNormKernels>().layer_norm_backward(norm, {device().upload(dy, type, view), added, out, sums});
         if (added) dx.add_at(0, 0, addend);
         EXPECT_EQ(mismatch(device().download(out), dx, rounded(type)), "");
         EXPECT_EQ(mismatch(device().download(sums), partials, rounded(DType::kFp32)), "");
@@ -76,9 +80,9 @@ TEST_P(ClassicKernels, BothGelusAndTheirGradients) {
         }
         const Matrix in = device().upload(x, type, view);
         const Matrix out = device().blank(type, kRows, width, view);
-        kernels().gelu(kind, in, out);
+        kernels().of<GeluKernels>().gelu(kind, in, out);
         EXPECT_EQ(mismatch(device().download(out), y, rounded(type)), "");
-        kernels().gelu_backward(kind, in, device().upload(dy, type, view), in);
+        kernels().of<GeluKernels>().gelu_backward(kind, in, device().upload(dy, type, view), in);
         EXPECT_EQ(mismatch(device().download(in), dx, rounded(type)), "");
       }
     }
@@ -99,8 +103,8 @@ TEST_P(ClassicKernels, DropoutDependsOnTheTokenAndNotOnTheCall) {
       const Matrix added = device().upload(addend, type, view);
       for (const auto& [first, count] : {std::pair(0, 3), std::pair(3, 4)}) {
         const Matrix part = values.row_range(first, count);
-        kernels().dropout(part, {all.rate, all.key, all.first_token + first, count}, added.row_range(first, count),
-                          part);
+        kernels().of<DropoutKernels>().dropout(part, {all.rate, all.key, all.first_token + first, count},
+                                               added.row_range(first, count), part);
       }
       EXPECT_EQ(mismatch(device().download(values), expected, rounded(type)), "");
     }
@@ -109,7 +113,7 @@ TEST_P(ClassicKernels, DropoutDependsOnTheTokenAndNotOnTheCall) {
 
 TEST_P(ClassicKernels, DropoutKeepsTheMeanAndTreatsEachTokenAndHeadApart) {
   const Matrix ones = device().upload(Table(4, 50000, 1), DType::kFp32);
-  kernels().dropout(ones, {0.1F, {1}, 0, 2}, {}, ones);
+  kernels().of<DropoutKernels>().dropout(ones, {0.1F, {1}, 0, 2}, {}, ones);
   const Table kept = device().download(ones);
   const Table together = product(kept, kept.transposed(), 1.0 / 50000);
   for (int a = 0; a < 4; ++a) {
@@ -126,10 +130,10 @@ TEST_P(ClassicKernels, SumByPositionWritesEveryRowOrAddsToIt) {
       for (int row = 0; row < 3; ++row) sums.add_at(0, 0, x.block(starts[row], starts[row + 1] - starts[row], 0, 37));
       const Matrix out = device().blank(sum_type, 6, 37);
       const RowStarts rows{device().upload(starts), 3, 6};
-      kernels().sum_by_position(device().upload(x, type, view), rows, {out});
+      kernels().of<EmbeddingKernels>().sum_by_position(device().upload(x, type, view), rows, {out});
       EXPECT_EQ(mismatch(device().download(out), sums, rounded(sum_type)), "");
       sums.add_at(0, 0, device().download(out));
-      kernels().sum_by_position(device().upload(x, type, view), rows, {out, true, {1}});
+      kernels().of<EmbeddingKernels>().sum_by_position(device().upload(x, type, view), rows, {out, true, {1}});
       EXPECT_EQ(mismatch(device().download(out), sums, rounded(sum_type, 2)), "");
     }
   });

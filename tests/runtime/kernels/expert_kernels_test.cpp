@@ -4,6 +4,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/kernels/grouped_products.h"
+#include "runtime/kernels/routing.h"
+#include "runtime/kernels/slots.h"
+#include "runtime/ops/experts.h"
 #include "tests/support/backend_test.h"
 
 namespace spillway::test {
@@ -70,7 +74,7 @@ class ExpertKernels : public BackendTest {
     const Routing routing{device().upload(logits, type), of.top_k, of.normalise,
                           device().blank(DType::kFp32, 1, of.slots()).row<float>(0),
                           device().upload(std::vector<int32_t>(of.slots(), -1))};
-    kernels().route(routing);
+    kernels().of<RoutingKernels>().route(routing);
     return routing;
   }
 };
@@ -115,8 +119,8 @@ TEST_P(ExpertKernels, SlotsAreSortedStablyAndCounted) {
 
     int32_t* places = device().upload(std::vector<int32_t>(slots, -1));
     const std::span counted(device().upload(std::vector<int32_t>(counts.size(), -1)), counts.size());
-    kernels().sort_slots(device().upload(experts), slots, places, counted);
-    EXPECT_TRUE(std::ranges::equal(kernels().read_counts(counted), counts));
+    kernels().of<RoutingKernels>().sort_slots(device().upload(experts), slots, places, counted);
+    EXPECT_TRUE(std::ranges::equal(kernels().of<RoutingKernels>().read_counts(counted), counts));
     EXPECT_EQ(device().download(places, slots), expected);
   }
 }
@@ -148,11 +152,11 @@ TEST_P(ExpertKernels, BalanceLossesAndTheGradientOfTheLogits) {
       const Routing routing = route(of, logits, type);
       const RowStarts rows{device().upload(of.starts), std::ssize(of.starts) - 1, of.tokens()};
       const Matrix out = device().blank(DType::kFp32, of.tokens(), 1);
-      kernels().balance_losses(routing, rows, out.row<float>(0));
+      kernels().of<RoutingKernels>().balance_losses(routing, rows, out.row<float>(0));
       EXPECT_EQ(mismatch(device().download(out), losses, {1e-5}), "");
       const Matrix gradient = device().blank(type, of.tokens(), of.experts);
-      kernels().route_backward(routing, rows, device().upload(of_weights, DType::kFp32).row<float>(0), kBalanceScale,
-                               gradient);
+      kernels().of<RoutingKernels>().route_backward(
+          routing, rows, device().upload(of_weights, DType::kFp32).row<float>(0), kBalanceScale, gradient);
       EXPECT_EQ(mismatch(device().download(gradient), expected, {roundoff(type), 1e-5, 1e-7}), "");
     }
   }
@@ -180,16 +184,16 @@ TEST_P(ExpertKernels, DispatchCombineAndItsGradients) {
       const Slots weighted{plain.places, 3, device().upload(weights, DType::kFp32).row<float>(0)};
       const Matrix tokens = device().upload(x, type, view);
       const Matrix copies = device().blank(type, 9, width, view);
-      kernels().dispatch(tokens, plain, copies);
+      kernels().of<SlotKernels>().dispatch(tokens, plain, copies);
       EXPECT_EQ(mismatch(device().download(copies), dispatched), "");
       const Matrix sorted = device().upload(y, type, view);
       const Matrix out = device().blank(type, 3, width, view);
-      kernels().combine(sorted, plain, {}, out);
+      kernels().of<SlotKernels>().combine(sorted, plain, {}, out);
       EXPECT_EQ(mismatch(device().download(out), sum, rounded(type)), "");
-      kernels().combine(sorted, weighted, tokens, out);
+      kernels().of<SlotKernels>().combine(sorted, weighted, tokens, out);
       EXPECT_EQ(mismatch(device().download(out), combined, rounded(type)), "");
       const Matrix weight_gradients = device().blank(DType::kFp32, 1, 9);
-      kernels().combine_backward(sorted, weighted, tokens, weight_gradients.row<float>(0));
+      kernels().of<SlotKernels>().combine_backward(sorted, weighted, tokens, weight_gradients.row<float>(0));
       EXPECT_EQ(mismatch(device().download(sorted), of_y, rounded(type)), "");
       EXPECT_EQ(mismatch(device().download(weight_gradients), of_weights, rounded(DType::kFp32)), "");
     }
@@ -231,7 +235,7 @@ class GroupedProducts : public BackendTest {
                                     device().upload(counts),
                                     1,
                                     accumulate};
-      ASSERT_TRUE(kernels().multiply_experts(products));
+      kernels().of<GroupedProductKernels>().multiply_experts(products);
       EXPECT_EQ(mismatch(device().download(products.*written), expected, rounded(type)), "")
           << "result " << static_cast<int>(result) << " in " << name_of(type) << ", " << rows << " x " << cols;
       device().release();
@@ -242,27 +246,17 @@ class GroupedProducts : public BackendTest {
     expect(Result::kWeightGradient, DType::kFp32, false, &ExpertProducts::weights, gradient);
     expect(Result::kWeightGradient, DType::kFp32, true, &ExpertProducts::weights, sum);
   }
-
-  bool takes(DType type, View view) {
-    return kernels().multiply_experts({Result::kOutputs, device().upload(Table(2, 8), type, view),
-                                       device().blank(type, 2, 8, view), device().upload(Table(8, 8), type),
-                                       device().upload(std::vector<int32_t>{2})});
-  }
 };
 ON_BACKENDS(GroupedProducts, "cuda");
 
 TEST_P(GroupedProducts, EveryResultWithUnevenAndEmptyExperts) {
-  if (!takes(DType::kBf16, View::kCompact)) GTEST_SKIP() << "this GPU has no grouped kernel";
+  if (const std::string reason = ops::why_not_grouped(gpu_abilities(), DType::kBf16, 8, 8); !reason.empty())
+    GTEST_SKIP() << reason;
   check({3, 0, 1, 300, 0, 65, 0, 2}, 264, 328, View::kStrided);
   check({1, 0, 0, 1}, 16, 8, View::kCompact);
   std::vector<int32_t> many(kMostExperts);
   for (size_t i = 0; i < many.size(); ++i) many[i] = static_cast<int32_t>(i * i % 7);
   check(many, 8, 24, View::kCompact);
-}
-
-TEST_P(GroupedProducts, DeclineWhatTheKernelCannotLoad) {
-  EXPECT_FALSE(takes(DType::kBf16, View::kUnaligned));
-  EXPECT_FALSE(takes(DType::kFp32, View::kCompact));
 }
 
 }  // namespace

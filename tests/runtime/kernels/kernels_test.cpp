@@ -3,6 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/embedding.h"
+#include "runtime/kernels/loss.h"
+#include "runtime/kernels/norm.h"
+#include "runtime/kernels/rope.h"
+#include "runtime/kernels/softmax.h"
+#include "runtime/kernels/swiglu.h"
 #include "tests/support/backend_test.h"
 
 namespace spillway::test {
@@ -16,7 +23,7 @@ ON_EACH_BACKEND(RowKernels);
 
 TEST_P(RowKernels, FillWritesJustItsBytes) {
   const Matrix matrix = device().upload(Table(1, 700001, 3), DType::kBf16);
-  kernels().fill(matrix.columns(1, 0).data, 2 * 699999, 0);
+  kernels().of<BasicKernels>().fill(matrix.columns(1, 0).data, 2 * 699999, 0);
   Table expected(1, 700001);
   expected(0, 0) = expected(0, 700000) = 3;
   EXPECT_EQ(mismatch(device().download(matrix), expected), "");
@@ -27,7 +34,7 @@ TEST_P(RowKernels, CopyRoundsToNearest) {
     for (const DType to : kTypes) {
       for (const int64_t width : {37, 576}) {
         const Matrix out = device().blank(to, kRows, width, view);
-        kernels().copy(device().upload(random_table(kRows, width, from, 1), from, view), out);
+        kernels().of<BasicKernels>().copy(device().upload(random_table(kRows, width, from, 1), from, view), out);
         const Table expected = device().download(device().upload(random_table(kRows, width, from, 1), to));
         EXPECT_EQ(mismatch(device().download(out), expected), "") << name_of(to);
       }
@@ -43,7 +50,7 @@ TEST_P(RowKernels, AddWorksInPlaceToo) {
       const Matrix b = device().upload(random_table(kRows, width, type, 2), type);
       sum.add_at(0, 0, device().download(b));
       for (const Matrix& out : {device().blank(type, kRows, width, view), a}) {
-        kernels().add(a, b, out);
+        kernels().of<BasicKernels>().add(a, b, out);
         EXPECT_EQ(mismatch(device().download(out), sum, rounded(type)), "");
       }
     }
@@ -58,7 +65,7 @@ TEST_P(RowKernels, EmbedLooksUpRows) {
       Table expected(kRows, width);
       for (int64_t row = 0; row < kRows; ++row) expected.add_at(row, 0, table.block(ids[row], 1, 0, width));
       const Matrix out = device().blank(type, kRows, width, view);
-      kernels().embed(device().upload(ids), device().upload(table, type), out);
+      kernels().of<EmbeddingKernels>().embed(device().upload(ids), device().upload(table, type), out);
       EXPECT_EQ(mismatch(device().download(out), expected), "");
     }
   });
@@ -84,12 +91,12 @@ TEST_P(RowKernels, SwigluAndItsGradient) {
       const Matrix in = device().upload(gate_up, type, view);
       const Matrix out = device().blank(type, kRows, width, view);
       const Matrix gradient = device().blank(type, kRows, 2 * width, view);
-      kernels().swiglu(in, out);
-      kernels().swiglu_backward(in, device().upload(dy, type), gradient, {});
+      kernels().of<SwigluKernels>().swiglu(in, out);
+      kernels().of<SwigluKernels>().swiglu_backward(in, device().upload(dy, type), gradient, {});
       EXPECT_EQ(mismatch(device().download(out), y, rounded(type)), "");
       EXPECT_EQ(mismatch(device().download(gradient), dx, rounded(type)), "");
       const Matrix again = device().upload(dy, type, view);
-      kernels().swiglu_backward(in, again, in, again);
+      kernels().of<SwigluKernels>().swiglu_backward(in, again, in, again);
       EXPECT_EQ(mismatch(device().download(in), dx, rounded(type)), "");
       EXPECT_EQ(mismatch(device().download(again), device().download(out)), "");
     }
@@ -116,7 +123,8 @@ TEST_P(RowKernels, RotateTurnsEachPairAndLeavesOtherColumns) {
           }
         }
         const Matrix heads = device().upload(x, type, view);
-        kernels().rotate(heads.columns(0, width), {device().upload(positions), frequencies, 1.25F, inverse});
+        kernels().of<RopeKernels>().rotate(heads.columns(0, width),
+                                           {device().upload(positions), frequencies, 1.25F, inverse});
         EXPECT_EQ(mismatch(device().download(heads), expected, rounded(type)), "") << pairs << " pairs";
       }
     }
@@ -165,14 +173,14 @@ TEST_P(RowKernels, NormAndItsGradients) {
 
       const Norm norm{device().upload(x, type, view), device().upload(weight, type), 0.125F};
       const Matrix out = device().blank(type, c.rows, cols, view);
-      kernels().rms_norm(norm, out);
+      kernels().of<NormKernels>().rms_norm(norm, out);
       EXPECT_EQ(mismatch(device().download(out), expected.y, rounded(type)), "");
 
       for (const Matrix& addend : {Matrix{}, device().upload(random_table(c.rows, cols, type, 4), type, view)}) {
         if (addend) expected.dx.add_at(0, 0, device().download(addend));
         const NormGradients gradients{device().upload(dy, type, view), addend, device().blank(type, c.rows, cols, view),
                                       device().blank(DType::kFp32, c.lanes, c.width)};
-        kernels().rms_norm_backward(norm, gradients);
+        kernels().of<NormKernels>().rms_norm_backward(norm, gradients);
         EXPECT_EQ(mismatch(device().download(gradients.of_input), expected.dx, rounded(type)), "");
         EXPECT_EQ(mismatch(device().download(gradients.partials), expected.partials, rounded(DType::kFp32)), "");
       }
@@ -206,7 +214,7 @@ TEST_P(RowKernels, CrossEntropyAndItsGradient) {
         gradient.add_at(row, 0, logits.block(row, 1, 0, width), 512);
       }
       const Matrix out = device().blank(DType::kFp32, 4, 1);
-      kernels().cross_entropy(in, device().upload(labels), {512}, out.row<float>(0));
+      kernels().of<LossKernels>().cross_entropy(in, device().upload(labels), {512}, out.row<float>(0));
       EXPECT_EQ(mismatch(device().download(out), losses, {.relative = 1e-6, .absolute = 1e-5}), "") << width;
       EXPECT_EQ(mismatch(device().download(in), gradient, rounded(type)), "") << width;
     });
@@ -225,7 +233,7 @@ TEST_P(RowKernels, SoftmaxKeepsToItsBand) {
         softmax_row(expected, row, band.window > 0 ? std::max<int64_t>(0, end - band.window) : 0, end);
       }
       const Matrix probabilities = device().blank(type, expected.rows, keys, view);
-      kernels().softmax(scores, band, probabilities);
+      kernels().of<SoftmaxKernels>().softmax(scores, band, probabilities);
       const Table p = device().download(probabilities);
       EXPECT_EQ(mismatch(p, expected, rounded(type)), "");
 
@@ -236,7 +244,7 @@ TEST_P(RowKernels, SoftmaxKeepsToItsBand) {
             product(weights, dp.block(row, 1, 0, keys).transposed())(0, 0) / product(weights, Table(keys, 1, 1))(0, 0);
         for (int64_t i = 0; i < keys; ++i) expected(row, i) = p(row, i) * (dp(row, i) - mean);
       }
-      kernels().softmax_backward(device().upload(dp, DType::kFp32, view), probabilities);
+      kernels().of<SoftmaxKernels>().softmax_backward(device().upload(dp, DType::kFp32, view), probabilities);
       EXPECT_EQ(mismatch(device().download(probabilities), expected, {roundoff(type), 0, 1e-6}), "");
     });
   }

@@ -6,6 +6,11 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/embedding.h"
+#include "runtime/kernels/loss.h"
+#include "runtime/kernels/product.h"
+#include "runtime/kernels/sums.h"
 #include "tests/support/backend_test.h"
 #include "tests/support/files.h"
 
@@ -26,8 +31,9 @@ TEST_P(Products, EveryTranspositionIntoEitherType) {
         const bool turn_a = (variant & 1) != 0;
         const bool turn_b = (variant & 2) != 0;
         const Matrix out = device().blank((variant & 4) != 0 ? DType::kFp32 : type, rows, cols, view);
-        kernels().multiply({device().upload(turn_a ? a.transposed() : a, type, view),
-                            device().upload(turn_b ? b.transposed() : b, type, view), out, turn_a, turn_b, 0.75F});
+        kernels().of<ProductKernels>().multiply({device().upload(turn_a ? a.transposed() : a, type, view),
+                                                 device().upload(turn_b ? b.transposed() : b, type, view), out, turn_a,
+                                                 turn_b, 0.75F});
         EXPECT_EQ(mismatch(device().download(out), expected, rounded(out.type)), "") << "variant " << variant;
       }
     });
@@ -56,7 +62,7 @@ TEST_P(Products, AddendAndBias) {
           expected.add_at(0, 0, product(Table(19, 1, 1), bias));
         }
         call.out = where == kInPlace ? call.addend : device().blank(out_type, 19, cols, view);
-        kernels().multiply(call);
+        kernels().of<ProductKernels>().multiply(call);
         Tolerance tolerance = rounded(out_type);
         // Some of cuBLASLt's kernels round the product before they add to it, as a separate addition would.
         if (on_gpu()) tolerance.of_largest += roundoff(out_type);
@@ -78,16 +84,16 @@ TEST_P(Products, BatchesOfInterleavedHeads) {
       for (int64_t first = 0; first < a.cols; first += size) {
         expected.add_at(0, first, product(a.block(0, 9, first, size).transposed(), b.block(0, 9, first, size), 0.5));
       }
-      kernels().multiply({.a = device().upload(a, type, view).columns(0, size),
-                          .b = device().upload(b, type, view).columns(0, size),
-                          .out = sums.columns(0, size),
-                          .transpose_a = true,
-                          .scale = 0.5F,
-                          .addend = sums.columns(0, size),
-                          .batch = 3,
-                          .a_step = size,
-                          .b_step = size,
-                          .out_step = size});
+      kernels().of<ProductKernels>().multiply({.a = device().upload(a, type, view).columns(0, size),
+                                               .b = device().upload(b, type, view).columns(0, size),
+                                               .out = sums.columns(0, size),
+                                               .transpose_a = true,
+                                               .scale = 0.5F,
+                                               .addend = sums.columns(0, size),
+                                               .batch = 3,
+                                               .a_step = size,
+                                               .b_step = size,
+                                               .out_step = size});
       EXPECT_EQ(mismatch(device().download(sums), expected, rounded(DType::kFp32)), "");
     });
   }
@@ -105,8 +111,9 @@ TEST_P(GpuOnly, EveryKernelThatALargeProductTriesIsRight) {
   const Matrix right = device().upload(b, DType::kBf16);
   const Matrix out = device().blank(DType::kBf16, 2560, 2304);
   for (int64_t rows = 2560; rows > 2520; --rows) {
-    kernels().fill(out.data, out.bytes(), 0xff);
-    kernels().multiply({.a = left.row_range(0, rows), .b = right, .out = out.row_range(0, rows), .transpose_b = true});
+    kernels().of<BasicKernels>().fill(out.data, out.bytes(), 0xff);
+    kernels().of<ProductKernels>().multiply(
+        {.a = left.row_range(0, rows), .b = right, .out = out.row_range(0, rows), .transpose_b = true});
     ASSERT_EQ(mismatch(device().download(out.row_range(2490, 8)), expected, {0x1p-8, 2e-5}), "") << rows << " rows";
   }
 }
@@ -118,7 +125,7 @@ TEST_P(GpuOnly, ALaterRunTakesTheKernelThatWasChosen) {
   const auto run = [&](bool deterministic) {
     const auto kernels = make_cuda_backend(deterministic, 0, cache.path())->make_kernels(device().stream());
     for (int i = 0; i < 40; ++i) {
-      kernels->multiply({.a = a, .b = a, .out = out, .transpose_b = true});
+      kernels->of<ProductKernels>().multiply({.a = a, .b = a, .out = out, .transpose_b = true});
       device().stream().synchronize();
     }
   };
@@ -158,12 +165,13 @@ TEST_P(Products, TheLastLogitsBeyondTwoToThe31AreRight) {
 
   const Table x = random_table(logits.rows, 16, DType::kBf16, 1);
   const Table head = random_table(kVocabulary, 16, DType::kBf16, 2);
-  kernels().multiply({device().upload(x, DType::kBf16), device().upload(head, DType::kBf16), logits, false, true});
+  kernels().of<ProductKernels>().multiply(
+      {device().upload(x, DType::kBf16), device().upload(head, DType::kBf16), logits, false, true});
   Table row = last_row();
   EXPECT_EQ(mismatch(row, product(x.block(last, 1, 0, 16), head.transposed()), rounded(DType::kBf16)), "");
 
   const Matrix looked_up = device().blank(DType::kBf16, 1, kVocabulary);
-  kernels().embed(device().upload(std::vector{static_cast<int32_t>(last)}), logits, looked_up);
+  kernels().of<EmbeddingKernels>().embed(device().upload(std::vector{static_cast<int32_t>(last)}), logits, looked_up);
   EXPECT_EQ(mismatch(device().download(looked_up), row), "");
 
   double sum = 0;
@@ -172,7 +180,8 @@ TEST_P(Products, TheLastLogitsBeyondTwoToThe31AreRight) {
   for (double& logit : row.values) logit = std::exp(logit) / sum;
   row(0, 7) -= 1;
   const Matrix losses = device().blank(DType::kFp32, logits.rows, 1);
-  kernels().cross_entropy(logits, device().upload(std::vector<int32_t>(logits.rows, 7)), {}, losses.row<float>(0));
+  kernels().of<LossKernels>().cross_entropy(logits, device().upload(std::vector<int32_t>(logits.rows, 7)), {},
+                                            losses.row<float>(0));
   EXPECT_NEAR(device().download(losses)(last, 0), loss, 1e-4);
   EXPECT_EQ(mismatch(last_row(), row, {roundoff(DType::kBf16) + 1e-5}), "");
 }
@@ -188,9 +197,9 @@ TEST_P(Sums, AccumulateRoundsByTheIndexInTheTensor) {
       const Matrix in_parts = device().upload(expected, type);
       const Matrix term = device().upload(random_table(6, width, type, 2, 0.01), type);
       expected.add_at(0, 0, device().download(term));
-      kernels().accumulate(term, whole, {7}, 0);
+      kernels().of<SumKernels>().accumulate(term, whole, {7}, 0);
       for (const int64_t row : {3, 0}) {
-        kernels().accumulate(term.row_range(row, 3), in_parts.row_range(row, 3), {7}, row * width);
+        kernels().of<SumKernels>().accumulate(term.row_range(row, 3), in_parts.row_range(row, 3), {7}, row * width);
       }
       EXPECT_EQ(mismatch(device().download(whole), expected, rounded(type, 2)), "");
       EXPECT_EQ(mismatch(device().download(in_parts), device().download(whole)), "");
@@ -202,7 +211,8 @@ TEST_P(Sums, TermsBelowTheLastPlaceStillCountInTheMean) {
   for (const DType type : {DType::kBf16, DType::kFp16}) {
     const Matrix sum = device().upload(Table(64, 256, 1), type);
     const Matrix term = device().upload(Table(64, 256, roundoff(type) / 8), type);
-    for (uint64_t round = 0; round < 64; ++round) kernels().accumulate(term, sum, RandomKey{1}.with(round), 0);
+    for (uint64_t round = 0; round < 64; ++round)
+      kernels().of<SumKernels>().accumulate(term, sum, RandomKey{1}.with(round), 0);
     const Table sums = device().download(sum);
     const double mean = std::reduce(sums.values.begin(), sums.values.end()) / (64 * 256);
     EXPECT_NEAR((mean - 1) / roundoff(type), 8, 0.15);  // Five standard errors.
@@ -217,15 +227,15 @@ TEST_P(Sums, ColumnsAreSummedThroughPartials) {
       Table expected(lanes, width);
       for (int64_t row = 0; row < rows; ++row) expected.add_at(row % lanes, 0, x.block(row, 1, 0, width));
       const Matrix partials = device().blank(DType::kFp32, lanes, width);
-      kernels().partial_sums(device().upload(x, type, view), partials);
+      kernels().of<SumKernels>().partial_sums(device().upload(x, type, view), partials);
       EXPECT_EQ(mismatch(device().download(partials), expected, rounded(DType::kFp32)), "");
 
       Table total = product(Table(1, rows, 1), x);
       const Matrix out = device().blank(type, 1, width, view);
-      kernels().sum_partials(partials, {out});
+      kernels().of<SumKernels>().sum_partials(partials, {out});
       EXPECT_EQ(mismatch(device().download(out), total, rounded(type)), "");
       total.add_at(0, 0, device().download(out));
-      kernels().sum_partials(partials, {out, true, {5}});
+      kernels().of<SumKernels>().sum_partials(partials, {out, true, {5}});
       EXPECT_EQ(mismatch(device().download(out), total, rounded(type, 2)), "");
     });
   }
@@ -243,8 +253,8 @@ TEST_P(Sums, EmbeddingGradientSumsRepeatsAndSkipsThePadding) {
         for (int64_t row = 0; row < 8; ++row) {
           if (ids[row] != 2) expected.add_at(ids[row], 0, dy.block(row, 1, 0, width));
         }
-        kernels().embed_backward(device().upload(ids), device().upload(order), device().upload(dy, type, view), 2,
-                                 {sums, true, {3}});
+        kernels().of<EmbeddingKernels>().embed_backward(device().upload(ids), device().upload(order),
+                                                        device().upload(dy, type, view), 2, {sums, true, {3}});
         EXPECT_EQ(mismatch(device().download(sums), expected, rounded(sum_type, 2)), "");
       }
     });
@@ -253,7 +263,7 @@ TEST_P(Sums, EmbeddingGradientSumsRepeatsAndSkipsThePadding) {
 
 double power_sum(Device& device, const Table& x, DType type, double p) {
   double* partials = device.upload(std::vector<double>(17, NAN));
-  device.kernels().power_sum(device.upload(x, type), p, {partials, 16}, partials + 16);
+  device.kernels().of<SumKernels>().power_sum(device.upload(x, type), p, {partials, 16}, partials + 16);
   return device.download(partials + 16, 1)[0];
 }
 

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+
+#include "runtime/base/matrix.h"
+#include "runtime/kernels/attention_shape.h"
+#include "runtime/kernels/family.h"
+
+namespace spillway {
+
+// Attention over some whole rows of a micro-batch. The matrices start at the first of these rows.
+struct AttentionPiece {
+  AttentionShape shape;
+  std::span<const int32_t> row_starts;  // In host memory, with the end of the last row; the first need not be 0.
+  const int32_t* device_row_starts = nullptr;
+  int64_t longest_row = 0;  // The bounds that the plan allows for.
+  int64_t most_tokens = 0;
+  Matrix qkv;
+  Matrix out;
+  Matrix statistics;  // fp32, tokens x heads, laid out as the backend likes.
+  Matrix out_gradient;
+  Matrix qkv_gradient;
+  std::span<std::byte> workspace;
+};
+
+constexpr int kMostRowsAPiece = 64;
+
+// Attention whose scores never reach memory. Only GPUs have it, and ops::choose_attention says which takes a shape.
+class FusedAttention : public KernelFamily {
+ public:
+  virtual void forward(const AttentionPiece& piece) = 0;
+  virtual void backward(const AttentionPiece& piece) = 0;
+};
+
+// Its backward pass sums the queries' gradient with atomic additions, in an order that varies.
+class CudnnAttention : public FusedAttention {
+ public:
+  static std::unique_ptr<CudnnAttention> on_cuda(const KernelContext& context);
+};
+
+}  // namespace spillway

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "runtime/base/matrix.h"
+#include "runtime/kernels/family.h"
+
+namespace spillway {
+
+// outputs = inputs * weights^T for each of a run of experts, or a derivative of that: two of the matrices give the
+// third.
+struct ExpertProducts {
+  enum class Result : uint8_t { kOutputs, kInputGradient, kWeightGradient };
+
+  Result result = Result::kOutputs;
+  Matrix inputs;  // These two have a row a slot, sorted by expert, from expert 0 on.
+  Matrix outputs;
+  Matrix weights;                   // The run's matrices, one below the other.
+  const int32_t* counts = nullptr;  // In device memory: each expert's slots, from expert 0 on.
+  int first_expert = 0;
+  bool accumulate = false;  // Into an fp32 weight gradient.
+};
+
+// The products of many small experts in one launch. Their sizes never leave the device. Only GPUs have it, and
+// ops::why_not_grouped says which shapes it takes.
+class GroupedProductKernels : public KernelFamily {
+ public:
+  static std::unique_ptr<GroupedProductKernels> on_cuda(const KernelContext& context);
+
+  virtual void multiply_experts(const ExpertProducts& products) = 0;
+};
+
+}  // namespace spillway

@@ -1,0 +1,114 @@
+// Which kernels each card gets, and what they cost. None of it needs a GPU.
+
+#include <gtest/gtest.h>
+
+#include "models/families/decoder.h"
+#include "runtime/graph/autodiff.h"
+#include "runtime/ops/attention_path.h"
+#include "runtime/ops/experts.h"
+
+namespace spillway::test {
+namespace {
+
+using enum ops::AttentionPath;
+
+constexpr TaskShape kTask{.extent = {8192, 2048}};
+
+std::shared_ptr<const Op> op_named(std::string_view name, const GraphOptions& options) {
+  DecoderConfig config{64, 64, 64, 1, 32, 8, 128};
+  config.rope_frequencies.assign(64, 1);
+  config.experts = {.count = 16, .top_k = 2, .intermediate = 32};
+  config.experts.layers = {0};
+  const TrainingGraph graph = differentiate(decoder_graph(config, options));
+  for (const std::vector<Node>* nodes : {&graph.model.nodes(), &graph.backward}) {
+    for (const Node& node : *nodes) {
+      if (node.op->name() == name) return node.op;
+    }
+  }
+  fail("the decoder has no {}", name);
+}
+
+TEST(Abilities, FollowFromACardsName) {
+  for (const auto& [name, expected] : {std::pair("NVIDIA H100 80GB HBM3", 90),
+                                       {"NVIDIA GH200 480GB", 90},
+                                       {"NVIDIA A100-SXM4-80GB", 80},
+                                       {"NVIDIA GeForce RTX 3090", 86},
+                                       {"NVIDIA GeForce RTX 4090", 89},
+                                       {"NVIDIA RTX 5000 Ada Generation", 89},
+                                       {"NVIDIA L40S", 89},
+                                       {"NVIDIA B200", 100},
+                                       {"NVIDIA GeForce RTX 5090", 120},
+                                       {"a card of the future", 80}}) {
+    EXPECT_EQ(abilities_by_name(name).compute_capability, expected) << name;
+  }
+}
+
+TEST(Abilities, OfUnlikeCardsAreThoseThatAllHave) {
+  const auto common = [](int a, int b) {
+    return common_abilities(std::array{usual_abilities(a), usual_abilities(b)}).compute_capability;
+  };
+  EXPECT_EQ(common(90, 90), 90);
+  EXPECT_EQ(common(89, 86), 86);
+  EXPECT_EQ(common(90, 120), 80);
+  EXPECT_EQ(common_abilities(std::array<Abilities, 2>{}), Abilities{});
+  EXPECT_EQ(common_abilities(std::array{usual_abilities(90), Abilities{90, 0, true}}).cudnn_version, 0);
+}
+
+TEST(Abilities, ACardCanPoseAsOneWhoseKernelsItRuns) {
+  EXPECT_EQ(posing_as(usual_abilities(90), "8.6"), usual_abilities(86));
+  EXPECT_EQ(posing_as(usual_abilities(90), "12.0"), usual_abilities(120));
+  EXPECT_THROW(posing_as(usual_abilities(86), "9.0"), Refusal);
+  for (const char* text : {"86", "8", "8.", "8.66", "7.5", "-8.0", "8.x", "sm_86", "99999999999.0"}) {
+    EXPECT_THROW(posing_as(usual_abilities(90), text), Refusal) << text;
+  }
+}
+
+TEST(Paths, TheCpuHasNoSlowPath) {
+  for (const char* name : {"attention", "experts' linear"}) {
+    EXPECT_EQ(op_named(name, {})->slow_path(), "");
+    EXPECT_EQ(op_named(name, {})->cost(kTask).more_launches, 0);
+  }
+}
+
+TEST(Paths, PlainAttentionOnAGpuIsNamedAndPriced) {
+  const auto fused = op_named("attention", {.type = DType::kBf16, .device = usual_abilities(90)});
+  const auto plain = op_named("attention", {.type = DType::kFp32, .device = usual_abilities(90)});
+  EXPECT_EQ(fused->slow_path(), "");
+  EXPECT_EQ(plain->slow_path(), "attention is not fused, since no fused kernel takes fp32");
+  EXPECT_EQ(plain->cost(kTask).attention_flops, fused->cost(kTask).attention_flops);
+  EXPECT_GT(plain->cost(kTask).bytes, 10 * fused->cost(kTask).bytes);
+  EXPECT_GT(plain->cost(kTask).more_launches, 100);
+}
+
+TEST(Paths, ExpertsThatRunApartAreNamedAndPriced) {
+  GraphOptions options{.type = DType::kBf16, .device = usual_abilities(90)};
+  EXPECT_EQ(op_named("experts' linear", options)->slow_path(), "");
+  EXPECT_EQ(op_named("experts' weight gradient", options)->cost(kTask).more_launches, 0);
+  options.is_frozen = [](const std::string& name) { return name.find("experts.2.up_proj") != std::string::npos; };
+  EXPECT_EQ(op_named("experts' linear", options)->slow_path(),
+            "experts take a product each, since only part of an expert is frozen");
+  options.is_frozen = nullptr;
+  options.device.has_cutlass = false;
+  EXPECT_EQ(op_named("experts' linear", options)->slow_path(),
+            "experts take a product each, since this build has no CUTLASS");
+  for (const char* name : {"experts' linear", "experts' input gradient", "experts' weight gradient"}) {
+    EXPECT_GT(op_named(name, options)->cost(kTask).more_launches, 16) << name;
+  }
+  EXPECT_NE(ops::why_not_grouped(usual_abilities(90), DType::kFp32, 64, 64), "");
+  EXPECT_NE(ops::why_not_grouped(usual_abilities(90), DType::kBf16, 64, 60), "");
+}
+
+TEST(Paths, CudnnIsChosenOnlyWhereItTakesPackedRows) {
+  const auto backward = [](const Abilities& device, bool deterministic = false, int head_size = 128) {
+    return ops::choose_attention(device, deterministic, {32, 8, head_size}, DType::kBf16).backward;
+  };
+  for (const int card : {90, 100}) EXPECT_EQ(backward(usual_abilities(card)), kCudnn) << card;
+  for (const int card : {80, 86, 89, 120}) EXPECT_NE(backward(usual_abilities(card)), kCudnn) << card;
+  EXPECT_NE(backward({90, 0, true}), kCudnn);
+  EXPECT_NE(backward({90, 90500, true}), kCudnn);
+  EXPECT_NE(backward(usual_abilities(90), true), kCudnn);
+  EXPECT_NE(backward(usual_abilities(90), false, 72), kCudnn);
+}
+
+}  // namespace
+}  // namespace spillway::test
