@@ -11,39 +11,6 @@ struct Range {
   int64_t end = 0;
 };
 
-// For each buffer, whether it is a gradient that one section leaves for another.
-std::vector<bool> lasting_gradients(const Program& program) {
-  std::vector<bool> lasts(program.buffers.size());
-  std::vector<const Section*> first_user(program.buffers.size());
-  for (const Section& section : program.sections) {
-    for (int task = section.begin; task < section.end; ++task) {
-      for (const Operand& operand : program.tasks[task].operands) {
-        if (operand.buffer == kNoBuffer || program.buffers[operand.buffer].kind != BufferKind::kGradient) continue;
-        if (first_user[operand.buffer] == nullptr) first_user[operand.buffer] = &section;
-        if (first_user[operand.buffer] != &section || program.buffers[operand.buffer].outlasts_step)
-          lasts[operand.buffer] = true;
-      }
-    }
-  }
-  return lasts;
-}
-
-// Marks those gradients in the guest, so that the verifier proves them untouched. Returns each buffer's address in the
-// host, where it has to keep one.
-std::vector<int64_t> borrow(Program& guest, const Schedule& host, bool keeps_gradients) {
-  const auto shared = std::ranges::find(guest.buffers, BufferKind::kInput, &Buffer::kind) - guest.buffers.begin();
-  std::vector<int64_t> addresses(host.homes.begin(), host.homes.begin() + shared);
-  addresses.resize(guest.buffers.size(), kNoAddress);
-  if (!keeps_gradients) return addresses;
-  const std::vector<bool> lasts = lasting_gradients(host.program);
-  for (BufferId id = 0; id < std::ssize(lasts); ++id) {
-    if (!lasts[id]) continue;
-    if (id >= shared) addresses.push_back(host.homes[id]);
-    guest.buffers[id < shared ? id : guest.add(host.program.buffers[id])].borrowed = true;
-  }
-  return addresses;
-}
-
 Range largest_gap(std::vector<Range> taken, int64_t space_bytes) {
   std::ranges::sort(taken, {}, &Range::begin);
   taken.push_back({space_bytes, space_bytes});
@@ -80,11 +47,14 @@ bool move_in(Lowered& guest, Space space, std::span<const int64_t> addresses, in
 
 std::optional<Schedule> schedule_as_guest(const PlacementProblem& problem, const Plan& host, Program guest,
                                           bool keeps_gradients) {
-  const std::vector<int64_t> addresses = borrow(guest, host.schedule, keeps_gradients);
+  // Borrowed, they are proved to stay as they are.
+  for (size_t id = 0; keeps_gradients && guest.buffers[id].kind != BufferKind::kInput; ++id) {
+    guest.buffers[id].borrowed = host.schedule.program.buffers[id].outlasts_step;
+  }
   for (int prefetch = host.placement.prefetch;; prefetch /= 2) {
     Draft draft(problem, guest, prefetch);
     const auto fits = [&](Space space) {
-      return move_in(draft.lowered(), space, addresses, host.schedule.bytes_in(space));
+      return move_in(draft.lowered(), space, host.schedule.homes, host.schedule.bytes_in(space));
     };
     if (fits(Space::kDevice) && fits(Space::kHost))
       return make_plan(draft.lowered(), host.footprint, problem.machine.rates).schedule;

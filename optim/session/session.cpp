@@ -96,9 +96,8 @@ PassResult Session::result_of(const PassRunner& pass, const BatchCounts& counts,
 const Session::ForwardSchedule& Session::forward_schedule() {
   for (const bool with_update : {true, false}) {
     if (forward_ || (with_update && !step_.defers_update())) continue;
-    if (std::optional<Schedule> schedule =
-            schedule_as_guest({step_, machine_}, plan_, step_.forward_program(plan_.placement, with_update),
-                              with_update || step_.options().open_ended)) {
+    if (std::optional<Schedule> schedule = schedule_as_guest(
+            {step_, machine_}, plan_, step_.forward_program(plan_.placement, with_update), with_update)) {
       forward_ = {std::move(*schedule), with_update};
     }
   }
@@ -107,15 +106,15 @@ const Session::ForwardSchedule& Session::forward_schedule() {
 }
 
 PassResult Session::forward(std::span<const Sequence> sequences, const PassOptions& options) {
-  if (gradients_ && !step_.options().open_ended) fail("a forward pass came between a step's pass and its update");
+  const int section = gradients_ ? plan_.schedule.program.forward_section : 0;
+  if (section < 0) fail("a forward pass came between a step's pass and its update");
   const BatchCounts counts = count(sequences);
-  const auto& [schedule, finishes_update] = forward_schedule();
-  if (!finishes_update) state();
+  if (!gradients_ && !forward_schedule().finishes_update) state();
   forget_carried_state();
-  PassRunner pass = start_pass(schedule, sequences, options, {});
+  PassRunner pass = start_pass(gradients_ ? plan_.schedule : forward_schedule().schedule, sequences, options, {});
   while (pass.micro_batches_left() > 0) {
     check_interrupt(options);
-    pass.run(0, with_pending_update(kPassPhase));
+    pass.run(section, with_pending_update(kPassPhase));
   }
   return result_of(pass, counts, options);
 }

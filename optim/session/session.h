@@ -112,7 +112,7 @@ class Session {
     std::optional<double> norm_share;  // This rank's, once they are closed.
   };
 
-  // Where the forward pass alone runs.
+  // For a forward pass between two steps.
   struct ForwardSchedule {
     Schedule schedule;
     bool finishes_update = false;

@@ -83,6 +83,11 @@ Program StepBuilder::training(int most_slots) {
   ZeroWeaver zero(step_.zero_, program_, placement_);
   PassBindings bindings = step_.bindings_;
   for (const Round& round : rounds) {
+    const bool last = &round == &rounds.back();
+    if (last && open_ended && rounds.size() > 1) {
+      program_.forward_section = static_cast<int>(program_.sections.size());
+      forward_weave(zero, true).finish_into(program_, 1, 0);
+    }
     std::vector<Pass> passes;
     for (bindings.slot = 0; bindings.slot < round.slots; ++bindings.slot) {
       zero.bind(bindings);
@@ -90,7 +95,6 @@ Program StepBuilder::training(int most_slots) {
       if (placement_.prefetch > 0) overlap_tensor_sums(passes.back().backward, program_);
     }
     Weave weave = weave_of(std::move(passes));
-    const bool last = &round == &rounds.back();
     zero.add_gathers(weave, true);
     zero.add_sums(weave, last);
     if (last) add_norms(weave);
@@ -101,12 +105,18 @@ Program StepBuilder::training(int most_slots) {
   return std::move(program_);
 }
 
-Program StepBuilder::forward(bool with_update) {
-  declare_buffers(false);
+Weave StepBuilder::forward_weave(ZeroWeaver& zero, bool may_keep) {
   std::vector<Pass> passes;
   passes.push_back(evaluation_pass(program_, step_.graph_, step_.stage_, step_.bindings_));
   Weave weave = weave_of(std::move(passes));
-  ZeroWeaver(step_.zero_, program_, placement_).add_gathers(weave, false);
+  zero.add_gathers(weave, may_keep);
+  return weave;
+}
+
+Program StepBuilder::forward(bool with_update) {
+  declare_buffers(false);
+  ZeroWeaver zero(step_.zero_, program_, placement_);
+  Weave weave = forward_weave(zero, false);
   if (with_update) add_deferred_updates(weave);
   weave.finish_into(program_);
   return std::move(program_);

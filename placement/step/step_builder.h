@@ -15,6 +15,7 @@ class StepBuilder {
  private:
   void declare_buffers(bool training);
   Weave weave_of(std::vector<Pass> passes);
+  Weave forward_weave(ZeroWeaver& zero, bool may_keep);
   std::vector<std::pair<int, int>> chunk_uses(Weave& weave) const;
   Task update_task(int index, Phases phases);
   void add_deferred_updates(Weave& weave);

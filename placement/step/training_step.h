@@ -46,7 +46,7 @@ class TrainingStep final : public Workload {
   Program program(const Placement& placement) const override;
   Program abridged_program(const Placement& placement, int most_slots) const override;
 
-  // The forward pass and the losses of one micro-batch, to run in the memory that program() leaves between sections.
+  // The forward pass and the losses of one micro-batch, to run in the memory that program() leaves between steps.
   // `with_update` weaves the deferred update into it.
   Program forward_program(const Placement& placement, bool with_update) const;
 

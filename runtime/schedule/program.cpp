@@ -1,6 +1,5 @@
 #include "runtime/schedule/program.h"
 
-#include <algorithm>
 #include <array>
 
 namespace spillway {
@@ -12,13 +11,20 @@ std::string_view name_of(BufferKind kind) {
 }
 
 bool Program::can_reopen() const {
-  const auto changes_state = [&](const Operand& operand) {
-    if (operand.buffer == kNoBuffer || operand.access == Access::kRead) return false;
-    return buffers[operand.buffer].kind == BufferKind::kGradient || buffers[operand.buffer].persistent();
-  };
-  return sections.size() == 3 && std::ranges::none_of(tasks, [&](const Task& task) {
-           return task.phases == kClosingPhase && std::ranges::any_of(task.operands, changes_state);
-         });
+  if (sections.size() < 3) return false;
+  std::vector<bool> used_earlier(buffers.size());
+  for (int index = 0; index < std::ssize(tasks); ++index) {
+    for (const Operand& operand : tasks[index].operands) {
+      if (operand.buffer == kNoBuffer) continue;
+      const Buffer& buffer = buffers[operand.buffer];
+      if (buffer.kind == BufferKind::kInput || buffer.kind == BufferKind::kResult) continue;
+      if (index < sections.back().begin) used_earlier[operand.buffer] = true;
+      const bool lasts = buffer.persistent() || buffer.outlasts_step;
+      if (index >= sections.back().begin && used_earlier[operand.buffer] && !lasts) return false;
+      if (tasks[index].phases == kClosingPhase && operand.access != Access::kRead && lasts) return false;
+    }
+  }
+  return true;
 }
 
 Task make_task(Program& program, const Op& op, std::vector<Operand> operands) {

@@ -109,6 +109,8 @@ struct Program {
   int micro_batches = 1;  // In a step of the planned batch,
   int rounds = 1;         // and the runs of sections that they take.
   int slots = 1;          // The most of any section.
+  // Of an open-ended step: a section with a forward pass alone, which may run between any two others.
+  int forward_section = -1;
   std::vector<Buffer> buffers;
   std::vector<Task> tasks;
   std::vector<Section> sections;
@@ -121,7 +123,8 @@ struct Program {
   int repeats(int section) const { return sections[section].repeats; }
   int last_section() const { return static_cast<int>(sections.size()) - 1; }
 
-  // Whether more passes may follow the last section. That holds if closing changes no gradient and no weight.
+  // Whether more passes may follow the last section. That holds if closing changes no gradient and no weight, and
+  // the section gives up nothing that the others pass on.
   bool can_reopen() const;
 };
 

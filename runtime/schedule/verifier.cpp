@@ -57,11 +57,18 @@ class Verifier {
     run_step({{0, kPassPhase}, {last, closing}});
     run_step({opening, {last, kClosingPhase}});
     if (last == 1) run_step({opening, {last, closing}});
-    if (last == 2) run_step({opening, repeat, repeat, {last, closing}});
-    if (program_.can_reopen()) {
-      run_step({opening, {last, closing}, repeat, {last, closing}, {last, closing}, {last, kClosingPhase}});
-    } else if (last == 2) {
-      run_step({opening, repeat, {last, kClosingPhase}});
+    if (last > 1) run_step({opening, repeat, repeat, {last, closing}});
+    const Run forward{program_.forward_section, kPassPhase};
+    if (forward.section >= 0) run_step({opening, forward, repeat, forward, {last, kClosingPhase}});
+    if (forward.section >= 0 && program_.can_reopen()) {
+      run_step({opening,
+                {last, closing},
+                forward,
+                repeat,
+                {last, closing},
+                {last, closing},
+                forward,
+                {last, kClosingPhase}});
     }
     run_step({{0, kUpdatePhase}});
     run_step({{0, kPassPhase}, {last, closing}});

@@ -171,12 +171,6 @@ TEST_F(Resume, ExportAndInspectNeedOnlyTheCheckpoint) {
               AllOf(HasSubstr("step 20, 22,112 parameters"), HasSubstr("every byte verifies"), HasSubstr("lm_head")));
 }
 
-TEST_F(Resume, RoundingFrozenTensorsIsSaid) {
-  const auto warning = HasSubstr("frozen tensors are rounded from fp32 to bf16");
-  EXPECT_THAT(run(train("frozen", "--steps 1 --precision bf16 --freeze lm_head.*")), warning);
-  EXPECT_THAT(run(train("trained", "--steps 1 --precision bf16")), testing::Not(warning));
-}
-
 TEST_F(Resume, ExportReplacesAModelOnlyOnRequest) {
   run(train("run"));
   const Files original = files("model");

@@ -111,8 +111,10 @@ void Flags::add(const Option& option) {
   CLI::App& app = state_->app;
   CLI::Option* added = nullptr;
   if (option.kind == Option::Kind::kToggle) {
-    added = app.add_flag_function(
-        option.name, [read](int64_t count) { read(count > 0 ? "true" : "false"); }, option.help);
+    added = app.add_flag(option.name)->description(option.help)->each([read](const std::string& given) {
+      bool on = false;
+      read(!CLI::detail::lexical_cast(given, on) ? given : (on ? "true" : "false"));
+    });
   } else if (option.kind == Option::Kind::kRepeated) {
     added = app.add_option_function<std::vector<std::string>>(
         option.name, [read](const std::vector<std::string>& all) { std::ranges::for_each(all, read); }, option.help);
