@@ -3,19 +3,21 @@
 #include <cstdint>
 #include <functional>
 
+#include "optim/data/corpus.h"
 #include "optim/data/dataset.h"
 #include "optim/data/masking.h"
-#include "optim/data/token_file.h"
 
 namespace spillway::data {
 
-// Turns the records of a token file into rows of at most the sequence length, each with a target, and passes them to
-// `keep` with the number of their targets. Checks every token against the vocabulary. Returns what was cut and dropped.
+// Turns the records of a source into rows of at most the sequence length, each with a target, and passes them to
+// `keep` with the number of their targets. The sides of a pair are kept both or neither. Checks every token against the
+// vocabulary, warns of what was truncated or dropped, refuses if nothing is left, and adds to the counts in `stats`.
 // With `masking`, the targets are those that it will hide, and the pieces of a long text leave room for its frame.
-DataStats cut_rows(const TokenFile& tokens, const DataOptions& options, const Masking* masking,
-                   const std::function<void(const Row&, int64_t targets, bool is_piece)>& keep);
+void cut_rows(const CorpusPart& part, const DataOptions& options, const Masking* masking,
+              const std::function<void(const Row&, int64_t targets, bool is_piece)>& keep, DataStats& stats,
+              const Notify& notify);
 
-// Checks the vocabulary alone.
-void check_vocabulary(const TokenFile& tokens, const DataOptions& options);
+// "1 row", "2 rows".
+std::string counted(int64_t count, std::string_view noun);
 
 }  // namespace spillway::data

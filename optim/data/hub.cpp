@@ -9,18 +9,17 @@
 namespace spillway {
 namespace {
 
-// "name" or "owner/name". Anything else is a path, and is not sent to the hub.
-bool is_hub_name(const std::string& name) {
-  const auto allowed = [](unsigned char c) { return std::isalnum(c) || c == '-' || c == '_' || c == '.' || c == '/'; };
-  return !name.empty() && std::ranges::all_of(name, allowed) && std::ranges::count(name, '/') <= 1 &&
-         name.front() != '.' && name.front() != '/' && name.back() != '/' && name.find("..") == name.npos;
-}
-
 bool is_commit(const std::string& revision) {
   return revision.size() == 40 && revision.find_first_not_of("0123456789abcdef") == revision.npos;
 }
 
 }  // namespace
+
+bool is_hub_name(const std::string& name) {
+  const auto allowed = [](unsigned char c) { return std::isalnum(c) || c == '-' || c == '_' || c == '.' || c == '/'; };
+  return !name.empty() && std::ranges::all_of(name, allowed) && std::ranges::count(name, '/') <= 1 &&
+         name.front() != '.' && name.front() != '/' && name.back() != '/' && name.find("..") == name.npos;
+}
 
 ResolvedModel resolve_model(const std::string& folder_or_hub_name, const std::string& revision, bool with_weights,
                             const Notify& notify) {
@@ -39,8 +38,8 @@ ResolvedModel resolve_model(const std::string& folder_or_hub_name, const std::st
   if (!is_hub_name(folder_or_hub_name)) {
     refuse("the model '{}' is neither a folder nor a hub name such as Qwen/Qwen3-8B; check the path", shown);
   }
-  data::Python python(folder_or_hub_name, "", notify);
-  python.send("download", fmt::format("{} {}", with_weights ? "weights" : "configs", revision));
+  data::Python python({.model_folder = folder_or_hub_name}, notify);
+  python.send("download", {with_weights ? "weights" : "configs", revision});
   const std::filesystem::path snapshot = python.receive();
   return {snapshot, snapshot.filename()};
 }

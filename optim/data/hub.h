@@ -7,6 +7,9 @@
 
 namespace spillway {
 
+// "name" or "owner/name". Anything else is a path, and is not sent to the hub.
+bool is_hub_name(const std::string& name);
+
 struct ResolvedModel {
   std::filesystem::path folder;
   std::string commit;  // Empty unless the model came from the hub.

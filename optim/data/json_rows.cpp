@@ -6,7 +6,10 @@
 namespace spillway::data {
 namespace {
 
-bool is_space(int c) { return c == ' ' || c == '\t' || c == '\n'; }
+bool is_space(int c) { return c == ' ' || c == '\t' || c == '\n' || c == '\r'; }
+
+// Joining files leaves those between rows too.
+bool is_of_byte_order_mark(int c) { return c == 0xef || c == 0xbb || c == 0xbf; }
 
 // Python writes these for a missing number, mostly in columns that training never reads.
 void replace_non_numbers(std::string& text) {
@@ -25,7 +28,11 @@ int JsonRows::peek() {
   return block_.empty() ? kEnd : static_cast<uint8_t>(block_[position_]);
 }
 
-void JsonRows::advance() { line_ += block_[position_++] == '\n'; }
+void JsonRows::advance() {
+  const char c = block_[position_++];
+  line_ += c == '\r' || (c == '\n' && !after_return_);
+  after_return_ = c == '\r';
+}
 
 bool JsonRows::find_row() {
   for (int c; (c = peek()) != kEnd; advance()) {
@@ -35,11 +42,9 @@ bool JsonRows::find_row() {
       array_line_ = line_;
     } else if (c == ']' && array_line_ != 0) {
       array_line_ = 0;
-    } else if (rest.starts_with("\xef\xbb\xbf")) {  // Joining files leaves their byte-order marks between rows.
-      position_ += 2;
-    } else if (!is_space(c) && c != ',') {
+    } else if (!is_space(c) && c != ',' && !is_of_byte_order_mark(c)) {
       refuse(R"({}:{}: a row must be a JSON object such as {{"text": "..."}}, but here is: {})", input_.name(), line_,
-             printable(rest.substr(0, rest.find('\n')), 40));
+             printable(rest.substr(0, rest.find_first_of("\r\n")), 40));
     }
   }
   if (array_line_ != 0) {
@@ -60,7 +65,7 @@ void JsonRows::take(JsonRow& row) {
 // From after the opening quote. False if the line ends first.
 bool JsonRows::take_string(JsonRow& row) {
   bool escaped = false;
-  for (int c; (c = peek()) != kEnd && c != '\n';) {
+  for (int c; (c = peek()) != kEnd && c != '\n' && c != '\r';) {
     take(row);
     if (c == '"' && !escaped) return true;
     escaped = c == '\\' && !escaped;

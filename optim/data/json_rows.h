@@ -38,6 +38,7 @@ class JsonRows {
   std::string block_;
   size_t position_ = 0;
   int64_t line_ = 1;
+  bool after_return_ = false;
   int64_t array_line_ = 0;  // Where the array of rows opened, or 0 outside one.
 };
 

@@ -1,10 +1,11 @@
 #include "optim/data/masking.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "optim/data/python.h"
 #include "optim/data/shuffle.h"
-#include "optim/data/tokens.h"
+#include "optim/data/tokenizer_files.h"
 #include "runtime/io/json.h"
 
 namespace spillway::data {
@@ -39,16 +40,16 @@ bool shows_its_targets(const TokenFile& tokens) {
 Masking::Masking(SpecialTokens tokens) : tokens_(std::move(tokens)) { std::ranges::sort(tokens_.all); }
 
 Masking Masking::of_tokenizer(const DataOptions& options, const Notify& notify) {
-  const std::string folder = options.model_folder.string();
   const auto reject = [&](std::string_view lack) {
     refuse(
-        "{} has to be masked for this model, but '{}' has no {}; add one, or give rows of masked input_ids with labels",
-        options.file.string(), folder, lack);
+        "the rows have to be masked for this model, but it has no {}; add one, or give rows of masked input_ids with "
+        "labels",
+        lack);
   };
-  if (tokenizer_hash(options.model_folder) == 0) reject("tokenizer");
-  Python python(folder, options.file.string(), notify);
-  python.send("specials", "");
-  const Json answer = Json::parse(python.receive(), "the tokenizer in " + folder);
+  if (!has_tokenizer(options.model_folder)) reject("tokenizer");
+  Python python(options, notify);
+  python.send("specials", {});
+  const Json answer = Json::parse(python.receive(), "the model's tokenizer");
   if (!answer["mask"].is_set()) reject("mask_token in its tokenizer");
   Masking masking({static_cast<int32_t>(answer["mask"].integer(0, options.vocabulary - 1)),
                    static_cast<int32_t>(std::min(answer["size"].integer(1, INT32_MAX), options.vocabulary)),

@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "optim/data/dataset.h"
+#include "optim/data/data_options.h"
 #include "optim/data/token_file.h"
+#include "runtime/base/error.h"
+#include "runtime/base/row.h"
 
 namespace spillway::data {
 

@@ -5,6 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "optim/data/token_file.h"
 #include "runtime/base/error.h"
 #include "runtime/base/printable.h"
 #include "runtime/base/row.h"
@@ -34,8 +35,12 @@ json parse(const JsonRow& row, const Place& place) {
   try {
     return json::parse(row.text);
   } catch (const json::parse_error& error) {
+    if (std::string_view(error.what()).find("ill-formed UTF-8") != std::string_view::npos) {
+      place.reject(
+          "the row is not UTF-8 text; save the file as UTF-8, for example with iconv -f WINDOWS-1252 -t UTF-8");
+    }
     const std::string_view seen = std::string_view(row.text).substr(0, error.byte);
-    const size_t end = seen.find_last_not_of(" \t\n") + 1;
+    const size_t end = seen.find_last_not_of(" \t\r\n") + 1;
     const int64_t line = place.line + std::count(seen.begin(), seen.begin() + end, '\n');
     size_t begin = end - std::min<size_t>(end, 30);
     while (begin > 0 && (seen[begin] & 0xc0) == 0x80) --begin;
@@ -57,7 +62,7 @@ std::vector<int32_t> numbers(const json& row, const char* key, const char* expec
   if (!list.is_array()) {
     place.reject(fmt::format("{} is {}, but must be a list of numbers", key, printable(list.dump(), 40)));
   }
-  if (list.size() != row["input_ids"].size()) {
+  if (has(row, "input_ids") && list.size() != row["input_ids"].size()) {
     place.reject(fmt::format("{} has {} entries and input_ids has {}; they must line up one to one", key, list.size(),
                              row["input_ids"].size()));
   }
@@ -74,15 +79,16 @@ std::vector<int32_t> numbers(const json& row, const char* key, const char* expec
   return result;
 }
 
-ParsedRow token_row(const json& row, const Place& place) {
-  const auto is_id = [](double value) { return value >= 0 && value <= kLargestId; };
-  const auto is_label = [&](double value) { return is_id(value) || value == kIgnoredLabel; };
+bool is_id(double value) { return value >= 0 && value <= kLargestId; }
+
+IdRow token_row(const json& row, const Place& place) {
+  const auto is_label = [](double value) { return is_id(value) || value == kIgnoredLabel; };
   const auto mask = [&](const char* key) {
     return numbers(
         row, key, "0 or 1", [](double value) { return value == 0 || value == 1; }, place);
   };
 
-  ParsedRow parsed{.has_tokens = true, .ids = numbers(row, "input_ids", "a token id", is_id, place)};
+  IdRow parsed{.ids = numbers(row, "input_ids", "a token id", is_id, place)};
   parsed.labels = has(row, "labels") ? numbers(row, "labels", "a token id or -100", is_label, place) : parsed.ids;
   for (const char* key : {"completion_mask", "assistant_masks"}) {
     if (!has(row, key)) continue;
@@ -110,24 +116,56 @@ ParsedRow token_row(const json& row, const Place& place) {
   return parsed;
 }
 
-}  // namespace
+std::vector<IdRow> token_pair(json row, const Place& place) {
+  row.erase("input_ids");
+  std::vector<int32_t> prompt;
+  if (has(row, "prompt_ids")) prompt = numbers(row, "prompt_ids", "a token id", is_id, place);
+  const auto side = [&](const char* key, uint16_t flags) {
+    IdRow whole{prompt, std::vector<int32_t>(prompt.size(), kIgnoredLabel), flags};
+    for (const int32_t id : numbers(row, key, "a token id", is_id, place)) {
+      whole.ids.push_back(id);
+      whole.labels.push_back(id);
+    }
+    return whole;
+  };
+  return {side("chosen_ids", TokenRecord::kChosen), side("rejected_ids", TokenRecord::kRejected)};
+}
 
-ParsedRow parse_row(const JsonRow& text, const std::string& file) {
-  const Place place{file, text.line};
-  const json row = parse(text, place);
-  if (has(row, "input_ids")) return token_row(row, place);
-  if (row.contains("text")) return {};  // A null one is an empty one, which is dropped and counted.
-  for (const char* key : {"messages", "conversations", "prompt", "instruction"}) {
-    if (has(row, key)) return {};
-  }
+std::string keys_of(const json& row) {
   std::string keys;
   for (const auto& [key, value] : row.items()) {
     keys += fmt::format("{}{}{}", keys.empty() ? "" : ", ", key, value.is_null() ? " (null)" : "");
   }
+  return keys.empty() ? "no keys" : "the keys " + printable(keys, 200);
+}
+
+}  // namespace
+
+std::vector<IdRow> parse_row(const JsonRow& text, const std::string& file, bool is_pair) {
+  const Place place{file, text.line};
+  json row = parse(text, place);
+  const bool has_id_pair = has(row, "chosen_ids") && has(row, "rejected_ids");
+  const bool has_text_pair = has(row, "chosen") && has(row, "rejected");
+  if (is_pair) {
+    if (has_id_pair) return token_pair(std::move(row), place);
+    if (has_text_pair) return {};
+    place.reject(
+        fmt::format("the row has {}, but --loss dpo needs chosen and rejected, or chosen_ids and rejected_ids; rename "
+                    "its keys, or leave --loss dpo out to train on single answers",
+                    keys_of(row)));
+  }
+  if (has(row, "input_ids")) return {token_row(row, place)};
+  if (row.contains("text")) return {};  // A null one is an empty one, which is dropped and counted.
+  for (const char* key : {"messages", "conversations", "prompt", "instruction"}) {
+    if (has(row, key)) return {};
+  }
+  if (has_id_pair || has_text_pair) {
+    place.reject("the row has a chosen and a rejected answer; train on such pairs with --loss dpo");
+  }
   place.reject(
       fmt::format("the row has {}, but needs input_ids, text, messages, conversations, prompt and completion, or "
                   "instruction and output; rename its keys",
-                  keys.empty() ? "no keys" : "the keys " + printable(keys, 200)));
+                  keys_of(row)));
 }
 
 }  // namespace spillway::data

@@ -1,15 +1,15 @@
 #include "optim/data/preview.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <optional>
 
-#include "optim/data/cutting.h"
 #include "optim/data/python.h"
+#include "optim/data/tokenizer_files.h"
 #include "optim/data/tokens.h"
 #include "runtime/base/printable.h"
+#include "runtime/io/replace.h"
 
 namespace spillway {
 namespace {
@@ -35,7 +35,7 @@ std::vector<Stretch> stretches(const Row& row, bool causal) {
 std::vector<std::string> decode(data::Python& python, const Row& row, const std::vector<Stretch>& parts) {
   std::vector<size_t> ends;
   for (const Stretch& part : parts) ends.push_back(part.end);
-  python.send("decode", fmt::format("[[{}],[{}]]", fmt::join(row.ids, ","), fmt::join(ends, ",")));
+  python.send("decode", {fmt::format("[[{}],[{}]]", fmt::join(row.ids, ","), fmt::join(ends, ","))});
   std::vector<std::string> texts(1);
   for (const char byte : python.receive()) {
     if (byte == '\xff') {
@@ -47,7 +47,7 @@ std::vector<std::string> decode(data::Python& python, const Row& row, const std:
   return texts;
 }
 
-std::string show_row(const Row& row, int64_t number, bool causal, std::optional<data::Python>& python) {
+std::string show_row(const Row& row, const std::string& title, bool causal, std::optional<data::Python>& python) {
   const std::vector<Stretch> parts = stretches(row, causal);
   const std::vector<std::string> texts = python ? decode(*python, row, parts) : std::vector<std::string>();
   std::string shown;
@@ -59,32 +59,53 @@ std::string show_row(const Row& row, int64_t number, bool causal, std::optional<
     shown += parts[i].is_target ? "⟦" + text + "⟧" : text;
     if (parts[i].is_target) targets += ids.size();
   }
-  return fmt::format("row {}: {} tokens, {} of them targets\n  {}\n\n", number, row.ids.size(), targets, shown);
+  return fmt::format("{}: {} tokens, {} of them targets\n  {}\n\n", title, row.ids.size(), targets, shown);
 }
 
 }  // namespace
 
-std::string preview_data(const DataOptions& options, int64_t rows, const Notify& notify) {
-  const Dataset dataset = Dataset::open(options, notify);
+std::string preview_data(const Dataset& dataset, const DataOptions& options, int64_t rows, const Notify& notify) {
   rows = std::min(rows, dataset.stats().rows);
   std::optional<data::Python> python;
-  if (rows > 0 && data::tokenizer_hash(options.model_folder) != 0) {
-    python.emplace(options.model_folder, options.file, notify);
-  }
+  if (rows > 0 && data::has_tokenizer(options.model_folder)) python.emplace(options, notify);
   std::string page = rows > 0 ? "Targets are marked ⟦like this⟧.\n\n" : "";
-  for (int64_t i = 0; i < rows; ++i) page += show_row(dataset.row(i), i + 1, options.causal, python);
+  for (int64_t i = 0; i < rows; ++i) {
+    if (dataset.has_pairs()) {
+      page += show_row(dataset.pair(i)[0], fmt::format("pair {}, chosen", i + 1), options.causal, python);
+      page += show_row(dataset.pair(i)[1], fmt::format("pair {}, rejected", i + 1), options.causal, python);
+    } else {
+      page += show_row(dataset.row(i), fmt::format("row {}", i + 1), options.causal, python);
+    }
+  }
   return page + dataset.describe() + "\n";
 }
 
-void write_token_file(const DataOptions& options, const std::filesystem::path& out, const Notify& notify) {
+void check_token_file_name(const std::filesystem::path& out) {
   std::error_code ignored;
-  if (std::filesystem::exists(out, ignored) && !data::is_token_file(data::File::open(out))) {
-    refuse("{} exists and is not a token file; choose another name, or remove it", out.string());
+  if (std::filesystem::exists(out, ignored) && !data::is_token_file(File::open(out))) {
+    refuse("{} exists and is not a token file; choose another name, or remove it", printable(out.string()));
   }
-  data::PendingFile pending(out, fmt::format("{}.{}.partial", out.string(), getpid()));
-  data::write_tokens(options, pending.file(), notify);
-  if (options.vocabulary > 0) data::check_vocabulary(data::TokenFile(pending.file()), options);
-  pending.commit();
+}
+
+void write_token_file(const data::Corpus& corpus, const DataOptions& options, const std::filesystem::path& out) {
+  check_token_file_name(out);
+  StagedFile staged(out);
+  data::TokenWriter writer(staged.file());
+  bool tokenized = false;
+  bool has_chats = false;
+  for (const data::CorpusPart& part : corpus.parts()) {
+    tokenized |= part.tokens.origin().tokenizer != 0;
+    part.for_each_row([&](std::span<const data::TokenRecord> row) {
+      for (data::TokenRecord record : row) {
+        has_chats |= record.is(data::TokenRecord::kChat);
+        record.shard = 0;
+        writer.add(record);
+      }
+    });
+  }
+  const data::TokenOrigin origin = tokenized ? data::origin_of(options) : data::TokenOrigin();
+  writer.finish({origin.tokenizer, has_chats ? origin.chat_template : 0});
+  staged.commit();
 }
 
 }  // namespace spillway

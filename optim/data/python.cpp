@@ -1,5 +1,6 @@
 #include "optim/data/python.h"
 
+#include <fmt/format.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/socket.h>
@@ -76,22 +77,25 @@ std::filesystem::path find_python(const std::filesystem::path& program_folder) {
 }
 
 std::string describe_python() {
-  Python python("", "", nullptr);
-  python.send("versions", "");
+  Python python({}, nullptr);
+  python.send("versions", {});
   return python.receive();
 }
 
-Python::Python(const std::string& model, const std::string& data_name, Notify notify)
+Python::Python(const DataOptions& options, Notify notify)
     : notify_(std::move(notify)), interpreter_(find_python(program_folder())), output_(File::in_memory()) {
   // A socket and not a pipe, because writing to one whose reader died need not raise SIGPIPE.
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) fail("cannot make a socket: {}", last_error());
   socket_.emplace(ends[0], interpreter_);
   const File theirs(ends[1], interpreter_);
-  errno = spawn(process_, {interpreter_, "-c", kBootstrap, model, data_name}, theirs, output_);
+  errno = spawn(process_,
+                {interpreter_, "-c", kBootstrap, options.model_folder, options.chat_template, options.template_date},
+                theirs, output_);
   if (errno != 0) {
     refuse(
-        "cannot start {}: {}. Tokenizing and downloading need Python 3.10 or later; install it, or set "
+        "cannot start {}: {}. Tokenizing, downloading and all files but JSON in UTF-8 need Python 3.10 or later; "
+        "install it, or set "
         "SPILLWAY_PYTHON to one that has transformers",
         interpreter_, last_error());
   }
@@ -103,8 +107,9 @@ Python::~Python() {
   wait_for(process_);
 }
 
-void Python::send(std::string_view request, std::string_view payload) {
+void Python::send(std::string_view request, std::initializer_list<std::string_view> fields) {
   if (!std::exchange(has_sources_, true)) write(sources());
+  const std::string payload = fmt::format("{}", fmt::join(fields, std::string_view("\0", 1)));
   write(fmt::format("{} {}\n", request, payload.size()));
   write(payload);
 }
@@ -114,7 +119,7 @@ std::string Python::receive() {
     const std::string header = read(1 + sizeof(uint32_t));
     uint32_t bytes = 0;
     std::memcpy(&bytes, header.data() + 1, sizeof bytes);
-    const std::string payload = read(bytes);
+    std::string payload = read(bytes);
     if (header[0] == 'A') return payload;
     if (header[0] != 'N') refuse("{}", printable(payload, 2000));
     if (notify_) notify_(printable(payload, 2000));
@@ -145,7 +150,7 @@ void Python::report_exit() {
   socket_.reset();
   const int status = wait_for(std::exchange(process_, 0));
   constexpr int64_t kTailBytes = 1000;
-  const std::string tail = output_.read(std::max<int64_t>(0, output_.size() - kTailBytes), kTailBytes);
+  const std::string tail = output_.read_up_to(std::max<int64_t>(0, output_.size() - kTailBytes), kTailBytes);
   refuse("{} ended with {} {} before it answered; it must be Python 3.10 or later (SPILLWAY_PYTHON chooses it){}{}",
          interpreter_, WIFSIGNALED(status) ? "signal" : "status",
          WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status),

@@ -3,14 +3,16 @@
 #include <sys/types.h>
 
 #include <filesystem>
+#include <initializer_list>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "optim/data/file.h"
+#include "optim/data/data_options.h"
 #include "runtime/base/error.h"
+#include "runtime/io/file.h"
 
 namespace spillway::data {
 
@@ -28,17 +30,18 @@ std::filesystem::path find_python(const std::filesystem::path& program_folder);
 // The interpreter and its packages' versions. Refuses, with the remedy, if something is missing.
 std::string describe_python();
 
-// A Python process that runs Hugging Face's packages, and answers one request at a time. It ends with this object.
-// optim/data/python/spillway_python/serve.py describes the requests.
+// A Python process that runs Hugging Face's packages, and answers one request at a time. It ends with this object, or
+// with the program. optim/data/python/spillway_python/serve.py describes the requests.
 class Python {
  public:
-  // `data_name` is only for messages.
-  Python(const std::string& model, const std::string& data_name, Notify notify);
+  // Of the options it needs the model, the template and its date, and those only to tokenize.
+  Python(const DataOptions& options, Notify notify);
   ~Python();
   Python(const Python&) = delete;
   Python& operator=(const Python&) = delete;
 
-  void send(std::string_view request, std::string_view payload);
+  // No field may hold a NUL.
+  void send(std::string_view request, std::initializer_list<std::string_view> fields);
 
   // Passes on the notes that come before the answer, and throws what the process refused.
   std::string receive();

@@ -16,7 +16,7 @@ constexpr uint64_t random_bits(uint64_t key, uint64_t counter) {
 }
 
 // Keeps the orders that come from one seed unrelated.
-enum class Draw : uint64_t { kPacking, kEpoch, kHoldOut, kTokens, kMasks };
+enum class Draw : uint64_t { kPacking, kEpoch, kHoldOut, kTokens, kMasks, kShare };
 
 constexpr uint64_t key_for(Draw draw, uint64_t seed) { return random_bits(seed, static_cast<uint64_t>(draw)); }
 

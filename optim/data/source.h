@@ -1,20 +1,24 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
+#include <vector>
 
-#include "optim/data/file.h"
-#include "optim/data/token_file.h"
 #include "runtime/base/error.h"
 
 namespace spillway::data {
 
-enum class SourceKind { kTokenRows, kTextRows, kPlainText };
+// What one --data names.
+struct Source {
+  std::string name;
+  std::vector<std::filesystem::path> files;  // Its shards, in order.
+  double weight = 1;                         // How many times its rows come in an epoch.
+};
 
-// By the name and the start of the file, and for JSON by its first row.
-SourceKind kind_of(const File& source);
+// Reads PLACE[,weight=X][,split=NAME][,config=NAME][,revision=NAME], where PLACE is a file, a folder or a hub data set,
+// which is downloaded. A path that exists is always taken whole, whatever is in its name.
+Source find_source(const std::string& given, bool for_evaluation, const Notify& notify);
 
-// Adds the rows of the source to the writer. Token rows need no model folder and no Python.
-void convert(const File& source, SourceKind kind, const std::filesystem::path& model_folder, TokenWriter& writer,
-             const Notify& notify);
+std::string lower_case_extension(const std::filesystem::path& path);
 
 }  // namespace spillway::data

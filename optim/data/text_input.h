@@ -1,35 +1,43 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <filesystem>
+#include <optional>
 #include <string>
 
-#include "optim/data/file.h"
+#include "optim/data/python.h"
+#include "runtime/io/file.h"
 
 namespace spillway::data {
 
-// A file as UTF-8 with \n line ends and no byte-order mark, however it was saved: UTF-8, UTF-16 or UTF-32, with LF,
-// CRLF or CR. Refuses archives, tables and other encodings, saying how to convert them.
+// Data files as UTF-8, one after another: JSON rows, each on its own line of the file, or plain text. JSON in UTF-8 is
+// read as it is. Python unpacks, decodes and converts all else.
 class TextInput {
  public:
-  explicit TextInput(const File& file);
+  explicit TextInput(Notify notify) : notify_(std::move(notify)) {}
 
-  // Some more whole characters. Empty only at the end.
+  void open(const std::filesystem::path& path);
+
+  // Empty only at the end of the file. Plain text comes in whole characters.
   std::string next();
 
-  const std::string& name() const { return file_.name(); }
+  bool has_rows() const { return has_rows_; }
+  const std::string& name() const { return name_; }  // Safe to print.
   int64_t bytes_read() const { return offset_; }
 
  private:
-  std::string convert(std::string raw);
-  std::string normalise(std::string_view text, bool last);
-
-  const File& file_;
-  std::unique_ptr<void, int (*)(void*)> converter_;  // Null for UTF-8.
-  std::string unfinished_;                           // The start of a character that a block's end cut.
+  Notify notify_;
+  std::optional<Python> python_;
+  std::optional<File> json_;
+  std::string name_;
   int64_t offset_ = 0;
-  int64_t line_ = 1;
-  bool after_return_ = false;
+  bool has_rows_ = false;
 };
+
+// Whether a file starts as JSON rows in UTF-8 do.
+bool is_plain_json(const File& file);
+
+// A small text file as UTF-8 without a byte-order mark, however it was saved.
+std::string read_as_utf8(const std::filesystem::path& path, int64_t max_bytes);
 
 }  // namespace spillway::data

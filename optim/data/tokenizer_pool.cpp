@@ -18,21 +18,19 @@ int64_t process_count(int64_t source_bytes) {
 
 }  // namespace
 
-TokenizerPool::TokenizerPool(const std::filesystem::path& model_folder, const File& source, Consumer consume,
-                             const Notify& notify)
-    : consume_(std::move(consume)), progress_("tokenizing", source.size(), notify) {
+TokenizerPool::TokenizerPool(const DataOptions& options, int64_t source_bytes, const Notify& notify) {
   const auto once = [this, notify](const std::string& note) {
     if (notes_.insert(note).second && notify) notify(note);
   };
-  for (int64_t i = process_count(source.size()); i > 0; --i) processes_.emplace_back(model_folder, source.name(), once);
-  for (Python& process : processes_) process.send("load", "");
+  for (int64_t i = process_count(source_bytes); i > 0; --i) processes_.emplace_back(options, once);
+  for (Python& process : processes_) process.send("load", {});
   for (Python& process : processes_) process.receive();
 }
 
-void TokenizerPool::submit(std::string_view request, std::string_view payload, int64_t reached) {
+void TokenizerPool::submit(std::string_view request, std::initializer_list<std::string_view> fields, Consumer consume) {
   if (unanswered_.size() == processes_.size()) collect();
-  processes_[submitted_++ % processes_.size()].send(request, payload);
-  unanswered_.push_back(reached);
+  processes_[submitted_++ % processes_.size()].send(request, fields);
+  unanswered_.push_back(std::move(consume));
 }
 
 void TokenizerPool::finish() {
@@ -40,8 +38,7 @@ void TokenizerPool::finish() {
 }
 
 void TokenizerPool::collect() {
-  consume_(processes_[(submitted_ - unanswered_.size()) % processes_.size()].receive());
-  progress_.reach(unanswered_.front());
+  unanswered_.front()(processes_[(submitted_ - unanswered_.size()) % processes_.size()].receive());
   unanswered_.pop_front();
 }
 

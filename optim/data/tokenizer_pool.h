@@ -2,12 +2,10 @@
 
 #include <cstdint>
 #include <deque>
-#include <filesystem>
 #include <functional>
 #include <set>
 #include <string>
 
-#include "optim/data/progress.h"
 #include "optim/data/python.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
@@ -23,20 +21,17 @@ class TokenizerPool {
  public:
   using Consumer = std::function<void(const std::string& answer)>;
 
-  TokenizerPool(const std::filesystem::path& model_folder, const File& source, Consumer consume, const Notify& notify);
+  TokenizerPool(const DataOptions& options, int64_t source_bytes, const Notify& notify);
 
-  // `reached` is how far into the source this request goes.
-  void submit(std::string_view request, std::string_view payload, int64_t reached);
+  void submit(std::string_view request, std::initializer_list<std::string_view> fields, Consumer consume);
   void finish();
 
  private:
   void collect();
 
-  Consumer consume_;
-  Progress progress_;
   std::set<std::string> notes_;  // Every process makes the same remarks; the user hears each once.
   std::deque<Python> processes_;
-  std::deque<int64_t> unanswered_;
+  std::deque<Consumer> unanswered_;
   size_t submitted_ = 0;
 };
 

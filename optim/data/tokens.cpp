@@ -1,177 +1,131 @@
 #include "optim/data/tokens.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <cstdlib>
-#include <optional>
 
+#include "optim/data/convert.h"
 #include "optim/data/python.h"
-#include "optim/data/source.h"
+#include "optim/data/text_input.h"
+#include "optim/data/token_cache.h"
+#include "optim/data/tokenizer_files.h"
 #include "runtime/base/hash.h"
-#include "runtime/base/units.h"
-#include "runtime/host/cache_folder.h"
 
 namespace spillway::data {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Smaller files of token rows are read faster than anyone would notice, and would only litter the cache.
-constexpr int64_t kCacheTokenRowsFrom = 8 * kMiB;
-
 // Raise this when the C++ side comes to read the same file differently, so that old cache entries are not used.
-constexpr uint64_t kReaderRevision = 1;
+constexpr uint64_t kReaderRevision = 2;
 
-void tell(const Notify& notify, const std::string& line) {
-  if (notify) notify(line);
+// All but the data that decides what the tokenizer makes of it.
+void add_tokenizer(Hash& recipe, const DataOptions& options) {
+  recipe.add(tokenizer_files_hash(options.model_folder));
+  // The configs choose the tokenizer's class and name the tokens that end a turn.
+  for (const char* name : {"config.json", "generation_config.json"}) {
+    std::error_code ignored;
+    const fs::path path = options.model_folder / name;
+    recipe.add(fs::is_regular_file(path, ignored) ? File::open(path).hash() : 0);
+  }
+  const std::string chat_template = chat_template_text(options);
+  recipe.add(chat_template);
+  if (chat_template.find("strftime_now") != chat_template.npos) recipe.add(options.template_date);
 }
 
-bool add_if_present(Hash& hash, const fs::path& folder, const fs::path& name) {
-  std::error_code ignored;
-  if (!fs::is_regular_file(folder / name, ignored)) return false;
-  hash.add(name.string()).add(File::open(folder / name).hash());
-  return true;
+std::string cache_key(const Source& source, const DataOptions& options, bool only_ids) {
+  Hash content;
+  for (const fs::path& path : source.files) {
+    content.add(File::open(path).hash());
+    // The name has a say in how the bytes are read, but not in that of JSON.
+    if (!is_plain_json(File::open(path)))
+      content.add(lower_case_extension(path)).add(lower_case_extension(path.stem()));
+  }
+  Hash recipe;
+  recipe.add(kTokenFileVersion).add(kReaderRevision).add(options.pairs);
+  if (!only_ids) {
+    add_tokenizer(recipe, options);
+    for (const PythonModule& module : python_modules()) recipe.add(module.source);
+  }
+  return fmt::format("{:016x}-{:016x}", content.value(), recipe.value());
 }
 
-// A data file, and all else that decides its tokens.
-class Recipe {
- public:
-  Recipe(const File& source, const fs::path& model_folder)
-      : source_(source), model_folder_(model_folder), modified_(source.modified_nanoseconds()), kind_(kind_of(source)) {
-    if (kind_ == SourceKind::kTokenRows) return;
-    tokenizer_ = tokenizer_hash(model_folder);
-    if (tokenizer_ == 0) {
-      refuse(
-          "{} holds text, but the model folder '{}' has no tokenizer; copy tokenizer.json and tokenizer_config.json "
-          "there, or give rows of input_ids",
-          source.name(), model_folder.string());
-    }
+std::vector<std::pair<int64_t, int64_t>> sizes_and_times(const Source& source) {
+  std::vector<std::pair<int64_t, int64_t>> stamps;
+  for (const fs::path& path : source.files) {
+    const File file = File::open(path);
+    stamps.emplace_back(file.size(), file.modified_nanoseconds());
   }
+  return stamps;
+}
 
-  bool worth_caching() const { return kind_ != SourceKind::kTokenRows || source_.size() >= kCacheTokenRowsFrom; }
-
-  std::string cache_key() const {
-    Hash recipe;
-    recipe.add(kTokenFileVersion).add(kReaderRevision).add(static_cast<uint64_t>(kind_)).add(tokenizer_);
-    if (kind_ != SourceKind::kTokenRows) {
-      // The configs choose the tokenizer's class and name the tokens that end a turn.
-      for (const char* name : {"config.json", "generation_config.json"}) add_if_present(recipe, model_folder_, name);
-      for (const PythonModule& module : python_modules()) recipe.add(module.source);
-    }
-    return fmt::format("{:016x}-{:016x}", source_.hash(), recipe.value());
-  }
-
-  void write(const File& out, const Notify& notify) const {
-    if (kind_ != SourceKind::kTokenRows) {
-      tell(notify, fmt::format("tokenizing {} ({})", source_.name(), format_bytes(source_.size())));
-    }
+TokenFile from_rows(const Source& source, const DataOptions& options, const Notify& notify) {
+  const auto stamps = sizes_and_times(source);
+  const auto write = [&](File& out) {
     TokenWriter writer(out);
-    convert(source_, kind_, model_folder_, writer, notify);
-    if (source_.modified_nanoseconds() != modified_) {
-      refuse("{} changed while it was being read; start again once it is complete", source_.name());
+    const bool tokenized = convert(source, options, writer, notify);
+    if (sizes_and_times(source) != stamps) {
+      refuse("{} changed while it was being read; start again once it is complete", source.name);
     }
-    writer.finish(tokenizer_);
+    writer.finish({.tokenizer = tokenized});  // The entry's key says with which.
+  };
+  const bool only_ids = source.files.size() == 1 && starts_with_ids(source.files[0], options.pairs);
+  // Small files of ids are read faster than anyone would notice, and would only litter the cache.
+  if (!only_ids || stamps[0].first >= kSmallTokenFile) {
+    return through_cache(cache_key(source, options, only_ids), source.name, write, notify);
   }
-
-  TokenFile make_in(const File& out, const Notify& notify) const {
-    write(out, notify);
-    return TokenFile(out);
-  }
-
- private:
-  const File& source_;
-  fs::path model_folder_;
-  int64_t modified_;
-  SourceKind kind_;
-  uint64_t tokenizer_ = 0;
-};
-
-// Ranks and other runs wait here for the one that tokenizes. The kernel frees the lock when its holder dies.
-std::optional<File> lock(const fs::path& path, const Notify& notify) {
-  std::error_code ignored;
-  fs::create_directories(path.parent_path(), ignored);
-  File file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666), path.string());
-  if (file.descriptor() < 0) return std::nullopt;
-  if (flock(file.descriptor(), LOCK_EX | LOCK_NB) == 0) return file;
-  if (errno != EWOULDBLOCK) return std::nullopt;
-  tell(notify, "waiting for another process that is tokenizing the same data");
-  if (flock(file.descriptor(), LOCK_EX) != 0) fail("cannot lock {}: {}", path.string(), last_error());
-  return file;
+  File file = File::in_memory();
+  write(file);
+  return {file, source.name};
 }
 
-std::optional<TokenFile> read_cached(const fs::path& path) {
-  try {
-    return TokenFile(File::open(path));
-  } catch (const Refusal&) {
-    return std::nullopt;
+// Mapping the user's own file would let a `cp` onto it change the data, or end the run with a signal.
+TokenFile copy_of(const File& original, const std::string& name, const Notify& notify) {
+  const auto write = [&](File& out) { out.copy_from(original); };
+  if (original.size() <= kSmallTokenFile) {
+    File copy = File::in_memory();
+    write(copy);
+    return {copy, name};
   }
+  constexpr int64_t kHeaderBytes = 64;  // It has the checksum of the rest.
+  const uint64_t header = Hash().add(original.read_up_to(0, kHeaderBytes)).value();
+  return through_cache(fmt::format("{:016x}-{:016x}", header, original.size()), name, write, notify);
 }
 
-TokenFile through_cache(const Recipe& recipe, const Notify& notify) {
-  const fs::path folder = cache_folder().empty() ? fs::path() : cache_folder() / "tokens";
-  const std::string stem = folder / recipe.cache_key();
-  const fs::path entry = stem + ".tokens";
-  if (auto cached = folder.empty() ? std::nullopt : read_cached(entry)) return *cached;
-
-  const std::optional<File> held = folder.empty() ? std::nullopt : lock(stem + ".lock", notify);
-  if (!held) {
-    tell(notify, fmt::format("warning: the cache '{}' cannot be written, so the tokens will not be kept; set "
-                             "SPILLWAY_CACHE to a writable folder",
-                             folder.string()));
-    return recipe.make_in(File::temporary(), notify);
+void check_origin(const TokenFile& tokens, const std::string& name, const DataOptions& options, const Notify& notify) {
+  const TokenOrigin& theirs = tokens.origin();
+  if (theirs.tokenizer == 0 || !has_tokenizer(options.model_folder)) return;
+  if (tokens.version() == 1) {
+    if (theirs.tokenizer == tokenizer_files_hash(options.model_folder)) return;
+    refuse("{} was made with other tokenizer or template files than the model's; make it again with `spillway data`",
+           name);
   }
-  if (auto cached = read_cached(entry)) return *cached;
-  if (fs::exists(entry)) tell(notify, fmt::format("warning: {} is damaged, and is made again", entry.string()));
-  PendingFile pending(entry, stem + ".partial");
-  TokenFile tokens = recipe.make_in(pending.file(), notify);
-  pending.commit();
-  return tokens;
+  const TokenOrigin ours = origin_of(options);
+  if (theirs.tokenizer != ours.tokenizer) {
+    refuse(
+        "{} was made with another tokenizer than the model's, so its ids mean other text; make it again with "
+        "`spillway data`",
+        name);
+  }
+  if (theirs.chat_template != 0 && theirs.chat_template != ours.chat_template && notify) {
+    notify(
+        fmt::format("warning: the chats in {} were made with another chat template than the export will have; give "
+                    "that one with --chat-template",
+                    name));
+  }
 }
 
 }  // namespace
 
-uint64_t tokenizer_hash(const fs::path& model_folder) {
-  if (model_folder.empty()) return 0;
-  Hash hash;
-  bool has_vocabulary = false;
-  for (const char* name : {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}) {
-    has_vocabulary |= add_if_present(hash, model_folder, name);
-  }
-  if (!has_vocabulary) return 0;
-  std::vector<fs::path> names = {"merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-                                 "chat_template.jinja"};
-  std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(model_folder / "additional_chat_templates", ignored)) {
-    names.push_back(entry.path().lexically_relative(model_folder));
-  }
-  std::ranges::sort(names);
-  for (const fs::path& name : names) add_if_present(hash, model_folder, name);
-  return std::max<uint64_t>(hash.value(), 1);
+TokenOrigin origin_of(const DataOptions& options) {
+  return {vocabulary_hash(options.model_folder),
+          static_cast<uint32_t>(Hash().add(chat_template_text(options)).value()) | 1};
 }
 
-TokenFile load_tokens(const DataOptions& options, const Notify& notify) {
-  const File source = File::open(options.file);
-  if (!is_token_file(source)) {
-    const Recipe recipe(source, options.model_folder);
-    return recipe.worth_caching() ? through_cache(recipe, notify) : recipe.make_in(File::in_memory(), notify);
-  }
-  TokenFile tokens(source);
-  const uint64_t ours = tokens.tokenizer() == 0 ? 0 : tokenizer_hash(options.model_folder);
-  if (ours != 0 && ours != tokens.tokenizer()) {
-    tell(notify, fmt::format("warning: {} was made with other tokenizer or template files than those in {}; unless "
-                             "they mean the same, make it again with `spillway data`",
-                             source.name(), options.model_folder.string()));
-  }
+TokenFile load_tokens(const Source& source, const DataOptions& options, const Notify& notify) {
+  const File first = File::open(source.files.at(0));
+  if (source.files.size() > 1 || !is_token_file(first)) return from_rows(source, options, notify);
+  TokenFile tokens = copy_of(first, source.name, notify);
+  check_origin(tokens, source.name, options, notify);
   return tokens;
-}
-
-void write_tokens(const DataOptions& options, const File& out, const Notify& notify) {
-  const File source = File::open(options.file);
-  if (is_token_file(source)) refuse("{} is a token file already; copy it instead", source.name());
-  Recipe(source, options.model_folder).write(out, notify);
 }
 
 }  // namespace spillway::data

@@ -1,21 +1,17 @@
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-
-#include "optim/data/dataset.h"
+#include "optim/data/data_options.h"
+#include "optim/data/source.h"
 #include "optim/data/token_file.h"
 #include "runtime/base/error.h"
 
 namespace spillway::data {
 
-// Of the tokenizer and chat template files in a model folder, or 0 if it has no tokenizer.
-uint64_t tokenizer_hash(const std::filesystem::path& model_folder);
+// What a token file that is written now says it was made with.
+TokenOrigin origin_of(const DataOptions& options);
 
-// The tokens of `options.file`: the file itself if it is a token file, else from the cache, else made now.
-TokenFile load_tokens(const DataOptions& options, const Notify& notify);
-
-// Writes them to `out`, leaving the cache alone.
-void write_tokens(const DataOptions& options, const File& out, const Notify& notify);
+// The tokens of a source, from the cache or made now. They are a copy, so its files may change or go once this returns.
+// Refuses a token file that was made with another tokenizer.
+TokenFile load_tokens(const Source& source, const DataOptions& options, const Notify& notify);
 
 }  // namespace spillway::data

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 #include <utility>
 
 #include "runtime/base/error.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/units.h"
 
 namespace spillway {
@@ -66,7 +68,7 @@ File File::open(const fs::path& path) {
 }
 
 File File::create(const fs::path& path) {
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  const int descriptor = ::open(path.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor < 0) fail_with_errno("create", path);
   return {descriptor, path};
 }
@@ -83,7 +85,58 @@ File File::open_folder(const fs::path& path) {
   return {descriptor, path};
 }
 
+File File::in_memory() {
+  const int descriptor = memfd_create("spillway", MFD_CLOEXEC);
+  if (descriptor < 0) fail_with_errno("create", "a file in memory");
+  return {descriptor, "a file in memory"};
+}
+
+File File::temporary() {
+  std::error_code error;
+  const fs::path folder = fs::temp_directory_path(error);
+  if (error) refuse("no folder for temporary files: {}; set TMPDIR", error.message());
+  std::string name = (folder / "spillway-XXXXXX").string();
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor < 0) refuse("cannot write in {}: {}; set TMPDIR to another folder", folder.string(), last_error());
+  unlink(name.c_str());
+  return {descriptor, name};
+}
+
 int64_t File::size() const { return status_of(descriptor_, path_).st_size; }
+
+int64_t File::modified_nanoseconds() const {
+  const timespec time = status_of(descriptor_, path_).st_mtim;
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
+std::string File::read_up_to(int64_t offset, int64_t bytes) const {
+  std::string content(bytes, '\0');
+  int64_t filled = 0;
+  while (filled < bytes) {
+    const ssize_t done = pread(descriptor_, content.data() + filled, bytes - filled, offset + filled);
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) fail_with_errno("read", path_);
+    if (done == 0) break;
+    filled += done;
+  }
+  content.resize(filled);
+  return content;
+}
+
+uint64_t File::hash(int64_t offset) const {
+  Hash hash;
+  for (std::string block; !(block = read_up_to(offset, 64 * kKiB)).empty(); offset += std::ssize(block))
+    hash.add(block);
+  return hash.value();
+}
+
+void File::copy_from(const File& source) {
+  // Where the file system can, the two share their blocks until one is written. The loop below does all the rest.
+  off64_t from = 0;
+  off64_t to = 0;
+  while (copy_file_range(source.descriptor_, &from, descriptor_, &to, kGiB, 0) > 0) continue;
+  for (std::string block; !(block = source.read_up_to(to, kMiB)).empty(); to += std::ssize(block)) write(to, block);
+}
 
 void File::read(int64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
@@ -135,6 +188,12 @@ bool File::try_lock() {
   return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
+void File::lock_shared() const {
+  while (flock(descriptor_, LOCK_SH) != 0 && errno == EINTR) continue;
+}
+
+std::string last_error() { return std::generic_category().message(errno); }
+
 void require_small_file(const fs::path& path, int64_t size, int64_t max_bytes) {
   if (size > max_bytes) {
     refuse("{} has {}, above the limit of {}; check that it is the right file", path.string(), format_bytes(size),
@@ -153,7 +212,7 @@ std::string read_text(const fs::path& path, int64_t max_bytes) {
 
 void write_text(const fs::path& path, std::string_view text) {
   File file = File::create(path);
-  file.write(0, std::as_bytes(std::span(text)));
+  file.write(0, text);
   file.sync();
 }
 

@@ -14,23 +14,40 @@ class File {
  public:
   // Follows symbolic links. Refuses what is missing, unreadable or not a regular file.
   static File open(const std::filesystem::path& path);
-  // For writing. Empties a file that exists.
+  // For writing, and reading back. Empties a file that exists.
   static File create(const std::filesystem::path& path);
   // A regular file for `try_lock`, made if it is missing. Unlike a folder's, its lock crosses NFS clients.
   static File open_lock(const std::filesystem::path& path);
-  // Only for `sync` and `try_lock`.
+  // Only for `sync`.
   static File open_folder(const std::filesystem::path& path);
+  // Both have no name, so they vanish when closed, and no other process can change them.
+  static File in_memory();
+  static File temporary();
 
+  // Takes over an open descriptor. `path` names it in errors.
+  File(int descriptor, std::filesystem::path path);
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
   ~File();
 
   const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
   int64_t size() const;
+  int64_t modified_nanoseconds() const;
 
   // Both move every byte or fail: the end of the file and a full disk are errors.
   void read(int64_t offset, std::span<std::byte> out) const;
   void write(int64_t offset, std::span<const std::byte> bytes);
+  void write(int64_t offset, std::string_view text) { write(offset, std::as_bytes(std::span(text))); }
+
+  // Short only at the end of the file.
+  std::string read_up_to(int64_t offset, int64_t bytes) const;
+
+  // XXH3 (64 bits) of everything from `offset` on.
+  uint64_t hash(int64_t offset = 0) const;
+
+  // Gives this file, which is empty, the content of another.
+  void copy_from(const File& source);
 
   void resize(int64_t bytes);
 
@@ -46,13 +63,16 @@ class File {
 
   // False if someone else holds the lock. It ends with this object or the process, so it is never stale.
   bool try_lock();
+  // Waits for the holder of the lock, and then keeps others from taking it. Any number of readers may do so at once.
+  void lock_shared() const;
 
  private:
-  File(int descriptor, std::filesystem::path path);
-
   int descriptor_;
   std::filesystem::path path_;
 };
+
+// The text of errno.
+std::string last_error();
 
 // Refuses a file of `size` bytes if that is more than `max_bytes`.
 void require_small_file(const std::filesystem::path& path, int64_t size, int64_t max_bytes);

@@ -36,35 +36,57 @@ void discard(const fs::path& path) {
   fs::remove_all(path, ignored);
 }
 
-File claim_staging(const fs::path& target) {
-  const fs::path staging = beside(target, "partial");
+File create_new(const fs::path& staging, const fs::path& target, StagedFile::Readers readers) {
+  const mode_t mode = readers == StagedFile::Readers::kOwner ? 0600 : 0666;
+  const int descriptor = open(staging.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  if (descriptor < 0) refuse("cannot write {}: {}", target.string(), last_error());
+  return {descriptor, target};
+}
+
+void create_folder(const fs::path& folder, const fs::path& target) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) refuse("cannot write in {}: {}", target.parent_path().string(), error.message());
+}
+
+LockFile claim_staging(const fs::path& target) {
   std::error_code error;
   if (fs::exists(target, error) && !fs::is_directory(target, error)) {
     refuse("{} is a file; name a folder instead", target.string());
   }
-  fs::create_directories(staging, error);
-  if (error) refuse("cannot write in {}: {}", target.parent_path().string(), error.message());
-  File folder = File::open_folder(staging);
-  if (!folder.try_lock()) refuse("another process is writing {}; wait for it, or write elsewhere", target.string());
-  return folder;
+  create_folder(target.parent_path(), target);
+  std::optional<LockFile> lock = LockFile::try_take(beside(target, "lock"));
+  if (!lock) refuse("another process is writing {}; wait for it, or write elsewhere", target.string());
+  return std::move(*lock);
 }
 
 }  // namespace
 
-void replace_file(const fs::path& path, std::string_view text) {
-  const fs::path target = resolve(path);
-  const fs::path staging = beside(target, fmt::format("{:08x}", std::random_device()()));
-  try {
-    write_text(staging, text);
-    move(staging, target);
-  } catch (...) {
-    discard(staging);
-    throw;
-  }
-  File::open_folder(target.parent_path()).sync();
+StagedFile::StagedFile(const fs::path& target, Readers readers)
+    : target_(resolve(target)),
+      staging_(beside(target_, fmt::format("{:08x}", std::random_device()()))),
+      file_(create_new(staging_, target_, readers)) {}
+
+StagedFile::~StagedFile() {
+  if (!committed_) discard(staging_);
 }
 
-StagedFolder::StagedFolder(const fs::path& target) : target_(resolve(target)), staging_(claim_staging(target_)) {
+void StagedFile::commit() {
+  file_.sync();
+  move(staging_, target_);
+  committed_ = true;
+  File::open_folder(target_.parent_path()).sync();
+}
+
+void replace_file(const fs::path& path, std::string_view text) {
+  StagedFile staged(path);
+  staged.file().write(0, text);
+  staged.commit();
+}
+
+StagedFolder::StagedFolder(const fs::path& target)
+    : target_(resolve(target)), staging_(beside(target_, "partial")), lock_(claim_staging(target_)) {
+  create_folder(staging_, target_);
   for (const fs::directory_entry& stale : fs::directory_iterator(path())) fs::remove_all(stale);
   const fs::path previous = beside(target_, "previous");
   if (fs::exists(previous) && !fs::exists(target_)) move(previous, target_);
@@ -79,7 +101,7 @@ void StagedFolder::commit() {
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(path())) {
     if (!entry.is_symlink() && entry.is_directory()) File::open_folder(entry).sync();
   }
-  staging_.sync();
+  File::open_folder(staging_).sync();
 
   const fs::path previous = beside(target_, "previous");
   if (!fs::exists(target_)) {
@@ -99,6 +121,7 @@ void StagedFolder::commit() {
   committed_ = true;
   File::open_folder(target_.parent_path()).sync();
   discard(previous);
+  lock_.reset();
 }
 
 }  // namespace spillway

@@ -6,18 +6,14 @@
 #include "optim/data/text_input.h"
 #include "optim/session/setting_table.h"
 #include "runtime/base/units.h"
-#include "runtime/io/file.h"
 
 namespace spillway {
 namespace {
 
 // As UTF-8 with \n line ends, however it was saved.
 std::string read_config(const std::string& path) {
-  const data::File file = data::File::open(path);
-  require_small_file(path, file.size(), kMiB);
-  data::TextInput input(file);
-  std::string text;
-  for (std::string more; !(more = input.next()).empty();) text += more;
+  std::string text = data::read_as_utf8(path, kMiB);
+  std::ranges::replace(text, '\r', '\n');
   return text;
 }
 

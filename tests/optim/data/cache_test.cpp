@@ -35,8 +35,7 @@ TEST_F(Cache, ReplacesADamagedEntry) {
 
 TEST_F(Cache, KeepsNothingOfAFileThatWasRefused) {
   EXPECT_THROW(open(large + "oops"), Refusal);
-  EXPECT_TRUE(files_in(folder / "cache", ".tokens").empty());
-  EXPECT_TRUE(files_in(folder / "cache", ".partial").empty());
+  EXPECT_TRUE(fs::is_empty(folder / "cache/tokens"));
 }
 
 TEST_F(Cache, IsDoneWithoutIfItCannotBeWritten) {
@@ -48,7 +47,8 @@ TEST_F(Cache, IsDoneWithoutIfItCannotBeWritten) {
 TEST_F(Cache, LiesUnderXdgCacheHomeAndIsSharedByRanksThatStartTogether) {
   const ScopedVariable unset("SPILLWAY_CACHE", nullptr);
   const ScopedVariable xdg("XDG_CACHE_HOME", (folder / "xdg").c_str());
-  write_file(options.file = folder / "rows.jsonl", large);
+  write_file(folder / "rows.jsonl", large);
+  options.sources = {folder / "rows.jsonl"};
   const auto rank = [&] { return Dataset::open(options, nullptr).fingerprint(); };
   auto other = std::async(std::launch::async, rank);
   const std::string ours = rank();

@@ -63,7 +63,7 @@ TEST_F(MaskedRows, RowsThatComeMaskedAreLeftAloneAndOthersNeedATokenizer) {
   const Dataset dataset = open(R"({"input_ids": [3, 6, 7], "labels": [5, -100, 7], "token_type_ids": [0, 0, 0]})");
   EXPECT_THAT(ids_of(dataset), ElementsAre(Ids{3, 6, 7}));
   EXPECT_EQ(dataset.stats().targets, 2);
-  EXPECT_THAT(refusal(R"({"input_ids": [5, 6, 7]})"), AllOf(HasSubstr("has to be masked"), HasSubstr("no tokenizer")));
+  EXPECT_THAT(refusal(R"({"input_ids": [5, 6, 7]})"), AllOf(HasSubstr("have to be masked"), HasSubstr("no tokenizer")));
   EXPECT_THAT(refusal(R"({"input_ids": [5, 6], "token_type_ids": [0, 1]})"), HasSubstr(":1: token_type_ids[1] is 1"));
 }
 

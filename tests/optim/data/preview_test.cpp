@@ -11,7 +11,7 @@ using Preview = DataTest;
 
 TEST_F(Preview, ShowsIdsWhenThereIsNoTokenizer) {
   open(R"({"input_ids": [1, 2, 3, 4, 5], "labels": [1, 2, 3, -100, 5]} {"input_ids": [6]} {"input_ids": [7, 8]})");
-  EXPECT_EQ(preview_data(options, 1, notify),
+  EXPECT_EQ(preview_data(Dataset::open(options, notify), options, 1, notify),
             "Targets are marked ⟦like this⟧.\n\nrow 1: 5 tokens, 3 of them targets\n  1 ⟦2 3⟧ 4 ⟦5⟧\n\n"
             "2 rows, 7 tokens, 4 targets, in 2 sequences of 8 (43% full); 1 row dropped\n");
 }

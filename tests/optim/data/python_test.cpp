@@ -41,7 +41,7 @@ TEST_F(Packages, ThatAreMissingComeWithARemedy) {
   const ScopedVariable real("REAL_PYTHON", described.substr(0, described.rfind(" (")).c_str());
   write_program(folder / "bare", R"(exec "$REAL_PYTHON" -I -S "$@")");
   const ScopedVariable chosen("SPILLWAY_PYTHON", (folder / "bare").c_str());
-  EXPECT_THAT(refusal("words", "book.txt"), AllOf(HasSubstr("lacks transformers"), HasSubstr("-m pip install")));
+  EXPECT_THAT(refusal("words", "book.txt"), AllOf(HasSubstr("lacks tokenizers"), HasSubstr("-m pip install")));
 }
 
 TEST(Hub, IsNotAskedAboutPaths) {

@@ -32,8 +32,8 @@ ScopedVariable::ScopedVariable(const char* name, const char* value) : name_(name
 ScopedVariable::~ScopedVariable() { set_variable(name_, before_ ? before_->c_str() : nullptr); }
 
 Dataset DataTest::open(std::string_view content, std::string_view name) {
-  options.file = folder / name;
-  write_file(options.file, content);
+  options.sources = {folder / name};
+  write_file(folder / name, content);
   return Dataset::open(options, notify);
 }
 
@@ -59,7 +59,7 @@ void TokenizerTest::use_template(const std::string& name) {
 }
 
 std::vector<std::string> TokenizerTest::shown_rows() {
-  std::istringstream page(preview_data(options, 100, notify));
+  std::istringstream page(preview_data(Dataset::open(options, notify), options, 100, notify));
   std::vector<std::string> rows;
   for (std::string line; std::getline(page, line);) {
     if (line.starts_with("  ")) rows.push_back(line.substr(2));

@@ -46,7 +46,7 @@ class TokenizerTest : public DataTest {
   void SetUp() override;
   void use_template(const std::string& name);
 
-  // Every row of `options.file` as text, with its targets marked.
+  // Every row of `options.sources` as text, with its targets marked.
   std::vector<std::string> shown_rows();
 };
 

@@ -6,6 +6,7 @@
 #include "optim/data/shuffle.h"
 #include "runtime/base/hash.h"
 #include "tests/optim/data/support.h"
+#include "tests/runtime/io/file_size_limit.h"
 
 namespace spillway::test {
 namespace {
@@ -21,14 +22,16 @@ class TokenFiles : public DataTest {
   std::string text_file(int32_t length) {
     Ids ids;
     for (int32_t i = 0; i < length; ++i) ids.push_back(i);
-    const data::File file = data::File::in_memory();
+    File file = File::in_memory();
     data::TokenWriter writer(file);
-    writer.add({.is_text = true});
+    writer.add({.flags = data::TokenRecord::kText});
     writer.extend(std::span(ids).first(1));
     writer.extend(std::span(ids).subspan(1));
-    writer.finish(1);
-    return file.read(0, file.size());
+    writer.finish({.tokenizer = 1});
+    return file.read_up_to(0, file.size());
   }
+
+  void write_tokens(const std::filesystem::path& out) { write_token_file(data::Corpus(options, notify), options, out); }
 };
 
 // Makes the size and the checksums right, so that damage reaches the checks behind them.
@@ -60,31 +63,38 @@ TEST_F(TokenFiles, OfVersion1StillRead) {
 TEST_F(TokenFiles, AreWrittenWholeOrNotAtAll) {
   const std::filesystem::path out = folder / "out/rows.tokens";
   write_file(out, text_file(2));
-  options.file = fixture("data/rows.jsonl");
-  write_token_file(options, out, notify);
-  EXPECT_EQ(read_file(out), version1);
+  options.sources = {fixture("data/rows.jsonl")};
+  write_tokens(out);
+  const std::string written = read_file(out);
+  EXPECT_EQ(written.substr(64), version1.substr(64));
 
-  options.vocabulary = 5;
-  EXPECT_THAT(refusal_of([&] { write_token_file(options, out, notify); }), HasSubstr("rows.jsonl:2: the token id 5"));
-  EXPECT_EQ(read_file(out), version1);
+  options.sources.push_back(options.sources[0]);
+  const auto write_too_much = [&] {
+    const data::Corpus corpus(options, notify);
+    const FileSizeLimit limit(100);
+    write_token_file(corpus, options, out);
+  };
+  EXPECT_THROW(write_too_much(), Error);
+  EXPECT_EQ(read_file(out), written);
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder / "out"), {}), 1);
 }
 
 TEST_F(TokenFiles, NeverReplaceAnotherKindOfFile) {
   open(numbered_rows({2}));
-  EXPECT_THAT(refusal_of([&] { write_token_file(options, options.file, notify); }), HasSubstr("is not a token file"));
-  EXPECT_EQ(read_file(options.file), numbered_rows({2}));
+  EXPECT_THAT(refusal_of([&] { write_tokens(folder / "rows.jsonl"); }), HasSubstr("is not a token file"));
+  EXPECT_EQ(read_file(folder / "rows.jsonl"), numbered_rows({2}));
 }
 
 TEST_F(TokenFiles, RefuseEveryFlippedByteAndEveryCut) {
+  const ScopedVariable python("SPILLWAY_PYTHON", (folder / "absent").c_str());
   for (size_t i = 0; i < version1.size(); ++i) {
     std::string flipped = version1;
     flipped[i] ^= 1;
     EXPECT_THROW(open(flipped, "rows.tokens"), Refusal) << i;
     EXPECT_THROW(open(version1.substr(0, i), "rows.tokens"), Refusal) << i;
   }
-  version1[8] = 2;
-  EXPECT_THAT(refusal(version1), HasSubstr("is of version 2"));
+  version1[8] = 3;
+  EXPECT_THAT(refusal(version1), HasSubstr("is of version 3"));
 }
 
 TEST_F(TokenFiles, CutLongTextSoThatEveryTokenIsATargetOnce) {
@@ -98,14 +108,33 @@ TEST_F(TokenFiles, CutLongTextSoThatEveryTokenIsATargetOnce) {
   EXPECT_TRUE(notes.empty());
 }
 
-TEST_F(TokenFiles, WarnOfAnotherTokenizer) {
+TEST_F(TokenFiles, MayBeEmptiedOnceTheyAreOpen) {
+  options.vocabulary = 3 << 20;
+  options.seq_len = 1 << 20;
+  for (const int32_t length : {100, 3 << 20}) {  // One is held in memory, and one in the cache.
+    const Dataset dataset = open(text_file(length), "rows.tokens");
+    write_file(folder / "rows.tokens", "");
+    EXPECT_EQ(dataset.row(dataset.stats().rows - 1).ids.back(), length - 1);
+  }
+}
+
+TEST_F(TokenFiles, OfVersion1OpenOnlyWithTheirTokenizer) {
   options.model_folder = fixture("data/model");
-  open(text_file(4));
-  EXPECT_THAT(notes, ElementsAre(HasSubstr("made with other tokenizer")));
+  options.sources = {fixture("data/version1_chats.tokens")};
+  options.seq_len = 100;
+  EXPECT_EQ(Dataset::open(options, notify).stats().rows, 1);
+  const ChatTokens found = data::Corpus(options, notify).chat_tokens(options.model_folder);
+  EXPECT_THAT(found.ends_of_turn, ElementsAre(1));
+  EXPECT_THAT(found.markup, ElementsAre(0, 1));
+  EXPECT_TRUE(notes.empty());
+  write_file(folder / "other/tokenizer.json", "{}");
+  options.model_folder = folder / "other";
+  EXPECT_THAT(refusal_of([&] { Dataset::open(options, notify); }), HasSubstr("made with other tokenizer"));
 }
 
 TEST_F(TokenFiles, AndJsonAreReadOrRefusedWhenFuzzed) {
   using namespace std::string_view_literals;
+  const ScopedVariable python("SPILLWAY_PYTHON", (folder / "absent").c_str());
   int read = 0;
   int refused = 0;
   const auto attempt = [&](const std::string& file) {

@@ -91,7 +91,7 @@ TEST_F(TokenRows, NameTheFileAndLineOfABadRow) {
       {R"({"input_ids": [1, 2], "labels": [1, -1]})", "labels[1] is -1"},
       {R"({"tokens": [1, 2]})", "has the keys tokens"},
       {R"({"text": "words"})", "no input_ids, unlike the first"},
-      {"{\"input_ids\": [1, 2], \"note\": \"caf\xe9\"}", "0xe9 is not UTF-8"}};
+      {"{\"input_ids\": [1, 2], \"note\": \"caf\xe9\"}", "is not UTF-8"}};
   for (const auto& [row, message] : cases) {
     EXPECT_THAT(refusal(kClean + "\n\r\n" + kClean + row + "\n" + kClean),
                 AllOf(HasSubstr("rows.jsonl:7: "), HasSubstr(message)));
@@ -103,18 +103,17 @@ TEST_F(TokenRows, RefuseWhatIsNotAFileOfRows) {
   EXPECT_THAT(refusal("[]"), HasSubstr("has no rows"));
   EXPECT_THAT(refusal("\n", "empty.txt"), HasSubstr("has no text"));
   EXPECT_THAT(refusal("[" + kFirst + ",\n"), HasSubstr("never closed"));
-  EXPECT_THAT(refusal("\x1f\x8b\x08"), HasSubstr("gunzip"));
-  EXPECT_THAT(refusal("PAR1\x15", "rows.parquet"), HasSubstr("Parquet"));
-  EXPECT_THAT(refusal("a,b\n1,2\n", "rows.CSV"), HasSubstr("is a table"));
+  EXPECT_THAT(refusal("\x1f\x8b\x08"), HasSubstr("damaged or cut short"));
+  EXPECT_THAT(refusal("PK\x03\x04", "rows.xlsx"), HasSubstr("office document"));
+  EXPECT_THAT(refusal("a,b\n1,2\n", "rows.CSV"), HasSubstr("must name the columns"));
   EXPECT_THAT(refusal("words", "book.txt"), HasSubstr("has no tokenizer"));
 
   const auto refusal_for = [&](const std::filesystem::path& path) {
-    options.file = path;
+    options.sources = {path};
     return refusal_of([&] { Dataset::open(options, notify); });
   };
   ASSERT_EQ(mkfifo((folder / "pipe").c_str(), 0600), 0);
-  EXPECT_THAT(refusal_for(folder / "pipe"), HasSubstr("is a pipe"));
-  EXPECT_THAT(refusal_for(folder.path()), HasSubstr("is a folder"));
+  EXPECT_THAT(refusal_for(folder / "pipe"), HasSubstr("not a regular file"));
   EXPECT_THAT(refusal_for(folder / "absent"), HasSubstr("No such file"));
 }
 
@@ -135,9 +134,10 @@ TEST_F(TokenRows, CountWhatTruncationTakes) {
 {"input_ids": [1, 2], "labels": [1, -100]}
 {"input_ids": []})");
   EXPECT_THAT(ids_of(dataset), ElementsAre(Ids{1, 2, 3}, Ids{1, 2, 3}));
-  EXPECT_THAT(notes, ElementsAre(HasSubstr("2 of 5 rows truncated to 3 tokens, losing 3 tokens (the first on line 2)"),
-                                 HasSubstr("3 of 5 rows dropped for having no target, 1 of them by truncation (the "
-                                           "first on line 3)")));
+  EXPECT_THAT(notes, ElementsAre(AllOf(HasSubstr("2 of 5 rows truncated to 3 tokens, losing 3 tokens"),
+                                       HasSubstr("rows.jsonl:2)")),
+                                 AllOf(HasSubstr("3 of 5 rows dropped for having no target, 1 of them by truncation"),
+                                       HasSubstr("rows.jsonl:3)"))));
 }
 
 TEST_F(TokenRows, RefuseAFileWithNoTargetLeft) {

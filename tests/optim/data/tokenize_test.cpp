@@ -1,4 +1,5 @@
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "optim/data/python.h"
 #include "optim/data/tokenizer_pool.h"
@@ -20,11 +21,14 @@ nlohmann::json expected(const char* key) {
 
 class Tokenizing : public TokenizerTest {
  protected:
-  // Checks the ids against apply_chat_template's, and returns the rows with their targets marked.
-  std::vector<std::string> chats_through(const char* name) {
+  // Checks the ids of one of the fixture's chats against apply_chat_template's, and returns it with its targets marked.
+  std::string chat_through(const char* name, size_t number) {
     use_template(name);
-    EXPECT_EQ(ids_of(open(read_file(fixture("data/chats.jsonl")))), expected(name).get<std::vector<Ids>>());
-    return shown_rows();
+    std::istringstream chats(read_file(fixture("data/chats.jsonl")));
+    std::string chat;
+    for (size_t i = 0; i <= number; ++i) std::getline(chats, chat);
+    EXPECT_THAT(ids_of(open(chat)), ElementsAre(expected(name)[number].get<Ids>()));
+    return shown_rows().at(0);
   }
 };
 
@@ -38,7 +42,9 @@ std::vector<std::string> targets_in(const std::string& row) {
 }
 
 TEST_F(Tokenizing, FindsTurnsUnderATemplateThatDropsOldReasoning) {
-  const std::vector<std::string> rows = chats_through("reasoning");
+  use_template("reasoning");
+  EXPECT_EQ(ids_of(open(read_file(fixture("data/chats.jsonl")))), expected("reasoning").get<std::vector<Ids>>());
+  const std::vector<std::string> rows = shown_rows();
   ASSERT_EQ(rows.size(), 3u);
   EXPECT_EQ(rows[0], R"(<s><|turn|>system\nBe brief.<|end|>\n<|turn|>user\nSay yes<|end|>\n<|turn|>assistant\n)"
                      R"(⟦yes<|end|>⟧\n<|turn|>user\nyes<|end|>\n<|turn|>assistant\n⟦é 水<|end|>⟧\n)");
@@ -47,14 +53,17 @@ TEST_F(Tokenizing, FindsTurnsUnderATemplateThatDropsOldReasoning) {
 }
 
 TEST_F(Tokenizing, FindsTurnsUnderATemplateThatMovesTheSystemPrompt) {
-  EXPECT_THAT(chats_through("moving_system"),
-              ElementsAre("<s>[Q]Say yes[A]⟦yes</s>⟧[Q]yes[A]⟦é 水</s>⟧", "<s>[Q]1+1?[A]⟦2</s>⟧[Q]2+2?[A]⟦4</s>⟧",
-                          R"(<s>[Q]How deep?[A]⟦depth{"of": "lake"}</s>⟧[R]9[/R]⟦9 m</s>⟧[Q]Thanks[A]⟦Sure</s>⟧)"));
+  EXPECT_EQ(chat_through("moving_system", 2),
+            R"(<s>[Q]How deep?[A]⟦depth{"of": "lake"}</s>⟧[R]9[/R]⟦9 m</s>⟧[Q]Thanks[A]⟦Sure</s>⟧)");
   EXPECT_THAT(notes, Contains(HasSubstr("does not use `tools`")));
+  const std::string chats = read_file(fixture("data/chats.jsonl"));
+  EXPECT_THAT(refusal(chats), HasSubstr("rows.jsonl:2: the model's chat template leaves out the reasoning 'new'"));
+  open(chats.substr(0, chats.find('\n')));
+  EXPECT_THAT(shown_rows(), ElementsAre("<s>[Q]Say yes[A]⟦yes</s>⟧[Q]Be brief. yes[A]⟦é 水</s>⟧"));
 }
 
 TEST_F(Tokenizing, FollowsGenerationMarksToTheEndOfTheTurn) {
-  EXPECT_THAT(targets_in(chats_through("marked").at(2)),
+  EXPECT_THAT(targets_in(chat_through("marked", 2)),
               ElementsAre(R"(depth{"of": "lake"}<|end|>)", "9 m<|end|>", "Sure<|end|>"));
 }
 
@@ -103,11 +112,12 @@ TEST_F(Tokenizing, NamesTheLineOfABadRow) {
       {R"({"messages": [{"role": "user", "contents": "a"}]})", "messages[0] has no content"},
       {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "messages[0].content has a part"},
       {R"({"messages": [{"role": "system", "content": "a"}]})", "the model's chat template rejects this chat: no sys"},
-      {R"({"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}]})", "the chat has tool calls"},
-      {R"({"instruction": "a", "output": "too long for this template"})", "cannot find the turn"}};
-  data::Python python(options.model_folder, "rows.jsonl", notify);  // One process for all, to save time.
+      {R"({"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}]})",
+       "the model's chat template leaves out the tool call"},
+      {R"({"instruction": "a", "output": "too long for this template"})", "the model's chat template leaves out the"}};
+  data::Python python(options, notify);  // One process for all, to save time.
   for (const auto& [row, message] : cases) {
-    python.send("rows", "[[7," + row + "]]");
+    python.send("rows", {"rows.jsonl", "[[7," + row + "]]"});
     EXPECT_THAT(refusal_of([&] { python.receive(); }), HasSubstr("rows.jsonl:7: " + message));
   }
 }
@@ -146,6 +156,7 @@ TEST_F(Tokenizing, NeverRunsCodeFromTheModelFolder) {
              R"({"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", null]}})");
   const std::filesystem::path before = std::filesystem::current_path();
   std::filesystem::current_path(options.model_folder);
+  std::filesystem::rename("tokenizer.json", "vocab.json");
   EXPECT_THAT(refusal("words", "book.txt"), HasSubstr("never run"));
   std::filesystem::current_path(before);
   EXPECT_FALSE(std::filesystem::exists(folder / "ran"));

@@ -1,4 +1,4 @@
-"""Downloads a model from the hub: data files only, never code or pickles."""
+"""Downloads from the hub: data files only, never code or pickles."""
 
 import glob
 import json
@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import HfApi, errors, snapshot_download
 from tqdm.auto import tqdm
 
-from .errors import Notify, Refusal
+from .errors import Notify, Refusal, one_line
 
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = [
@@ -40,7 +40,9 @@ CODE = ["*.py", "*.bin", "*.pt", "*.pth", "*.pkl"]
 SECONDS_BETWEEN_NOTES = 5
 
 
-def fetch(name: str, revision: str | None, patterns: list[str], subject: str, notify: Notify) -> Path:
+def fetch(
+    name: str, revision: str | None, patterns: list[str], subject: str, notify: Notify, kind: str = "model"
+) -> Path:
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self.noted = time.monotonic()
@@ -54,16 +56,27 @@ def fetch(name: str, revision: str | None, patterns: list[str], subject: str, no
 
     try:
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=CODE, tqdm_class=Bar)
+            snapshot_download(
+                name, repo_type=kind, revision=revision, allow_patterns=patterns, ignore_patterns=CODE, tqdm_class=Bar
+            )
         )
     except errors.GatedRepoError as error:
-        raise Refusal(f"{name} is gated; accept its terms at https://huggingface.co/{name} and set HF_TOKEN") from error
+        raise Refusal(f"{name} is gated; accept its terms on its page on the hub, and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
-        raise Refusal(f"{name} has no branch, tag or commit {revision!r}; check --revision") from error
+        raise Refusal(f"{name} has no branch, tag or commit {revision!r}; check the revision") from error
     except errors.RepositoryNotFoundError as error:
-        raise Refusal(f"{name} is neither a folder nor a model on the hub; if it is private, set HF_TOKEN") from error
+        raise Refusal(f"{name} is neither a folder nor a {kind} on the hub; if it is private, set HF_TOKEN") from error
     except Exception as error:
-        raise Refusal(f"{subject} cannot be downloaded: {' '.join(str(error).split())}") from error
+        raise Refusal(f"{subject} cannot be downloaded: {one_line(error)}") from error
+
+
+def is_in_reach(data_set: str, commit: str) -> bool:
+    """If not, `fetch` has answered from the cache."""
+    try:
+        HfApi().dataset_info(data_set, revision=commit, timeout=30)
+    except Exception:
+        return False
+    return True
 
 
 def weight_files(folder: Path) -> list[str]:

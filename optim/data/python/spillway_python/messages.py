@@ -1,11 +1,12 @@
 """Brings chats, as people have them, into the form that chat templates expect."""
 
 import json
+import re
 from typing import Any
 
+from . import tools
 from .errors import BadRow, brief
-
-Json = dict[str, Any]
+from .values import Json, first_key, is_off, objects, present, string, unpacked
 
 ROLES = {
     "human": "user",
@@ -15,85 +16,125 @@ ROLES = {
     "model": "assistant",
     "function": "tool",
     "function_response": "tool",
+    "tool_response": "tool",
     "observation": "tool",
 }
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+CALL_ROLES = ("function_call", "tool_call")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+SWITCHES = ("weight", "loss", "train", "training", "loss_mask", "label")  # Any that is off makes a turn context.
+MEDIA = [
+    kind + ending for kind in ("image", "video", "audio") for ending in ("", "s", "_url", "_urls", "_path", "_paths")
+]
+END_OF_REASONING = re.compile(r"</[\w:]*(?:think|thought|reason)\w*>|\[/THINK\]|<channel\|>")
 
 
-def present(value: Json) -> Json:
-    """Tables exported to JSON give null for what a row lacks, and templates test only whether a key is there."""
-    return {key: entry for key, entry in value.items() if entry is not None}
+def split_reasoning(content: str) -> tuple[str, str]:
+    """The reasoning that an answer starts with, tags included, and the rest."""
+    end = max((tag.end() for tag in END_OF_REASONING.finditer(content)), default=0)
+    return content[:end], content[end:]
 
 
-def unpacked(value: Any) -> Any:
-    """Nested values are often stored as strings of JSON."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        return value
+def refuse_media(value: Json, name: str) -> None:
+    for key in MEDIA:
+        if value.get(key) and unpacked(value[key]):
+            raise BadRow(
+                f"{name} has `{key}` attached, which the model cannot see, so it would learn to make up descriptions; "
+                f"remove such rows, or the key if the text does not depend on it"
+            )
 
 
-def string(value: Any, name: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float) and not isinstance(value, bool):  # An answer such as 42, from a spreadsheet.
-        return str(value)
-    raise BadRow(f"{name} is {brief(value)}, but must be a string")
+def is_context(value: Json) -> bool:
+    return any(is_off(value[key]) for key in SWITCHES if key in value)
 
 
-def objects(value: Any, name: str) -> list[Json]:
-    value = unpacked(value)
-    if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
-        raise BadRow(f"{name} is {brief(value)}, but must be a list of objects")
-    return [present(entry) for entry in value]
-
-
-def content_of(value: Any, name: str) -> str:
-    if not isinstance(value, list):
-        return string(value, name)
-    parts = objects(value, name)
-    for part in parts:
-        if "text" not in part:
+def read_parts(parts: list[Any], name: str) -> Json:
+    """The content, and what else the parts say about their message."""
+    texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
+    switched_off = set()
+    for raw in parts:
+        if isinstance(raw, str):
+            texts["content"].append(raw)
+            continue
+        part = present(objects([raw], name)[0])
+        kind = part.get("type", "text")
+        keys = [key for key in ("text", "value", "content", "thinking") if key in part]
+        if kind not in ("text", "input_text", "output_text", "thinking", "reasoning") or not keys:
             raise BadRow(f"{name} has a part of type {brief(part.get('type'))}, but only text can be trained on")
-    return "".join(string(part["text"], name) for part in parts)
+        refuse_media(part, name)
+        texts["reasoning_content" if kind in REASONING else "content"].append(string(part[keys[0]], name))
+        switched_off.add(is_context(part))
+    if len(switched_off) > 1:
+        raise BadRow(f"{name} has parts that are to be trained on and parts that are not; mark whole messages")
+    found: Json = {key: "".join(pieces) for key, pieces in texts.items() if pieces or key == "content"}
+    return found | ({"weight": 0} if True in switched_off else {})
 
 
-def tool_call(call: Json, name: str) -> Json:
-    function = call.get("function", call)
-    if not isinstance(function, dict) or "name" not in function:
-        raise BadRow(f"{name} has the tool call {brief(call)}, which needs a name and arguments")
-    # Templates write the arguments as JSON themselves, and would quote a string a second time.
-    function = {**function, "arguments": unpacked(function.get("arguments") or {})}
-    return {**call, "function": function} if "function" in call else {"type": "function", "function": function}
-
-
-def message(raw: Json, name: str) -> Json:
-    given = raw.get("role", raw.get("from"))
-    role = str(given).strip().lower()
+def message(given: Json, name: str, defined: list[Json], is_padded: bool) -> Json:
+    """A turn that is not to be trained on gets the weight 0."""
+    raw = present(given)
+    refuse_media(raw, name)
+    if raw.get("train_detail"):
+        raise BadRow(f"{name} has train_detail, but only whole messages can be marked; use `train: false`")
+    named = raw.get("role", raw.get("from"))
+    role = str(named).strip().lower()
     role = ROLES.get(role, role)
     content = raw.get("content", raw.get("value"))
     result = {key: value for key, value in raw.items() if key not in ("from", "value", "tool_calls", "function_call")}
-    calls = raw.get("tool_calls") or raw.get("function_call")
-    if role == "function_call":
-        role, calls, content = "assistant", content, None
+    calls = unpacked(raw.get("tool_calls") or raw.get("function_call"))
+    if role in CALL_ROLES:
+        is_padded = is_padded and not isinstance(content, str)
+        role, calls, content = "assistant", calls or unpacked(content), None
     if role not in KNOWN_ROLES:
-        raise BadRow(f"{name} has the role {brief(given)}; use system, user, assistant or tool")
+        raise BadRow(f"{name} has the role {brief(named)}; use system, user, assistant or tool")
     if calls:
-        calls = unpacked(calls)
         listed = objects([calls] if isinstance(calls, dict) else calls, f"{name}.tool_calls")
-        result["tool_calls"] = [tool_call(call, name) for call in listed]
+        result["tool_calls"] = [tools.call(call, name, defined, is_padded) for call in listed]
     elif content is None:
         raise BadRow(f"{name} has no content; its keys are {brief(list(raw))}")
-    if role == "tool" and isinstance(content, dict):
+
+    has_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    if role in ("tool", "ipython") and isinstance(content, dict | list) and not (content and has_parts):
         content = json.dumps(content, ensure_ascii=False)
-    return {**result, "role": role, "content": "" if content is None else content_of(content, f"{name}.content")}
+    if isinstance(content, list):
+        result |= read_parts(content, f"{name}.content")
+    else:
+        result["content"] = "" if content is None else string(content, f"{name}.content")
+    # Templates differ in the name that they know reasoning by.
+    if reasoning := next((string(result[key], f"{name}.{key}") for key in REASONING if result.get(key)), None):
+        result |= dict.fromkeys(REASONING, reasoning)
+    return result | {"role": role} | ({"weight": 0} if is_context(raw) else {})
+
+
+def is_target(turn: Json) -> bool:
+    return bool(turn["role"] == "assistant" and turn.get("weight") != 0)
 
 
 def chat(row: Json, key: str) -> list[Json]:
     """The messages under a key, in OpenAI's form or ShareGPT's."""
-    return [message(raw, f"{key}[{i}]") for i, raw in enumerate(objects(row[key], key))]
+    listed = objects([row[key]] if isinstance(row[key], dict) else row[key], key)
+    is_padded = isinstance(row[key], list) and any(raw.get("tool_calls", ()) is None for raw in listed)
+    defined = tools.definitions(row)
+    turns: list[Json] = []
+    for i, raw in enumerate(listed):
+        turn = message(raw, f"{key}[{i}]", defined, is_padded)
+        # Calls that stand as messages of their own are part of the answer before them.
+        is_call = str(raw.get("role") or raw.get("from")).strip().lower() in CALL_ROLES
+        if is_call and turns and turns[-1]["role"] == "assistant" and is_target(turns[-1]) == is_target(turn):
+            turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + turn["tool_calls"]
+        else:
+            turns.append(turn)
+    return turns
+
+
+def text_or_chat(row: Json, key: str, role: str) -> list[Json]:
+    if isinstance(row[key], list | dict):
+        return chat(row, key)
+    return [{"role": role, "content": string(row[key], key)}]
+
+
+def as_context(turns: list[Json]) -> list[Json]:
+    return [{**turn, "weight": 0} for turn in turns]
 
 
 def with_system(row: Json, messages: list[Json]) -> list[Json]:
@@ -102,21 +143,18 @@ def with_system(row: Json, messages: list[Json]) -> list[Json]:
     return [{"role": "system", "content": string(row["system"], "system")}, *messages]
 
 
-def answer_key(row: Json, *keys: str) -> str:
-    for key in keys:
-        if key in row:
-            return key
-    raise BadRow(f"the row has no {keys[0]}; its keys are {brief(list(row))}")
-
-
-def alpaca(row: Json) -> list[Json]:
+def alpaca_question(row: Json, keys: tuple[str, ...] = ("instruction", "input", "context")) -> list[Json]:
     history = unpacked(row.get("history") or [])
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow(f"history is {brief(history)}, but must be a list of [instruction, output] pairs")
-    parts = [string(row.get(key, ""), key) for key in ("instruction", "input", "context")]
-    key = answer_key(row, "output", "response")
     messages = []
-    for question, answer in [*history, ("\n\n".join(filter(None, parts)), string(row[key], key))]:
+    for question, answer in history:
         messages.append({"role": "user", "content": string(question, "history")})
         messages.append({"role": "assistant", "content": string(answer, "history")})
-    return messages
+    parts = [string(row.get(key, ""), key) for key in keys]
+    return [*messages, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def alpaca(row: Json) -> list[Json]:
+    key = first_key(row, "output", "response")
+    return [*alpaca_question(row), {"role": "assistant", "content": string(row[key], key)}]

@@ -1,100 +1,184 @@
-"""Turns a row of any known shape into ids and labels."""
+"""Turns a row of any known shape into ids and labels. `RowEncoder` is the entry point, also for use in process."""
 
+import datetime
+import os
+import warnings
+from array import array
+from enum import IntFlag
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
-from . import messages
-from .errors import BadRow, Notify, brief
-from .messages import Json, string
+from . import messages, pairs, tools
+from .errors import BadRow, Notify, Refusal, brief
+from .rendering import render
 from .template import Chat, Template
-from .tokenizer import IGNORED, Span, Tokenizer
-
-Encoded = tuple[list[int], list[int] | None]  # No labels for running text, where every token is a target.
+from .text import read_text
+from .tokenizer import IGNORED, Ids, Span, Tokenizer
+from .tokenizer_files import chat_templates
+from .values import Json, first_key, is_off, present, string, unpacked
 
 HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
+VERDICTS = ("label", "kto_tag", "desirable", "correct", "is_correct")
+BAD = ("false", "bad", "rejected", "undesirable")
+
+
+class Kind(IntFlag):
+    """The flags of a record in a token file."""
+
+    PLAIN = 0
+    TEXT = 2  # Running text, which may be cut anywhere.
+    CHAT = 4
+    ENDS_TURN = 8  # The last target is a token at which generation must stop.
+
+
+class Encoded(NamedTuple):
+    """Labels line up with the ids, and are -100 where there is no target."""
+
+    ids: Ids
+    labels: Ids
+    kind: Kind = Kind.PLAIN
+
+
+def is_called_bad(row: Json) -> bool:
+    if any(str(row.get(key)).strip().lower() == "false" for key in ("loss", "train")):
+        return True
+    for key in VERDICTS:
+        if key in row and str(row[key]).strip().lower() in BAD:
+            return True
+        if key in row and is_off(row[key]):
+            raise BadRow(
+                f"the row has `{key}`: {brief(row[key])}, which may mean that its answer is bad; write false if it "
+                "does, and rename the key if not"
+            )
+    return False
 
 
 class RowEncoder:
-    def __init__(self, tokenizer: Tokenizer, notify: Notify) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        template_file: str | os.PathLike[str] | None = None,
+        date: str | None = None,
+        notify: Notify = warnings.warn,
+    ) -> None:
+        """`template_file` takes the place of the model's templates, and `date`, as YYYY-MM-DD, that of today."""
+        self.tokenizer = Tokenizer(Path(folder))
+        self.template_file = template_file
+        try:
+            day = datetime.date.fromisoformat(date) if date else datetime.date.today()
+        except ValueError as error:
+            raise Refusal(f"the template's date is {brief(date)}, but must be written like 2025-01-31") from error
+        self.today = datetime.datetime.combine(day, datetime.time())
         self.notify = notify
-        self.warned: set[str] = set()
-
-    @cached_property
-    def template(self) -> Template:
-        if not self.tokenizer.hf.chat_template:
-            raise BadRow(
-                f"the row is a chat, but the model in {self.tokenizer.folder} has no chat template; use its "
-                "instruction-tuned version, or put a chat_template.jinja in its folder"
-            )
-        return Template(self.tokenizer)
+        self.has_warned = False
+        self.templates: dict[str, Template] = {}
 
     def encode(self, row: Json) -> Encoded:
+        """A row that is not to be trained on has no target. Raises `Refusal` for one that cannot be read."""
+        given, row = row, present(row)
+        messages.refuse_media(row, "the row")
+        has_answer = any(key in row for key in ("completion", "response", "output"))
         # Structured keys come first, because many data sets carry a ready-made `text` beside them.
-        row = messages.present(row)
-        for key in ("messages", "conversations"):
-            if key in row:
-                return self.chat(row, messages.chat(row, key))
+        key = next((key for key in ("messages", "conversations") if key in row), None)
+        turns = messages.chat(row, key) if key else []
+        if pairs.is_pair(row):
+            is_answered = turns[-1]["role"] == "assistant" if turns else has_answer or "text" in row
+            if not is_answered:
+                raise BadRow("the row has a chosen and a rejected answer; train on such pairs with --loss dpo")
+        if key:
+            return self.unless_bad(row, self.chat(row, turns), turns[-1]["content"] if turns else None)
         if "prompt" in row and ("completion" in row or "response" in row):
-            return self.completion(row)
-        if "instruction" in row and ("output" in row or "response" in row or "text" not in row):
-            return self.alpaca(row)
+            return self.unless_bad(row, self.completion(row), row.get("completion", row.get("response")))
+        if "instruction" in row and (has_answer or "text" not in row):
+            return self.unless_bad(row, self.alpaca(row, messages.alpaca(row)), row.get("output", row.get("response")))
         if "prompt" in row and "text" not in row:
             return self.completion(row)
+        if "text" not in given:
+            raise BadRow(f"the row has the keys {brief(list(row))}, but needs text, messages, prompt or instruction")
         ids = self.tokenizer.encode(string(row.get("text", ""), "text"))
-        return (self.tokenizer.missing_start(ids) + ids + self.tokenizer.missing_end(ids) if ids else []), None
+        ids = self.tokenizer.missing_start(ids) + ids + self.tokenizer.missing_end(ids) if ids else ids
+        return Encoded(ids, ids, Kind.TEXT)
+
+    def encode_pair(self, row: Json) -> tuple[Encoded, Encoded]:
+        """The chosen side and the rejected one, each with the prompt, and with targets only in its last answer."""
+        row = present(row)
+        messages.refuse_media(row, "the row")
+        for side in pairs.SIDES:
+            first_key(row, side)
+        if pairs.is_plain(row):
+            prompt, *answers = pairs.texts(row)
+            chosen, rejected = (self.plain(prompt + one, [(len(prompt), len(prompt + one))]) for one in answers)
+        else:
+            is_alpaca = not any(
+                isinstance(row.get(key), list | dict) for key in ("prompt", "conversations", *pairs.SIDES)
+            )
+            encode = self.alpaca if is_alpaca and "messages" not in row else self.chat
+            chosen, rejected = (encode(row, pairs.chat(row, side)) for side in pairs.SIDES)
+        return chosen, rejected
+
+    @staticmethod
+    def unless_bad(row: Json, encoded: Encoded, answer: object) -> Encoded:
+        def is_answer(side: str) -> bool:
+            last = messages.text_or_chat(row, side, "assistant")[-1:]
+            return row[side] == answer or [turn["content"] for turn in last] == [answer]
+
+        if is_called_bad(row) or (pairs.is_pair(row) and is_answer("rejected") and not is_answer("chosen")):
+            return Encoded(encoded.ids, array("i", [IGNORED]) * len(encoded.ids))
+        return encoded
 
     def completion(self, row: Json) -> Encoded:
-        key = messages.answer_key(row, "completion", "response")
+        key = first_key(row, "completion", "response")
         if isinstance(row["prompt"], list) or isinstance(row[key], list):
-            prompt = [{**turn, "weight": 0} for turn in self.turns(row, "prompt", "user")]
-            return self.chat(row, prompt + self.turns(row, key, "assistant"))
+            prompt = messages.as_context(messages.text_or_chat(row, "prompt", "user"))
+            return self.chat(row, prompt + messages.text_or_chat(row, key, "assistant"))
         question, answer = string(row["prompt"], "prompt"), string(row[key], key)
         return self.plain(question + answer, [(len(question), len(question) + len(answer))])
 
-    @staticmethod
-    def turns(row: Json, key: str, role: str) -> list[Json]:
-        if isinstance(row[key], list):
-            return messages.chat(row, key)
-        return [{"role": role, "content": string(row[key], key)}]
-
-    def alpaca(self, row: Json) -> Encoded:
-        turns = messages.alpaca(row)
-        if self.tokenizer.hf.chat_template:
+    def alpaca(self, row: Json, turns: list[Json]) -> Encoded:
+        if self.sources:
             return self.chat(row, turns)
         text, spans = "", []
         for turn in messages.with_system(row, turns):
             text += ("\n\n" if text else "") + HEADINGS[turn["role"]] + turn["content"]
-            if turn["role"] == "assistant":
+            if messages.is_target(turn):
                 spans.append((len(text) - len(turn["content"]), len(text)))
         return self.plain(text, spans)
 
     def plain(self, text: str, spans: list[Span]) -> Encoded:
         ids, labels = self.tokenizer.encode_with_targets(text, spans)
         start, end = self.tokenizer.missing_start(ids), self.tokenizer.missing_end(ids)
-        return start + ids + end, [IGNORED] * len(start) + labels + end
+        return Encoded(start + ids + end, array("i", [IGNORED]) * len(start) + labels + end)
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        if self.template_file:
+            return {"default": read_text(Path(self.template_file))}
+        return chat_templates(self.tokenizer.folder)
+
+    def template(self, has_tools: bool) -> Template:
+        name = "tool_use" if has_tools and "tool_use" in self.sources else "default"
+        if name not in self.sources:
+            raise BadRow(
+                f"the row is a chat, but the model has no {'default ' * bool(self.sources)}chat template; use its "
+                "instruction-tuned version, or give one with --chat-template"
+            )
+        if name not in self.templates:
+            self.templates[name] = Template(self.sources[name], self.tokenizer, self.today)
+        return self.templates[name]
 
     def chat(self, row: Json, turns: list[Json]) -> Encoded:
         if not turns:
-            return [], []
-        options = messages.unpacked(row.get("chat_template_kwargs") or {})
+            return Encoded(array("i"), array("i"))
+        options = unpacked(row.get("chat_template_kwargs") or {})
         if not isinstance(options, dict):
             raise BadRow(f"chat_template_kwargs is {brief(options)}, but must be an object")
-        tools = messages.objects(row.get("tools") or [], "tools")
-        chat = Chat(messages.with_system(row, turns), tools or None, messages.present(options))
-        self.check_support(chat)
+        defined = tools.definitions(row)
+        template = self.template(bool(defined))
+        if defined and "tools" not in template.source and not self.has_warned:
+            self.has_warned = True
+            self.notify("warning: the model's chat template does not use `tools`, so the rows are without it")
+        text, spans = render(template, Chat(messages.with_system(row, turns), defined or None, present(options)))
+        ends_turn = Kind.ENDS_TURN if spans and template.ends_in_stop(text, spans[-1]) else Kind.PLAIN
         # The template writes the start token if the model wants one, so the tokenizer adds nothing.
-        return self.tokenizer.encode_with_targets(*self.template.locate(chat))
-
-    def check_support(self, chat: Chat) -> None:
-        """A template passes over what it does not know without a word."""
-        source = self.template.source(chat)
-        used = {key for turn in chat.messages for key, value in turn.items() if value}
-        if "tool_calls" in used and "tool_calls" not in source:
-            raise BadRow(
-                "the chat has tool calls, which the model's chat template would leave out; write them into the "
-                "content, or use a model or a chat_template.jinja that supports tools"
-            )
-        for key in sorted(used & {"reasoning_content", "reasoning", "thinking"}) + ["tools"] * bool(chat.tools):
-            if key not in source and key not in self.warned:
-                self.warned.add(key)
-                self.notify(f"warning: the model's chat template does not use `{key}`, so the rows are without it")
+        return Encoded(*self.tokenizer.encode_with_targets(text, spans), Kind.CHAT | ends_turn)

@@ -1,111 +1,157 @@
 """Answers the program's requests, over the socket that is standard input.
 
-A request is a line "<name> <bytes>" and then that many bytes:
+A request is a line "<name> <bytes>" and then that many bytes, in which NUL parts the fields:
 
-    versions  nothing                              -> the interpreter and its packages, as a line of text
-    load      nothing                              -> nothing, once the tokenizer is ready
-    rows      JSON [[line, row], ...]              -> int32s: line, is text, length, ids, labels; for each row
-    block     text before, NUL, text, NUL, after   -> int32s: the ids of one block of a text file
-    decode    JSON [ids, ends]                     -> the text up to each end, each followed by the byte 0xff
-    specials  nothing                              -> JSON: the mask token, the special tokens, a text's frame
-    download  weights or configs, space, revision  -> the model's folder
+    versions  nothing                          -> the interpreter and its packages, as a line of text
+    download  weights or configs; a revision   -> the model's folder
+    files     a folder or hub name; train or evaluate; its split, config and revision
+                                               -> the paths of its shards, each followed by NUL
+    text      a path                           -> all of a small file, as UTF-8
+    open      a path                           -> rows or text, for what the file holds
+    more      nothing                          -> an int64, how far the file is read; its next part as UTF-8, if any
+    load      nothing                          -> the model's folder, once its tokenizer is ready
+    rows      a file's name; [[line, row],...] -> int32s: line, flags, length, ids, labels; for each row
+    pairs     the same                         -> the same, for each row's chosen side and its rejected one
+    block     text before; text; text after    -> int32s: the ids of one block of a text file
+    decode    JSON [ids, ends]                 -> the text up to each end, each followed by the byte 0xff
+    specials  nothing                          -> JSON: the mask token, the special tokens, a text's frame
 
 A reply is a letter (A for the answer, N for a note before it, R for a refusal), a uint32 size, and that many bytes.
+Every run waits for this process to start, so each request imports only what it needs.
 """
 
-import importlib.metadata
-import importlib.util
 import json
 import os
+import select
 import struct
 import sys
 import threading
 from array import array
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from .errors import BadRow, Notify, Refusal
+from .errors import Notify, Refusal, require
 
 if TYPE_CHECKING:
     from .rows import RowEncoder
 
 PACKAGES = ("transformers", "tokenizers", "huggingface_hub", "jinja2")
-
-
-def require(*packages: str) -> None:
-    remedy = (
-        f"run `{sys.executable} -m pip install 'transformers>=5' jinja2`, or set SPILLWAY_PYTHON to a Python that has "
-        "those (PyTorch is not needed)"
-    )
-    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise Refusal(f"{sys.executable} lacks {', '.join(missing)}; {remedy}")
+CHOSEN, REJECTED = 16, 32  # Flags of a record in a token file.
 
 
 class Service:
-    def __init__(self, model: str, data_name: str, notify: Notify) -> None:
+    def __init__(self, model: str, template_file: str, date: str, notify: Notify) -> None:
         self.model = model
-        self.data_name = data_name
+        self.template_file = template_file
+        self.date = date
         self.notify = notify
 
     @cached_property
     def encoder(self) -> "RowEncoder":
-        require(*PACKAGES)
+        require("tokenizers", "jinja2")
         from .rows import RowEncoder
-        from .tokenizer import Tokenizer
 
-        return RowEncoder(Tokenizer(self.model), self.notify)
+        return RowEncoder(self.model, self.template_file, self.date, self.notify)
 
-    def answer(self, request: str, payload: bytes) -> bytes:
-        if request == "versions":
-            require(*PACKAGES)
-            versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
-            return os.fsencode(f"{sys.executable} ({versions})")
-        if request == "download":
-            require("huggingface_hub")
-            from .hub import download
+    def versions(self) -> bytes:
+        require(*PACKAGES)
+        from importlib.metadata import version
 
-            what, _, revision = os.fsdecode(payload).partition(" ")
-            return os.fsencode(download(self.model, revision or None, what == "weights", self.notify))
-        tokenizer = self.encoder.tokenizer
-        if request == "rows":
-            return self.rows(payload)
-        if request == "block":
-            return array("i", tokenizer.encode_block(*payload.decode().split("\0"))).tobytes()
-        if request == "decode":
-            return b"".join(text.encode() + b"\xff" for text in tokenizer.decode_stretches(*json.loads(payload)))
-        if request == "specials":
-            return json.dumps(tokenizer.specials()).encode()
-        return b""
+        return os.fsencode(f"{sys.executable} ({', '.join(f'{name} {version(name)}' for name in PACKAGES)})")
 
-    def rows(self, payload: bytes) -> bytes:
-        words = array("i")
-        for line, row in json.loads(payload):
+    def download(self, what: bytes, revision: bytes) -> bytes:
+        require("huggingface_hub")
+        from .hub import download
+
+        return os.fsencode(download(self.model, os.fsdecode(revision) or None, what == b"weights", self.notify))
+
+    def files(self, name: bytes, purpose: bytes, *chosen: bytes) -> bytes:
+        from .shards import Choice, files_of
+
+        split, config, revision = (os.fsdecode(value) or None for value in chosen)
+        paths = files_of(Choice(os.fsdecode(name), purpose == b"evaluate", split, config, revision), self.notify)
+        return b"".join(os.fsencode(path) + b"\0" for path in paths)
+
+    def text(self, path: bytes) -> bytes:
+        from .text import read_text
+
+        return read_text(Path(os.fsdecode(path))).encode()
+
+    def open(self, path: bytes) -> bytes:
+        from .files import DataFile
+
+        self.file = DataFile(Path(os.fsdecode(path)), self.notify)
+        return b"rows" if self.file.has_rows else b"text"
+
+    def more(self) -> bytes:
+        text = self.file.more()
+        return struct.pack("<q", self.file.position()) + text.encode()
+
+    def load(self) -> bytes:
+        return os.fsencode(self.encoder.tokenizer.folder)
+
+    def records(self, name: bytes, rows: bytes, are_pairs: bool) -> bytes:
+        encoder, words = self.encoder, array("i")
+        for line, row in json.loads(rows):
             try:
-                ids, labels = self.encoder.encode(row)
-            except BadRow as error:
-                raise Refusal(f"{self.data_name}:{line}: {error}") from error
-            words.extend((line, labels is None, len(ids), *ids, *(ids if labels is None else labels)))
+                if are_pairs:
+                    records = list(zip(encoder.encode_pair(row), (CHOSEN, REJECTED), strict=True))
+                else:
+                    records = [(encoder.encode(row), 0)]
+            except Refusal as error:
+                raise Refusal(f"{os.fsdecode(name)}:{line}: {error}") from error
+            for (ids, labels, kind), side in records:
+                words.extend((min(line, 2**31 - 1), kind | side, len(ids)))
+                words.extend(ids)
+                words.extend(labels)
         return words.tobytes()
 
+    def rows(self, name: bytes, rows: bytes) -> bytes:
+        return self.records(name, rows, are_pairs=False)
 
-def serve(requests: BinaryIO, model: str, data_name: str) -> None:
-    # transformers imports PyTorch wherever it finds it, which costs seconds and which tokenizers never need.
+    def pairs(self, name: bytes, rows: bytes) -> bytes:
+        return self.records(name, rows, are_pairs=True)
+
+    def block(self, *texts: bytes) -> bytes:
+        return self.encoder.tokenizer.encode_block(*(text.decode() for text in texts)).tobytes()
+
+    def decode(self, row: bytes) -> bytes:
+        return b"".join(text.encode() + b"\xff" for text in self.encoder.tokenizer.decode_stretches(*json.loads(row)))
+
+    def specials(self) -> bytes:
+        return json.dumps(self.encoder.tokenizer.specials()).encode()
+
+
+def end_with_program(socket: int) -> None:
+    """However the program ends, its end of the socket closes."""
+    watch = select.poll()
+    watch.register(socket, select.POLLRDHUP)
+    watch.poll()
+    os._exit(0)
+
+
+def serve(requests: BinaryIO, model: str, template_file: str, date: str) -> None:
+    threading.Thread(target=end_with_program, args=(requests.fileno(),), daemon=True).start()
+    # Hugging Face's packages import PyTorch wherever they find it, which costs seconds and is never needed here.
     sys.modules["torch"] = None  # type: ignore[assignment]
     # The program starts a process a core.
-    os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
+    os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1", USE_TORCH="0")
     writing = threading.Lock()  # Downloads report from several threads.
 
     with open(requests.fileno(), "wb", closefd=False) as replies:
 
         def reply(kind: bytes, payload: bytes) -> None:
             with writing:
-                replies.write(kind + struct.pack("<I", len(payload)) + payload)
+                replies.write(kind + struct.pack("<I", len(payload)))
+                replies.write(payload)
                 replies.flush()
 
-        service = Service(model, data_name, lambda note: reply(b"N", note.encode(errors="replace")))
+        service = Service(model, template_file, date, lambda note: reply(b"N", note.encode(errors="replace")))
         while header := requests.readline().decode().split():
-            payload = requests.read(int(header[1]))
+            size = int(header[1])
+            fields = requests.read(size).split(b"\0") if size else []
             try:
-                reply(b"A", service.answer(header[0], payload))
+                reply(b"A", getattr(service, header[0])(*fields))
             except Refusal as error:
                 reply(b"R", str(error).encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""Renders a chat with the model's template, and finds the assistant's turns in the result.
+"""Renders a chat with one template, and finds the assistant's turns in the result.
 
 Few templates mark those turns, so they are found by rendering the chat up to each one. A turn runs from the end of the
 generation prompt through the token that ends it, which is just what the model will be asked to write.
@@ -7,13 +7,14 @@ generation prompt through the token that ends it, which is just what the model w
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from .errors import BadRow, brief
-from .messages import Json
+from .messages import is_target, split_reasoning
+from .sandbox import GENERATION_MARKS, Program
 from .tokenizer import Span, Tokenizer
+from .values import Json
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Chat:
     messages: list[Json]
     tools: list[Json] | None = None
     options: Json | None = None  # Further variables for the template, such as enable_thinking.
+    blank: str | None = ""  # The content of a turn that only calls tools.
 
 
 def shared_length(first: str, second: str) -> int:
@@ -36,72 +38,91 @@ def landmarks(turn: Json) -> list[str]:
     """Text that any template must write for this turn."""
     if "tool_calls" in turn:
         return [str(call["function"]["name"]) for call in turn["tool_calls"]]
-    return [turn["content"].rpartition("</think>")[2].strip()[-20:].strip()]
+    return [split_reasoning(turn["content"])[1].strip()[-20:].strip()]
 
 
 class Template:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.hf = tokenizer.hf
-        self.variables: Json = dict(self.hf.special_tokens_map)
-        self.closers = any_of(tokenizer.stop_tokens())  # The tokens that end a turn.
+    def __init__(self, source: str, tokenizer: Tokenizer, today: datetime) -> None:
+        self.source = source
+        self.program = Program(source, today)
+        self.variables: Json = {**tokenizer.named, "documents": None}
+        self.has_think_tags = "</think>" in source or "</think>" in tokenizer.added_tokens()
+        self.stops = tokenizer.stop_tokens()  # Those at which generation must stop.
+        self.closers = any_of(self.stops)  # The tokens that end a turn.
         self.opener = ""  # The text that starts an assistant's turn.
+        self.trailer = ""  # What follows the last turn only, and is no part of it.
         with suppress(BadRow):  # A template that rejects the probe may still take the user's chats.
-            self.probe(tokenizer)
+            self.probe(any_of(tokenizer.added_tokens()))
 
-    def probe(self, tokenizer: Tokenizer) -> None:
+    def probe(self, added: re.Pattern[str]) -> None:
         turns = {"Q1?": "user", "A1!": "assistant", "Q2?": "user", "A2!": "assistant"}
         chat = Chat([{"role": role, "content": text} for text, role in turns.items()])
         whole = self.render(chat, 4)
-        after_answer = whole.partition("A1!")[2].lstrip()
-        if closer := any_of(tokenizer.added_tokens()).match(after_answer):
-            self.closers = any_of(tokenizer.stop_tokens() | {closer.group()})
-        prompted = self.render(chat, 1, prompt=True).partition("Q1?")[2]
+        after_first, after_last = (whole.partition(answer)[2].lstrip() for answer in ("A1!", "A2!"))
+        first, last = added.match(after_first), added.match(after_last)
+        ends = {end.group() for end in (first, last) if end}
+        self.stops |= {last.group()} if last else set()
+        self.closers = any_of(self.stops | ends)
+        while first and last and first.group() == last.group():
+            after_first, after_last = after_first[first.end() :].lstrip(), after_last[last.end() :].lstrip()
+            first, last = added.match(after_first), added.match(after_last)
+            self.trailer = "" if after_first.startswith(after_last.strip()) else after_last.strip()
+
+        # Some models also stop at the headers of turns, which end nothing here.
+        prompted, bare = (self.render(chat, 1, prompt).partition("Q1?")[2] for prompt in (True, False))
+        self.closers = any_of({stop for stop in self.stops if prompted.count(stop) <= bare.count(stop)} | ends)
         between = prompted[: shared_length(prompted, whole.partition("Q1?")[2])]
-        self.opener = self.closers.split(between)[-1].lstrip()
+        between = between.removeprefix(bare) or between
+        self.opener = re.sub(r"<[^<>]*\Z", "", self.closers.split(between)[-1].lstrip())  # Never half a token.
 
-    def source(self, chat: Chat) -> str:
-        try:
-            return str(self.hf.get_chat_template(tools=chat.tools))
-        except ValueError as error:
-            raise BadRow("the model has several chat templates and no default; add a chat_template.jinja") from error
+    def render(self, chat: Chat, count: int, prompt: bool = False, **more: Any) -> str:
+        messages = chat.messages[:count]
+        if chat.blank is None:
+            messages = [
+                {**turn, "content": turn["content"] or None} if "tool_calls" in turn else turn for turn in messages
+            ]
+        given = {"messages": messages, "tools": chat.tools, "add_generation_prompt": prompt}
+        return self.program.run({**self.variables, **(chat.options or {}), **given, **more})
 
-    def run(self, chat: Chat, count: int, **settings: Any) -> Any:
-        """What apply_chat_template does, without looking up the special tokens again on each call."""
-        variables = {**self.variables, **(chat.options or {}), **settings}
-        tools: Any = chat.tools
-        try:
-            return render_jinja_template([chat.messages[:count]], tools, chat_template=self.source(chat), **variables)
-        except Exception as error:
-            raise BadRow(f"the model's chat template rejects this chat: {error}") from error
+    def without_trailer(self, text: str) -> str:
+        return text[: text.rindex(self.trailer)] if self.trailer and text.rstrip().endswith(self.trailer) else text
 
-    def render(self, chat: Chat, count: int, prompt: bool = False) -> str:
-        return str(self.run(chat, count, add_generation_prompt=prompt)[0][0])
+    def ends_in_stop(self, text: str, span: Span) -> bool:
+        return text.endswith(tuple(self.stops), *span)
 
-    def locate(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The whole chat as text, and the spans of the assistant's turns but for those of weight 0."""
-        text = self.render(chat, len(chat.messages))
-        turns = [i for i, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
-        wanted = [i for i in turns if chat.messages[i].get("weight", 1)]
-        marked = self.marked_spans(chat, text)
+    def spans(self, chat: Chat, text: str, count: int, prompt: bool = False) -> list[Span]:
+        """Of the targets among the first `count` messages, in a text that starts with what those render as."""
+        turns = [i for i in range(count) if chat.messages[i]["role"] == "assistant"]
+        marked = self.marked_spans(chat, text, count, prompt)
         if len(marked) == len(turns):
-            return text, [span for i, span in zip(turns, marked, strict=True) if i in wanted]
-        return text, [self.find_turn(chat, i, text) for i in wanted]
+            return [span for i, span in zip(turns, marked, strict=True) if is_target(chat.messages[i])]
+        return [self.find_turn(chat, i, text) for i in turns if is_target(chat.messages[i])]
 
-    def marked_spans(self, chat: Chat, text: str) -> list[Span]:
-        if not re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source(chat)):
+    def marked_spans(self, chat: Chat, text: str, count: int, prompt: bool) -> list[Span]:
+        if not self.program.has_marks:
             return []
-        spans = []
-        for begin, end in self.run(chat, len(chat.messages), return_assistant_tokens_mask=True)[1][0]:
-            # Some templates leave the end of the turn outside their marks.
-            closer = self.closers.search(text, end)
-            if closer and not text[end : closer.start()].strip() and not self.closers.search(text, begin, end):
-                end = closer.end()
-            spans.append((begin, end))
+        pieces = any_of(list(GENERATION_MARKS.values())).split(self.render(chat, count, prompt, **GENERATION_MARKS))
+        if not text.startswith("".join(pieces)):
+            return []
+        spans, end = [], 0
+        for outside, inside in zip(pieces[::2], pieces[1::2], strict=False):
+            begin = end + len(outside)
+            end = closed = begin + len(inside)
+            # Some templates have the header inside their marks, or leave the end of the turn outside.
+            header = text.find(self.opener, max(0, begin - len(self.opener)), begin + len(self.opener))
+            if self.opener and header >= 0:
+                begin = header + len(self.opener)
+            closers = [closer.end() for closer in self.closers.finditer(text, begin, end)]
+            if closers and not text[closers[-1] : end].strip():
+                closed = closers[-1]
+            elif not closers and (closer := self.closers.search(text, end)) and not text[end : closer.start()].strip():
+                closed = closer.end()
+            spans.append((begin, closed))
         return spans
 
     def find_turn(self, chat: Chat, index: int, text: str) -> Span:
         last = index + 1 == len(chat.messages)
-        through = text if last else self.render(chat, index + 1)
+        through = self.without_trailer(text if last else self.render(chat, index + 1))
         if index > 0:
             before = self.render(chat, index, prompt=True)
         else:  # Templates cannot render an empty chat.
@@ -111,14 +132,17 @@ class Template:
         if text.startswith(before) and text.startswith(through):
             ends = [closer.end() for closer in self.closers.finditer(text, len(before), len(through))]
             span = len(before), ends[-1] if ends else len(through)
+            # A model that has no token for the end of a turn stops by writing the next one's header.
+            if not ends and (header := any_of(self.stops).match(text, len(through))):
+                span = len(before), header.end()
         else:
             span = self.align(text, before, through if last else self.render(chat, index + 1, prompt=True))
 
         turn = chat.messages[index]
-        if span is None or span[0] > span[1] or not all(part in text[span[0] : span[1]] for part in landmarks(turn)):
+        if span is None or span[0] > span[1] or any(text.find(part, *span) < 0 for part in landmarks(turn)):
             raise BadRow(
-                f"cannot find the turn with {brief(landmarks(turn)[0])} in what the chat template writes; put "
-                "{% generation %} and {% endgeneration %} around such turns in the model's chat_template.jinja"
+                f"cannot find the turn with {brief(landmarks(turn)[0])} in what the chat template writes; give "
+                "--chat-template a copy of it with {% generation %} and {% endgeneration %} around such turns"
             )
         return span
 
@@ -131,6 +155,8 @@ class Template:
         if not len(ends_before) <= len(ends_through) <= len(ends):
             return None
         begin, end = ends[len(ends_before) - 1], ends[len(ends_through) - 1]
+        if len(ends_before) == len(ends_through):  # Only the next turn's header ends this one.
+            end = [*ends, len(text)][len(ends_through)]
         prompt = before[ends_before[-1] :]
         if self.opener and not text.startswith(prompt, begin):
             while self.opener in prompt:

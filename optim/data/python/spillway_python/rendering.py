@@ -1,0 +1,149 @@
+"""Renders a chat so that none of its text is lost, or refuses it.
+
+Where the whole chat, as given, renders without loss, that is the result. Otherwise the same chat is tried in the other
+forms that templates expect, and then with its last answer after the prompt that the model gets at inference.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import product
+
+from . import tools
+from .errors import BadRow
+from .losses import LostText, MarkedChat
+from .messages import END_OF_REASONING, REASONING, is_target, split_reasoning
+from .sandbox import Rejected
+from .template import Chat, Template
+from .tokenizer import Span
+from .values import Json
+
+Rendered = tuple[str, list[Span]]
+
+USUAL_ROLES = {"developer": "system", "ipython": "tool"}
+OPEN_TAG = re.compile(r"(<[^<>\s]+>|\[[A-Z]+\])(\s*)\Z")
+
+
+def with_inline_reasoning(turn: Json) -> Json:
+    content = f"<think>\n{turn[REASONING[0]].strip()}\n</think>\n\n{turn['content']}"
+    return {key: value for key, value in turn.items() if key not in REASONING} | {"content": content}
+
+
+def with_reasoning_apart(turn: Json) -> Json:
+    reasoning, tag, answer = turn["content"].partition("</think>")
+    if turn["role"] != "assistant" or not tag or turn.get(REASONING[0]):
+        return turn
+    return (
+        turn
+        | dict.fromkeys(REASONING, reasoning.strip().removeprefix("<think>").strip())
+        | {"content": answer.lstrip()}
+    )
+
+
+def forms(template: Template, chat: Chat, last: int) -> Iterator[Chat]:
+    """The usual one first."""
+    calls = [call for turn in chat.messages for call in turn.get("tool_calls", ())]
+    answer = chat.messages[last]
+    choices = (
+        any(turn["role"] in USUAL_ROLES for turn in chat.messages),
+        template.has_think_tags and bool(answer.get(REASONING[0])) != ("</think>" in answer["content"]),
+        bool(calls),
+        bool(calls),
+    )
+    for renamed, reasoning_moved, no_content, as_text in product(*((False, True)[: 1 + choice] for choice in choices)):
+        messages = [dict(turn) for turn in chat.messages]
+        for turn in messages:
+            turn["role"] = USUAL_ROLES.get(turn["role"], turn["role"]) if renamed else turn["role"]
+            if "tool_calls" in turn:
+                turn["tool_calls"] = [tools.with_arguments(call, as_text) for call in turn["tool_calls"]]
+        if reasoning_moved and answer.get(REASONING[0]):
+            messages[last] = with_inline_reasoning(messages[last])
+        elif reasoning_moved:
+            messages = [with_reasoning_apart(turn) for turn in messages]
+        yield replace(chat, messages=messages, blank=None if no_content else "")
+
+
+def whole(template: Template, chat: Chat, last: int) -> Rendered:
+    count = len(chat.messages)
+    text = template.render(chat, count)
+    MarkedChat(chat, last).require(template, range(last + 1), count)
+    return text, template.spans(chat, text, count)
+
+
+def through_last_answer(template: Template, chat: Chat, last: int) -> Rendered:
+    """Nothing is learned from what follows, and for its sake templates drop the answer's reasoning."""
+    return whole(template, replace(chat, messages=chat.messages[: last + 1]), last)
+
+
+def as_at_inference(template: Template, chat: Chat, last: int) -> Rendered:
+    """For templates that drop the system prompt from an answered question, or reasoning even from the last answer."""
+    turn = chat.messages[last]
+    reasoning, rest = split_reasoning(turn["content"])
+    chat = replace(chat, messages=[*chat.messages[:last], {**turn, "content": rest.lstrip() if reasoning else rest}])
+    marked = MarkedChat(chat, last)
+    marked.require(template, range(last), last, prompt=True)
+    marked.require(template, range(last, last + 1), last + 1)
+    prompt = template.render(chat, last, prompt=True)
+    finished = template.render(chat, last + 1)
+    answer = finished[slice(*template.spans(chat, finished, last + 1)[-1])]
+    if reasoning:
+        tag = OPEN_TAG.search(prompt[-100:])
+        if tag and END_OF_REASONING.fullmatch(tag.group(1)):
+            raise BadRow(
+                "the answer has reasoning, but the chat template's prompt rules that out; turn it on in the row's "
+                "chat_template_kwargs, such as with enable_thinking"
+            )
+        if tag and reasoning.lstrip().startswith(tag.group(1)):  # The prompt has opened the reasoning.
+            reasoning = reasoning.lstrip().removeprefix(tag.group(1))
+            reasoning = reasoning.lstrip() if tag.group(2) else reasoning
+        gap = rest[: len(rest) - len(rest.lstrip())]
+        answer = reasoning + gap + split_reasoning(answer)[1].lstrip()
+    text = prompt + answer
+    return text, [*template.spans(chat, text, last, prompt=True), (len(prompt), len(text))]
+
+
+def prints_python(given: Chat, form: Chat, text: str) -> bool:
+    """A template that expects arguments as a string writes parsed ones with Python's quotes."""
+    for before, turn in zip(given.messages, form.messages, strict=True):
+        for raw, call in zip(before.get("tool_calls", ()), turn.get("tool_calls", ()), strict=True):
+            was, arguments = raw["function"]["arguments"], call["function"]["arguments"]
+            if isinstance(was, str) and isinstance(arguments, dict) and arguments and str(arguments) in text:
+                return True
+    return False
+
+
+def reasons_twice(turn: Json, answer: str) -> bool:
+    """A template that expects reasoning under a key of its own writes an empty block before one in the content."""
+    return bool(0 < turn["content"].count("</think>") < answer.count("</think>"))
+
+
+def render(template: Template, chat: Chat) -> Rendered:
+    """The chat as text, and the spans of its targets."""
+    last = max((i for i, turn in enumerate(chat.messages) if is_target(turn)), default=None)
+    if last is None:
+        usual = next(forms(template, chat, 0))
+        return template.render(usual, len(usual.messages)), []
+    ways: list[Callable[[Template, Chat, int], Rendered]] = [whole]
+    ways += [through_last_answer] if last + 1 < len(chat.messages) else []
+    ways += [as_at_inference] if last > 0 else []
+    failures: list[BadRow] = []
+    blemished: Rendered | None = None
+    for form in forms(template, chat, last):
+        for way in ways:
+            try:
+                text, spans = way(template, form, last)
+            except BadRow as failure:
+                failures.append(failure)
+                if not isinstance(failure, LostText):  # Only a loss is mended by the other ways.
+                    break
+            else:
+                if not prints_python(chat, form, text) and not reasons_twice(
+                    form.messages[last], text[slice(*spans[-1])]
+                ):
+                    return text, spans
+                blemished = blemished or (text, spans)
+                break
+    if blemished:
+        return blemished
+    # The form that got furthest tells the most.
+    raise next((failure for failure in reversed(failures) if not isinstance(failure, Rejected)), failures[0])
