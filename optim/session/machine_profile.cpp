@@ -69,7 +69,10 @@ Machine read_machine_profile(const std::string& file_or_name) {
     refuse("--machine {} is neither {} nor a file from `spillway doctor --save`", file_or_name, kReferenceMachineName);
   }
   const Json json = Json::read(file_or_name);
-  const int64_t version = json["version"].integer(1, kProfileVersion);
+  if (json["version"].integer(0, INT64_MAX) != kProfileVersion) {
+    json["version"].reject(fmt::format(
+        "this program reads version {}, so save the profile again with its `spillway doctor --save`", kProfileVersion));
+  }
   constexpr int64_t kMostBytes = int64_t{1} << 60;
   Machine machine{json["name"].text(), json["has_gpu"].boolean(), json["device_bytes"].integer(1, kMostBytes),
                   json["host_bytes"].integer(1, kMostBytes)};
@@ -79,8 +82,6 @@ Machine read_machine_profile(const std::string& file_or_name) {
                                static_cast<int>(gpu["cudnn_version"].integer(0, INT32_MAX)),
                                gpu["has_cutlass"].boolean()};
   }
-  // Version 1 has the rate for rows of 2,048 tokens, with their overhead, which the cost model counts by itself.
-  if (version == 1 && machine.has_gpu) machine.rates.attention_flops *= 1.52;
   return machine;
 }
 

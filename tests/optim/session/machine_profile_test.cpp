@@ -1,6 +1,6 @@
 #include "optim/session/machine_profile.h"
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <nlohmann/json.hpp>
 
@@ -16,15 +16,23 @@ TEST(MachineProfile, ReadsBackAsItWasSaved) {
             machine_profile_text(reference_machine()));
 }
 
-TEST(MachineProfile, Version1HasItsAttentionRateConverted) {
+// `doctor --save` of the first release wrote it.
+TEST(MachineProfile, AStoredVersion2ProfileOpens) {
+  const Machine machine = read_machine_profile(fixture("profile_v2/machine.json"));
+  EXPECT_EQ(machine.host_bytes, 23034115657);
+  EXPECT_EQ(machine.rates.attention_flops, 15363164421.327995);
+  EXPECT_EQ(machine_profile_text(machine), read_file(fixture("profile_v2/machine.json")));
+}
+
+TEST(MachineProfile, AnotherVersionIsRefusedWithTheRemedy) {
   const ScratchFolder folder;
-  nlohmann::json old = nlohmann::json::parse(machine_profile_text(reference_machine()));
-  old["version"] = 1;
-  old["rates"]["attention_flops"] = 350e12;
-  write_file(folder / "profile.json", old.dump());
-  const Rates rates = read_machine_profile(folder / "profile.json").rates;
-  EXPECT_NEAR(rates.attention_flops / reference_machine().rates.attention_flops, 1, 0.01);
-  EXPECT_EQ(rates.product_flops, reference_machine().rates.product_flops);
+  nlohmann::json other = nlohmann::json::parse(machine_profile_text(reference_machine()));
+  for (const int version : {1, 3}) {
+    other["version"] = version;
+    write_file(folder / "profile.json", other.dump());
+    EXPECT_THAT([&] { read_machine_profile(folder / "profile.json"); },
+                ::testing::ThrowsMessage<Refusal>(::testing::HasSubstr("doctor --save")));
+  }
 }
 
 }  // namespace
