@@ -7,14 +7,16 @@
 
 #include "placement/lower/lowering.h"
 #include "placement/lower/occupancy.h"
+#include "placement/lower/skyline.h"
 
 namespace spillway {
 namespace {
 
+TaskRange life_of(const Storage& storage) { return {storage.begin, storage.end}; }
+
 class Packer {
  public:
-  explicit Packer(const Program& program)
-      : program_(program), floor_(program.tasks.size()), ceiling_(program.tasks.size()), loose_(program.tasks.size()) {}
+  explicit Packer(const Program& program) : program_(program) {}
 
   int64_t pack(std::vector<Storage>& storages, Space space) {
     std::vector<std::vector<Storage*>> lower(program_.sections.size());
@@ -45,12 +47,13 @@ class Packer {
       }
     }
     hang(upper);
-    for (std::vector<Storage*>& stack : lower) pile(stack);
-    std::ranges::stable_sort(loose, std::greater<>(), &Storage::bytes);
-    for (Storage* storage : loose) fit(*storage);
+    pile(lower);
+    fit(loose);
     for (Storage* storage : upper) storage->address = base_ + height_ - storage->address;
     return base_ + height_;
   }
+
+  int64_t steps() const { return steps_ + floor_.steps() + ceiling_.steps(); }
 
  private:
   size_t section_of(int task) const {
@@ -59,54 +62,67 @@ class Packer {
     return section;
   }
 
-  static int64_t highest(const std::vector<int64_t>& level, const Storage& storage) {
-    return *std::max_element(level.begin() + storage.begin, level.begin() + storage.end + 1);
-  }
-
   // For now each address is the depth below the top.
   void hang(std::vector<Storage*>& stack) {
     std::ranges::stable_sort(stack, {},
                              [](const Storage* storage) { return std::pair(storage->begin, -storage->end); });
+    const int last_task = static_cast<int>(program_.tasks.size()) - 1;
+    std::vector<Skyline::Roof> roofs;
     for (Storage* storage : stack) {
       storage->address = height_ += storage->bytes;
-      const auto at = ceiling_.begin();
-      std::fill(at + storage->begin, storage->wraps() ? ceiling_.end() : at + storage->end + 1, height_);
-      if (storage->wraps()) std::fill(at, at + storage->end + 1, height_);
+      roofs.push_back({{storage->begin, storage->wraps() ? last_task : storage->end}, height_});
+      if (storage->wraps()) roofs.push_back({{0, storage->end}, height_});
     }
+    ceiling_ = {program_.tasks.size(), roofs};
   }
 
-  void pile(std::vector<Storage*>& stack) {
-    std::ranges::stable_sort(stack, {}, [](const Storage* storage) { return storage->begin - storage->end; });
-    int64_t top = 0;
-    for (Storage* storage : stack) {
-      place(*storage, top);
-      top += storage->bytes;
-      std::fill(floor_.begin() + storage->begin, floor_.begin() + storage->end + 1, top);
+  // One stack for each section.
+  void pile(std::vector<std::vector<Storage*>>& stacks) {
+    std::vector<Skyline::Roof> roofs;
+    for (std::vector<Storage*>& stack : stacks) {
+      std::ranges::stable_sort(stack, {}, [](const Storage* storage) { return storage->begin - storage->end; });
+      int64_t top = 0;
+      for (Storage* storage : stack) {
+        place(*storage, top);
+        top += storage->bytes;
+        roofs.push_back({life_of(*storage), top});
+      }
     }
+    floor_ = {program_.tasks.size(), roofs};
   }
 
-  void fit(Storage& storage) {
-    place(storage, loose_.take(storage.begin, storage.end, storage.bytes, highest(floor_, storage)));
+  void fit(std::vector<Storage*>& loose) {
+    std::ranges::stable_sort(loose, std::greater<>(), &Storage::bytes);
+    std::vector<TaskRange> lives;
+    lives.reserve(loose.size());
+    for (const Storage* storage : loose) lives.push_back(life_of(*storage));
+    Occupancy occupancy(program_.tasks.size(), lives);
+    for (Storage* storage : loose) {
+      place(*storage, occupancy.take(life_of(*storage), storage->bytes, floor_.highest(life_of(*storage))));
+    }
+    steps_ = occupancy.steps();
   }
 
   void place(Storage& storage, int64_t offset) {
     storage.address = base_ + offset;
-    height_ = std::max(height_, offset + storage.bytes + highest(ceiling_, storage));
+    height_ = std::max(height_, offset + storage.bytes + ceiling_.highest(life_of(storage)));
   }
 
   const Program& program_;
   int64_t base_ = 0;
   int64_t height_ = 0;
-  std::vector<int64_t> floor_;    // At each task, the top of the lower stack,
-  std::vector<int64_t> ceiling_;  // and the depth of the upper.
-  Occupancy loose_;
+  Skyline floor_;    // At each task, the top of the lower stack,
+  Skyline ceiling_;  // and the depth of the upper.
+  int64_t steps_ = 0;
 };
 
 }  // namespace
 
 void assign_addresses(Lowered& lowered) {
   for (const Space space : {Space::kDevice, Space::kHost}) {
-    lowered.space_bytes[static_cast<int>(space)] = Packer(lowered.program).pack(lowered.storages, space);
+    Packer packer(lowered.program);
+    lowered.space_bytes[static_cast<int>(space)] = packer.pack(lowered.storages, space);
+    lowered.packing_steps += packer.steps();
   }
 }
 

@@ -47,6 +47,7 @@ struct Lowered {
   std::vector<int> homes;  // For each buffer, its storage at home, or -1.
   std::vector<double> task_seconds;
   std::array<int64_t, 2> space_bytes{};
+  int64_t packing_steps = 0;  // The work that finding the addresses took.
 
   int64_t address(Location location) const { return storages[location.storage].address + location.offset; }
 };

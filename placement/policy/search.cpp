@@ -11,6 +11,7 @@ namespace spillway {
 namespace {
 
 constexpr int kDeepPrefetch = 32;  // A block offloads several activations, and each counts as a copy.
+constexpr size_t kMostBlocksForFullSearch = 128;
 
 // Carried state is held on both sides at once. This share of it adds under half a byte a parameter, and gives nearly
 // all of the gain. A plan that carries more has to save this share of a micro-batch's time, which is what an update
@@ -59,7 +60,8 @@ class Search {
     Candidate best = starts.front();
     if (best.fits() && best.knobs.pressure == 0 && best.knobs.recompute == least_recompute()) return trim(best);
     // A pipeline's drafts are several times as large, and its stages are planned in turn, so it gets a shorter search.
-    if (pipelined()) return trim(descend(best));
+    // So does a very deep model, which seldom fits in one micro-batch, and whose drafts outgrow the CPU's caches.
+    if (pipelined() || problem_.workload.graph().blocks().size() > kMostBlocksForFullSearch) return trim(descend(best));
     // Those that offload activations start nearer their best, so they would crowd out the others. Polishing suits them.
     std::erase_if(starts, [](const Candidate& start) { return start.knobs.activation_offload > 0; });
     // No move leads to or from those that sum on the device, so their best gets a turn of its own if it is near.
@@ -120,6 +122,7 @@ class Search {
                        .carried = kModestCarried,
                        .on_cpu = 0.9});
     }
+    for (Knobs& seed : seeds) seed.pressure = first_pressure(seed);
     return seeds;
   }
 
@@ -275,19 +278,39 @@ class Search {
     double surplus = 0;  // Bytes above the target.
   };
 
+  // Roughly the bytes that leave the device as the pressure goes from 0 to 1, and from 1 to 2.
+  struct Relief {
+    double first = 0;
+    double second = 0;
+
+    double at(double pressure) const { return std::min(pressure, 1.0) * first + std::max(pressure - 1, 0.0) * second; }
+    double pressure_for(double bytes) const {
+      return std::clamp(bytes <= first ? bytes / first : 1 + (bytes - first) / second, 0.0, kMostPressure);
+    }
+  };
+
+  Relief relief(const Knobs& knobs) const {
+    return {state_bytes_ + knobs.on_cpu * weight_bytes_ + 1, (1 - knobs.on_cpu) * 2 * weight_bytes_ + 1};
+  }
+
+  // No draft is spent on a pressure at which the model alone is far too large.
+  double first_pressure(const Knobs& knobs) const {
+    const Relief gone = relief(knobs);
+    const double all = gone.at(kMostPressure);
+    const auto budget = static_cast<double>(problem_.budget.device);
+    return all - gone.at(knobs.pressure) > 4 * budget ? gone.pressure_for(all - budget / 2) : knobs.pressure;
+  }
+
+  // By bytes, since a step of pressure above 1 may move a hundredth of what it does below.
   double next_pressure(const Knobs& knobs, const std::optional<Probe>& over, const std::optional<Probe>& under,
                        int step) const {
+    const Relief gone = relief(knobs);
     if (over && under) {
       const double share = std::clamp(over->surplus / (over->surplus - under->surplus), 0.1, 0.9);
-      return over->pressure + share * (under->pressure - over->pressure);
+      return gone.pressure_for(std::lerp(gone.at(over->pressure), gone.at(under->pressure), share));
     }
-    // Bytes that leave the device as the pressure goes from 0 to 1, and from 1 to 2.
-    const double first = state_bytes_ + knobs.on_cpu * weight_bytes_ + 1;
-    const double second = (1 - knobs.on_cpu) * 2 * weight_bytes_ + 1;
     const Probe& last = over ? *over : *under;
-    const double gone = std::min(last.pressure, 1.0) * first + std::max(last.pressure - 1, 0.0) * second;
-    const double wanted = gone + last.surplus * (1 + 0.5 * step);
-    return std::clamp(wanted <= first ? wanted / first : 1 + (wanted - first) / second, 0.0, kMostPressure);
+    return gone.pressure_for(gone.at(last.pressure) + last.surplus * (1 + 0.5 * step));
   }
 
   const PlacementProblem& problem_;
