@@ -118,7 +118,8 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
   assign_addresses(lowered_);
   const int stages = problem.workload.graph().mesh().size(Group::kPipeline);
   bubble_factor_ = 1 + static_cast<double>((stages - 1) * lowered_.program.rounds) / lowered_.program.micro_batches;
-  const auto [arena, pool] = lowered_.space_bytes;
+  const int64_t arena = lowered_.space_bytes[static_cast<int>(Space::kDevice)];
+  const int64_t pool = lowered_.space_bytes[static_cast<int>(Space::kHost)];
   const int64_t pinned = pool + ChunkManager::transfer_bytes(problem.workload.layout());
   const bool with_ranks = problem.workload.graph().mesh().ranks() > 1;
   const int64_t heap = problem.machine.has_gpu ? kHeapBytesATask * std::ssize(lowered_.program.tasks) : 0;

@@ -59,7 +59,7 @@ struct Figures {
   int64_t parameters = 0;
   int64_t trainable = 0;
   std::array<double, kPathNames.size()> path_shares{};
-  std::array<BytesByKind, 2> homes{};  // Of what lasts from one step to the next.
+  ByTier<BytesByKind> homes{};  // Of what lasts from one step to the next.
   int64_t retained_bytes = 0;
   std::array<double, kStreams> busy;
   std::array<double, kStreams> stalls;
@@ -238,8 +238,9 @@ nlohmann::ordered_json stage_json(const Blueprint& blueprint, const Plan& plan) 
                                  {"chunk_waste", blueprint.step().chunk_waste()}};
   for (size_t path = 0; path < kPathNames.size(); ++path)
     json["update_shares"][kPathNames[path]] = figures.path_shares[path];
-  for (const Space space : {Space::kDevice, Space::kHost}) {
-    const char* tier = space == Space::kDevice ? "device" : "host";
+  for (const Tier& row : kTiers) {
+    const Space space = row.space;
+    const std::string tier(row.name);
     const BytesByKind peak = peak_contents(plan, space);
     for (int kind = 0; kind < kBufferKinds; ++kind) {
       const std::string name(name_of(static_cast<BufferKind>(kind)));

@@ -42,8 +42,10 @@ Session::Session(Backend& backend, TrainingStep& step, const Machine& machine, P
       closes_each_pass_(!step.options().open_ended || !on_any_rank(world_, !plan_.schedule.program.can_reopen())),
       chunks_(backend, step.graph().parameters(), step.layout(), plan_.schedule, step.format(), options_.notify),
       executor_(backend,
-                {chunks_.base(Space::kDevice), chunks_.base(Space::kHost), chunks_.pool().make_copy_stream(),
-                 chunks_.pool().make_copy_stream(), plan_.schedule.instructions.size(), groups_.communicators()},
+                {{chunks_.base(Space::kDevice), chunks_.base(Space::kHost)},
+                 {chunks_.pool().make_copy_stream(), chunks_.pool().make_copy_stream()},
+                 plan_.schedule.instructions.size(),
+                 groups_.communicators()},
                 options_.executor),
       inputs_(2 * static_cast<size_t>(plan_.schedule.program.slots),
               MicroBatchInputs(plan_.schedule.program.extent, step.graph().masked_lm(), step.token_multiple())) {

@@ -103,7 +103,8 @@ struct Settings {
   double timeout = 1800;
   int planned_stage = 0;  // The pipeline stage that a plan is for.
   std::optional<DeviceKind> device;
-  std::string machine;  // A saved profile to plan for.
+  std::string machine;                    // A saved profile or a card to plan for,
+  std::optional<int64_t> machine_memory;  // and all of its host's memory.
   std::optional<int64_t> gpu_memory;
   std::optional<int64_t> host_memory;
   std::optional<PolicyKind> placement;

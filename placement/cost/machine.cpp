@@ -6,6 +6,16 @@
 
 namespace spillway {
 
+LinkRates rates_of(const Link& link, const Rates& rates) {
+  using Row = std::array<double Rates::*, 3>;
+  static constexpr std::array kRows = {
+      Row{&Rates::upload_bytes, &Rates::duplex_bytes, &Rates::contended_duplex_bytes},
+      Row{&Rates::download_bytes, &Rates::duplex_bytes, &Rates::contended_duplex_bytes}};
+  static_assert(kRows.size() == kLinks.size());
+  const auto [alone, duplex, contended] = kRows[link_on(link.stream) - kLinks.data()];
+  return {rates.*alone, rates.*duplex, rates.*contended};
+}
+
 Machine reference_machine() {
   return {.name = "NVIDIA H100 80GB HBM3",
           .has_gpu = true,

@@ -34,6 +34,15 @@ struct Rates {
   int ranks_a_machine = 8;
 };
 
+// Bytes a second over one link.
+struct LinkRates {
+  double alone = 0;
+  double duplex = 0;     // While the opposite link is in use.
+  double contended = 0;  // And the CPU's update runs too.
+};
+
+LinkRates rates_of(const Link& link, const Rates& rates);
+
 // All that a plan needs to know of a machine, so that it can be made on another.
 struct Machine {
   std::string name;
@@ -42,6 +51,7 @@ struct Machine {
   int64_t host_bytes = 0;
   Rates rates;
   std::optional<Abilities> found_abilities;  // Where the device itself was asked.
+  bool estimated = false;                    // From a data sheet, and never measured.
 
   Abilities abilities() const { return found_abilities.value_or(has_gpu ? abilities_by_name(name) : Abilities{}); }
 };

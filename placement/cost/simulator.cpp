@@ -13,17 +13,23 @@ using Running = std::array<int, kStreams>;
 
 // Each stream's speed, as a share of its speed alone.
 std::array<double, kStreams> speeds(const Running& running, const Rates& rates) {
-  const bool both_ways = running[kUploadStream] >= 0 && running[kDownloadStream] >= 0;
-  const bool any_way = running[kUploadStream] >= 0 || running[kDownloadStream] >= 0;
-  const bool updating = running[kHostStream] >= 0;
-  double link = both_ways ? rates.duplex_bytes : std::max(rates.upload_bytes, rates.download_bytes);
-  if (updating) link = both_ways ? rates.contended_duplex_bytes : 2 * rates.contended_duplex_bytes;
-  return {1,
-          std::min(1.0, link / rates.upload_bytes),
-          std::min(1.0, link / rates.download_bytes),
-          any_way ? std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes) : 1,
-          1,
-          1};
+  const auto in_use = [&](const Link& link) { return running[link.stream] >= 0; };
+  std::array<double, kStreams> speed{};
+  speed.fill(1);
+  for (const Link& link : kLinks) {
+    if (!in_use(link)) continue;
+    const bool both_ways = std::ranges::any_of(
+        kLinks, [&](const Link& other) { return other.from == link.to && other.to == link.from && in_use(other); });
+    const auto [alone, duplex, contended] = rates_of(link, rates);
+    double rate = both_ways ? duplex : alone;
+    // They share the host's memory.
+    if (running[kHostStream] >= 0 && (link.from == Space::kHost || link.to == Space::kHost)) {
+      rate = both_ways ? contended : 2 * contended;
+      speed[kHostStream] = std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes);
+    }
+    speed[link.stream] = std::min(1.0, rate / alone);
+  }
+  return speed;
 }
 
 class Simulator {

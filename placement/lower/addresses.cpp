@@ -119,9 +119,9 @@ class Packer {
 }  // namespace
 
 void assign_addresses(Lowered& lowered) {
-  for (const Space space : {Space::kDevice, Space::kHost}) {
+  for (const Tier& tier : kTiers) {
     Packer packer(lowered.program);
-    lowered.space_bytes[static_cast<int>(space)] = packer.pack(lowered.storages, space);
+    lowered.space_bytes[static_cast<int>(tier.space)] = packer.pack(lowered.storages, tier.space);
     lowered.packing_steps += packer.steps();
   }
 }

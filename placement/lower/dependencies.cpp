@@ -51,7 +51,7 @@ class Deriver {
 
  private:
   WorkGraph& graph_;
-  std::array<RangeMap<LastUsers>, 2> users_;
+  ByTier<RangeMap<LastUsers>> users_;
   std::vector<std::pair<int, int>> links_;
 };
 
@@ -63,12 +63,12 @@ WorkGraph derive_dependencies(const Lowered& lowered, const Section& section, co
   auto next = std::ranges::lower_bound(lowered.transfers, section.begin, {}, &Transfer::task);
   const auto add_transfers = [&](int task, bool after) {
     for (; next != lowered.transfers.end() && next->task == task && next->after == after; ++next) {
-      const bool up = next->stream == kUploadStream;
-      const double seconds = static_cast<double>(next->bytes) / (up ? rates.upload_bytes : rates.download_bytes);
+      const Link& link = *link_on(next->stream);
+      const double seconds = static_cast<double>(next->bytes) / rates_of(link, rates).alone;
       deriver.begin(next->stream, static_cast<int>(next - lowered.transfers.begin()),
                     seconds + 2 * rates.launch_seconds);
-      deriver.touch(up ? Space::kHost : Space::kDevice, lowered.address(next->from), next->bytes, false);
-      deriver.touch(up ? Space::kDevice : Space::kHost, lowered.address(next->to), next->bytes, true);
+      deriver.touch(link.from, lowered.address(next->from), next->bytes, false);
+      deriver.touch(link.to, lowered.address(next->to), next->bytes, true);
     }
   };
   int last_call = -1;

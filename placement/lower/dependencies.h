@@ -15,7 +15,7 @@ struct Work {
   int end_dependency = 0;
   int follows = -1;  // See Instruction::follows.
 
-  bool is_copy() const { return stream == kUploadStream || stream == kDownloadStream; }
+  bool is_copy() const { return link_on(stream) != nullptr; }
 };
 
 // One section. Tasks keep their order within their stream, which is not listed; copies may go in any order that the

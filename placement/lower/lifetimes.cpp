@@ -22,23 +22,14 @@ class Lengthener {
 
   void run() {
     for (const Section& section : lowered_.program.sections) {
-      std::vector<const Transfer*> uploads;
-      std::vector<const Transfer*> carried_uploads;
-      std::vector<const Transfer*> downloads;
-      for (const Transfer& transfer : lowered_.transfers) {
-        if (transfer.task < section.begin || transfer.task >= section.end) continue;
-        if (transfer.stream == kUploadStream && is_copy(transfer.to)) {
-          (transfer.after ? carried_uploads : uploads).push_back(&transfer);
-        } else if (transfer.stream == kDownloadStream && is_copy(transfer.from)) {
-          downloads.push_back(&transfer);
+      for (const Link& link : kLinks) {
+        const bool leads_to_device = link.from != Space::kDevice && &first_hop(link.from, Space::kDevice) == &link;
+        if (leads_to_device) {
+          load_ahead(link, section);
+        } else {
+          end_late(queue_of(link, section, &Transfer::from), rates_of(link, rates_).alone, section);
         }
       }
-      // What the next step updates first is sent back first, so it comes up last.
-      std::ranges::stable_sort(carried_uploads, std::greater<>(),
-                               [&](const Transfer* transfer) { return storage(transfer->to).end; });
-      begin_early(carried_uploads, std::min(section.turn + 1, section.end - 1), true);
-      begin_early(uploads, section.begin, false);
-      end_late(downloads, section);
       make_host_ring(section);
       if (prefetch_ > 0) outlast_collectives(section);
     }
@@ -48,17 +39,37 @@ class Lengthener {
   Storage& storage(Location location) { return lowered_.storages[location.storage]; }
   bool is_copy(Location location) { return lowered_.homes[storage(location).buffer] != location.storage; }
 
+  // The link's transfers that have a copy, and not a home, at that end.
+  std::vector<const Transfer*> queue_of(const Link& link, const Section& section, Location Transfer::*end) {
+    std::vector<const Transfer*> queue;
+    const auto first = std::ranges::lower_bound(lowered_.transfers, section.begin, {}, &Transfer::task);
+    for (auto next = first; next != lowered_.transfers.end() && next->task < section.end; ++next) {
+      if (next->stream == link.stream && is_copy((*next).*end)) queue.push_back(&*next);
+    }
+    return queue;
+  }
+
+  void load_ahead(const Link& link, const Section& section) {
+    std::vector<const Transfer*> loads = queue_of(link, section, &Transfer::to);
+    const auto carried = std::ranges::stable_partition(loads, [](const Transfer* load) { return !load->after; });
+    // What the next step updates first is sent back first, so it comes up last.
+    std::ranges::stable_sort(carried, std::greater<>(), [&](const Transfer* load) { return storage(load->to).end; });
+    const double rate = rates_of(link, rates_).alone;
+    begin_early(carried, rate, std::min(section.turn + 1, section.end - 1), true);
+    begin_early({loads.begin(), carried.begin()}, rate, section.begin, false);
+  }
+
   // The task that runs at that time, if nothing stalls.
   int task_at(double time) const {
     return static_cast<int>(std::ranges::upper_bound(clock_, time) - clock_.begin()) - 1;
   }
 
   // As late as possible, with the link serving one at a time.
-  void begin_early(std::span<const Transfer* const> queue, int earliest, bool carried) {
+  void begin_early(std::span<const Transfer* const> queue, double rate, int earliest, bool carried) {
     double next_start = clock_.back();
     for (int i = static_cast<int>(queue.size()) - 1; i >= 0; --i) {
       const Transfer& upload = *queue[i];
-      const double seconds = static_cast<double>(upload.bytes) / rates_.upload_bytes;
+      const double seconds = static_cast<double>(upload.bytes) / rate;
       next_start = std::min(next_start, clock_[upload.task]) - seconds * (carried ? kCarriedSlack : kSlack);
       int begin = std::clamp(task_at(next_start), earliest, upload.task);
       if (!carried && i >= prefetch_) begin = std::max(begin, queue[i - prefetch_]->task);
@@ -66,13 +77,13 @@ class Lengthener {
     }
   }
 
-  void end_late(std::span<const Transfer* const> queue, const Section& section) {
+  void end_late(std::span<const Transfer* const> queue, double rate, const Section& section) {
     double last_end = 0;
     for (size_t i = 0; i < queue.size(); ++i) {
       const Transfer& download = *queue[i];
       Storage& copy = storage(download.from);
       const bool carried = copy.wraps();
-      const double seconds = static_cast<double>(download.bytes) / rates_.download_bytes;
+      const double seconds = static_cast<double>(download.bytes) / rate;
       last_end = std::max(last_end, clock_[download.task + 1]) + seconds * (carried ? kCarriedSlack : kSlack);
       int end = std::min(task_at(last_end), (carried ? section.turn : section.end) - 1);
       if (!carried && i + prefetch_ < queue.size()) end = std::min(end, queue[i + prefetch_]->task);

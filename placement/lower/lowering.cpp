@@ -11,9 +11,17 @@ struct Use {
   int operand = 0;
 };
 
+// When a copy happens: before or after a task, and in which phases.
+struct Moment {
+  int task = 0;
+  bool after = false;
+  Phases phases = kPassPhase;
+};
+
 class Lowering {
  public:
-  explicit Lowering(Lowered& out) : out_(out), program_(out.program), sections_(program_.tasks.size()) {
+  Lowering(Lowered& out, std::span<const Link> links)
+      : out_(out), links_(links), program_(out.program), sections_(program_.tasks.size()) {
     for (int section = 0; section < std::ssize(program_.sections); ++section) {
       std::fill(&sections_[program_.sections[section].begin], sections_.data() + program_.sections[section].end,
                 section);
@@ -76,6 +84,17 @@ class Lowering {
     return out_.homes[id_];
   }
 
+  void move(Moment when, Location from, Location to, int64_t bytes) {
+    const Space goal = out_.storages[to.storage].space;
+    for (Space here = out_.storages[from.storage].space; here != goal;) {
+      const Link& hop = first_hop(here, goal, links_);
+      const Location next = hop.to == goal ? to : Location{add_storage(hop.to, bytes, when.task, when.task)};
+      out_.transfers.push_back({when.task, when.after, hop.stream, when.phases, from, next, bytes});
+      from = next;
+      here = hop.to;
+    }
+  }
+
   void lower_buffer(std::span<const Use> uses) {
     home_written_ = false;
     const BufferKind kind = buffer().kind;
@@ -87,37 +106,37 @@ class Lowering {
       size_t end = first + 1;
       if (task(use).site == buffer().home) {
         locate(use, {home(use.task, operand(use).access != Access::kRead), operand(use).offset});
-      } else if (task(use).site == Space::kHost) {
-        stage_on_host(use);
+      } else if (!tier_of(task(use).site).caches) {
+        stage(use);
       } else {
         while (end < uses.size() && shares_copy(uses[end - 1], uses[end])) ++end;
-        cache_on_device(uses.subspan(first, end - first), first == 0, end == uses.size());
+        cache(uses.subspan(first, end - first), first == 0, end == uses.size());
       }
       first = end;
     }
   }
 
   bool shares_copy(Use earlier, Use later) const {
-    return task(later).site == Space::kDevice && sections_[earlier.task] == sections_[later.task] &&
+    return task(later).site == task(earlier).site && sections_[earlier.task] == sections_[later.task] &&
            (buffer().retained || task(later).visit <= task(earlier).visit + 1);
   }
 
-  void stage_on_host(Use use) {
+  void stage(Use use) {
     const Operand& range = operand(use);
-    const Location copy{add_storage(Space::kHost, range.bytes, use.task, use.task)};
+    const Location copy{add_storage(task(use).site, range.bytes, use.task, use.task)};
     const Location at_home{home(use.task, range.access != Access::kRead), range.offset};
     locate(use, copy);
     if (range.access != Access::kWrite) {
-      out_.transfers.push_back({use.task, false, kDownloadStream, task(use).phases, at_home, copy, range.bytes});
+      move({use.task, false, task(use).phases}, at_home, copy, range.bytes);
     }
     if (range.access != Access::kRead) {
-      out_.transfers.push_back({use.task, true, kUploadStream, task(use).phases, copy, at_home, range.bytes});
+      move({use.task, true, task(use).phases}, copy, at_home, range.bytes);
     }
   }
 
-  void cache_on_device(std::span<const Use> uses, bool is_first, bool is_last) {
+  void cache(std::span<const Use> uses, bool is_first, bool is_last) {
     const int64_t bytes = buffer().bytes;
-    const Location copy{add_storage(Space::kDevice, bytes, uses.front().task, uses.back().task)};
+    const Location copy{add_storage(task(uses.front()).site, bytes, uses.front().task, uses.back().task)};
     int used_in = 0;
     int written_in = 0;
     int last_writer = -1;
@@ -134,26 +153,20 @@ class Lowering {
     if (is_first && buffer().carried) {
       const int last_task = program_.sections.back().end - 1;
       out_.storages[copy.storage].begin = last_task;
-      out_.transfers.push_back({last_task, true, kUploadStream, kClosingPhase, {home(0, false)}, copy, bytes});
+      move({last_task, true, kClosingPhase}, {home(0, false)}, copy, bytes);
     } else if (first.access != Access::kWrite || has_other_content) {
       const int position = uses.front().task;
-      out_.transfers.push_back(
-          {position, false, kUploadStream, static_cast<Phases>(used_in), {home(position, false)}, copy, bytes});
+      move({position, false, static_cast<Phases>(used_in)}, {home(position, false)}, copy, bytes);
     }
 
     const bool lasts = buffer().persistent() || buffer().outlasts_step || buffer().kind == BufferKind::kResult;
     if (last_writer >= 0 && (lasts || !is_last)) {
-      out_.transfers.push_back({last_writer,
-                                true,
-                                kDownloadStream,
-                                static_cast<Phases>(written_in),
-                                copy,
-                                {home(last_writer, true)},
-                                bytes});
+      move({last_writer, true, static_cast<Phases>(written_in)}, copy, {home(last_writer, true)}, bytes);
     }
   }
 
   Lowered& out_;
+  std::span<const Link> links_;
   const Program& program_;
   std::vector<int> sections_;  // Of each task.
   std::vector<int> first_use_;
@@ -164,9 +177,9 @@ class Lowering {
 
 }  // namespace
 
-Lowered lower(Program program) {
+Lowered lower(Program program, std::span<const Link> links) {
   Lowered lowered{.program = std::move(program)};
-  Lowering(lowered).run();
+  Lowering(lowered, links).run();
   return lowered;
 }
 

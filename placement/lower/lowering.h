@@ -27,10 +27,11 @@ struct Location {
   int64_t offset = 0;
 };
 
+// One hop of a copy.
 struct Transfer {
   int task = 0;
-  bool after = false;  // It follows that task; otherwise it comes before.
-  StreamId stream = kUploadStream;
+  bool after = false;               // It follows that task; otherwise it comes before.
+  StreamId stream = kUploadStream;  // Its link's.
   Phases phases = kPassPhase;
   Location from;
   Location to;
@@ -46,15 +47,16 @@ struct Lowered {
   std::vector<Location> operands;
   std::vector<int> homes;  // For each buffer, its storage at home, or -1.
   std::vector<double> task_seconds;
-  std::array<int64_t, 2> space_bytes{};
+  ByTier<int64_t> space_bytes{};
   int64_t packing_steps = 0;  // The work that finding the addresses took.
 
   int64_t address(Location location) const { return storages[location.storage].address + location.offset; }
 };
 
 // A task on the device uses a whole copy of a buffer from the host, which stays while the step is in that block or the
-// next. A task on the host gets a copy of just its range.
-Lowered lower(Program program);
+// next. A task on the host gets a copy of just its range. Where no link joins the two memories, the bytes pass
+// through a short-lived copy in each memory on the way.
+Lowered lower(Program program, std::span<const Link> links = kLinks);
 
 // Makes copies live long enough that their transfers can hide behind other work.
 void lengthen_lifetimes(Lowered& lowered, const Rates& rates, int prefetch);

@@ -31,8 +31,7 @@ class PerfettoWriter {
       add_slice(kMicroBatchTrack, describe(section), {0, timeline.seconds()}, {{"count", section.count}});
       add_work(timeline, section.predicted);
       add_stalls(timeline);
-      add_memory(timeline, Space::kDevice);
-      add_memory(timeline, Space::kHost);
+      for (const Tier& tier : kTiers) add_memory(timeline, tier.space);
       // Both processes start each micro-batch at the same time, so that they can be read side by side.
       origin_ += std::max(section.predicted.seconds(), section.actual().seconds());
     }
@@ -96,8 +95,7 @@ class PerfettoWriter {
       for (int kind = 0; kind < kBufferKinds; ++kind) {
         if (std::exchange(before[kind], sample.bytes[kind]) == sample.bytes[kind]) continue;
         add({{"ph", "C"},
-             {"name", fmt::format("{} {}", space == Space::kDevice ? "device" : "host",
-                                  name_of(static_cast<BufferKind>(kind)))},
+             {"name", fmt::format("{} {}", tier_of(space).name, name_of(static_cast<BufferKind>(kind)))},
              {"ts", nanoseconds(sample.time) / 1e3},
              {"args", {{"bytes", sample.bytes[kind]}}}});
       }

@@ -10,18 +10,15 @@ namespace spillway {
 
 Executor::Executor(Backend& backend, Setup setup, ExecutorOptions options)
     : options_(options),
-      device_(setup.device),
-      host_(setup.host),
+      bases_(setup.bases),
       communicators_(setup.communicators),
-      streams_{backend.make_stream(),
-               std::move(setup.upload),
-               std::move(setup.download),
-               nullptr,
-               backend.make_stream(),
-               communicators_[static_cast<int>(Group::kTensor)] ? backend.make_stream() : nullptr},
-      kernels_(backend.make_kernels(*streams_[kComputeStream])),
       host_spans_(setup.instructions),
       origin_(backend.make_event(true)) {
+  streams_[kComputeStream] = backend.make_stream();
+  streams_[kCollectiveStream] = backend.make_stream();
+  if (communicators_[static_cast<int>(Group::kTensor)] != nullptr) streams_[kLayerStream] = backend.make_stream();
+  for (size_t link = 0; link < kLinks.size(); ++link) streams_[kLinks[link].stream] = std::move(setup.links[link]);
+  kernels_ = backend.make_kernels(*streams_[kComputeStream]);
   for (size_t i = 0; i < setup.instructions; ++i) {
     done_events_.push_back(backend.make_event(options.timed));
     if (options.timed) start_events_.push_back(backend.make_event(true));

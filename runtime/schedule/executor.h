@@ -22,10 +22,8 @@ struct ExecutorOptions {
 class Executor {
  public:
   struct Setup {
-    std::byte* device = nullptr;
-    std::byte* host = nullptr;
-    std::unique_ptr<Stream> upload;
-    std::unique_ptr<Stream> download;
+    ByTier<std::byte*> bases{};
+    ByLink<std::unique_ptr<Stream>> links;
     size_t instructions = 0;  // Of the longest schedule that it will run.
     Communicators communicators{};
   };
@@ -59,11 +57,10 @@ class Executor {
   void launch(StreamId stream, const Instruction& instruction);
   void mark(StreamId stream, Event& event, double& host_time);
   void report(std::exception_ptr error);
-  std::byte* base(Space space) const { return space == Space::kDevice ? device_ : host_; }
+  std::byte* base(Space space) const { return bases_[static_cast<int>(space)]; }
 
   ExecutorOptions options_;
-  std::byte* device_;
-  std::byte* host_;
+  ByTier<std::byte*> bases_;
   Communicators communicators_;
   // The host stream has none: its thread does the work. Without a tensor group, the layer stream has neither.
   std::array<std::unique_ptr<Stream>, kStreams> streams_;

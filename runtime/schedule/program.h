@@ -7,10 +7,9 @@
 #include <vector>
 
 #include "runtime/graph/op.h"
+#include "runtime/schedule/tiers.h"
 
 namespace spillway {
-
-enum class Space : uint8_t { kDevice, kHost };
 
 enum class BufferKind : uint8_t { kWeight, kGradient, kState, kActivation, kWorkspace, kInput, kResult };
 constexpr int kBufferKinds = 7;
@@ -64,18 +63,6 @@ inline Operand flat_operand(BufferId buffer, Access access, DType type, int64_t 
 enum Phases : uint8_t { kPassPhase = 1, kUpdatePhase = 2, kClosingPhase = 4, kAllPhases = 7 };
 
 constexpr Phases operator|(Phases a, Phases b) { return static_cast<Phases>(int{a} | int{b}); }
-
-// The layer stream has the tensor group's sums that run beside compute. They cannot queue behind ZeRO's long
-// collectives.
-enum StreamId : uint8_t {
-  kComputeStream,
-  kUploadStream,
-  kDownloadStream,
-  kHostStream,
-  kCollectiveStream,
-  kLayerStream
-};
-constexpr int kStreams = 6;
 
 struct Task {
   const Op* op = nullptr;

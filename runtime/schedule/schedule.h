@@ -13,9 +13,13 @@ namespace spillway {
 std::string_view name_of(StreamId stream);
 
 constexpr int64_t kNoAddress = -1;
-constexpr std::array<int, kStreams> kNoInstructions = {-1, -1, -1, -1, -1, -1};
+constexpr std::array<int, kStreams> kNoInstructions = [] {
+  std::array<int, kStreams> none{};
+  none.fill(-1);
+  return none;
+}();
 
-// Runs a task, or on the upload and download streams copies part of a buffer.
+// Runs a task, or on a link's stream copies part of a buffer.
 struct Instruction {
   StreamId stream = kComputeStream;
   Phases phases = kPassPhase;
@@ -35,8 +39,8 @@ struct Instruction {
   int follows = -1;
 
   bool is_copy() const { return task < 0; }
-  Space from_space() const { return stream == kUploadStream ? Space::kHost : Space::kDevice; }
-  Space to_space() const { return stream == kUploadStream ? Space::kDevice : Space::kHost; }
+  Space from_space() const { return link_on(stream)->from; }
+  Space to_space() const { return link_on(stream)->to; }
 };
 
 // When an instruction ran, in seconds from the start of its section.
@@ -51,7 +55,7 @@ struct Schedule {
   std::vector<int> section_starts;        // With the end of the last section.
   std::vector<int64_t> addresses;         // Offsets into the space where the task runs.
   std::vector<int64_t> homes;             // For each buffer, its offset in its home space, or kNoAddress.
-  std::array<int64_t, 2> space_bytes{};
+  ByTier<int64_t> space_bytes{};
 
   int64_t bytes_in(Space space) const { return space_bytes[static_cast<int>(space)]; }
 };

@@ -221,7 +221,7 @@ class Verifier {
   }
 
   void run_copy(const Instruction& copy) {
-    if (copy.stream != kUploadStream && copy.stream != kDownloadStream) reject("a copy is not on a copy stream");
+    if (link_on(copy.stream) == nullptr) reject("a copy is not on a copy stream");
     touch(copy.from_space(), copy.from, copy.bytes, false);
     touch(copy.to_space(), copy.to, copy.bytes, true);
     const int64_t distance = copy.to - copy.from;
@@ -305,8 +305,8 @@ class Verifier {
   const Program& program_;
   std::vector<RangeMap<int64_t>> latest_;               // For each buffer, by the program.
   std::vector<std::vector<Expectation>> expectations_;  // For each task.
-  std::array<RangeMap<Content>, 2> contents_;
-  std::array<RangeMap<Touches>, 2> touches_;
+  ByTier<RangeMap<Content>> contents_;
+  ByTier<RangeMap<Touches>> touches_;
   std::vector<Clock> clocks_;
   int64_t serial_ = 0;
   int64_t first_version_ = 0;

@@ -23,10 +23,8 @@ class Executors : public BackendTest {
     arena_ = backend_->allocate(2 * TinySchedule::kBytes);
     pin_ = backend_->pin(pages_.data(), pages_.bytes());
     executor_.emplace(*backend_,
-                      Executor::Setup{.device = arena_.get(),
-                                      .host = pages_.data(),
-                                      .upload = backend_->make_stream(),
-                                      .download = backend_->make_stream(),
+                      Executor::Setup{.bases = {arena_.get(), pages_.data()},
+                                      .links = {backend_->make_stream(), backend_->make_stream()},
                                       .instructions = tiny_.schedule.instructions.size()},
                       options);
   }
