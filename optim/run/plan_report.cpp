@@ -108,13 +108,14 @@ std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures&
   return describe_mesh(blueprint) + describe_slow_paths(blueprint.step().graph()) +
          fmt::format(
              "Model: {} parameters, {} trainable; {} weights, {} gradients\n"
-             "Device: {}; {} of its memory and {} of the host's\n"
+             "Device: {}{}; {} of its memory and {} of the host's\n"
              "Step: {} sequences of {} tokens, {} at a time; about {}, {} tokens/s, bound by {}\n"
              "Placement ({}): optimizer state {:.0f}% on the device, {:.0f}% streamed through it, {:.0f}% on the CPU; "
              "{}",
              with_commas(figures.parameters),
              figures.trainable == figures.parameters ? "all" : with_commas(figures.trainable),
              name_of(*options.precision), name_of(*options.grad_dtype), blueprint.machine().name,
+             blueprint.machine().estimated ? " (estimated from its data sheet)" : "",
              format_bytes(plan.footprint.device), format_bytes(plan.footprint.host), *options.batch, *options.seq_len,
              plan.placement.micro_batch, format_seconds(plan.step_seconds),
              with_commas(std::llround(figures.tokens_a_second)), figures.bound_by,
@@ -219,6 +220,7 @@ namespace {
 nlohmann::ordered_json stage_json(const Blueprint& blueprint, const Plan& plan) {
   const Figures figures(blueprint, plan);
   nlohmann::ordered_json json = {{"machine", blueprint.machine().name},
+                                 {"estimated", blueprint.machine().estimated},
                                  {"parameters", figures.parameters},
                                  {"device_bytes", plan.footprint.device},
                                  {"host_bytes", plan.footprint.host},
@@ -256,7 +258,35 @@ nlohmann::ordered_json stage_json(const Blueprint& blueprint, const Plan& plan) 
   return json;
 }
 
+// Ranks fill the machines in order, and each stage is a run of ranks.
+std::vector<int64_t> host_bytes_of_machines(std::span<const StagePlan> stages) {
+  const Blueprint& first = *stages.front().blueprint;
+  const int ranks = first.step().graph().mesh().ranks();
+  std::vector<int64_t> totals(ceil_div(ranks, first.host().ranks));
+  for (int rank = 0; rank < ranks; ++rank) {
+    totals[rank / first.host().ranks] += stages[rank / (ranks / stages.size())].plan.footprint.host;
+  }
+  return totals;
+}
+
 }  // namespace
+
+std::string machines_text(std::span<const StagePlan> stages) {
+  const Blueprint& first = *stages.front().blueprint;
+  if (first.step().graph().mesh().ranks() == 1) return "";
+  const Blueprint::Host& host = first.host();
+  const std::vector<int64_t> totals = host_bytes_of_machines(stages);
+  std::string text = fmt::format("\nHost memory of each machine, which {} ranks share\n", host.ranks);
+  for (size_t begin = 0, end = 0; begin < totals.size(); begin = end) {
+    while (end < totals.size() && totals[end] == totals[begin]) ++end;
+    text += fmt::format(
+        "  {}: {} {} {}\n",
+        end - begin == 1 ? fmt::format("Machine {}", begin) : fmt::format("Machines {} to {}", begin, end - 1),
+        format_bytes(totals[begin]), totals[begin] > host.bytes ? "in all, which is more than its" : "of",
+        format_bytes(host.bytes));
+  }
+  return text;
+}
 
 std::string plan_json(std::span<const StagePlan> stages) {
   nlohmann::ordered_json json = stage_json(*stages.front().blueprint, stages.front().plan);
@@ -269,6 +299,8 @@ std::string plan_json(std::span<const StagePlan> stages) {
     json["tokens_per_second"] = std::min(json["tokens_per_second"], stage["tokens_per_second"]);
     json["stages"].push_back(stage);
   }
+  json["ranks_a_machine"] = stages.front().blueprint->host().ranks;
+  json["machine_host_bytes"] = host_bytes_of_machines(stages);
   return json.dump(2) + "\n";
 }
 

@@ -17,6 +17,9 @@ struct StagePlan {
   Plan plan;
 };
 
+// What the ranks of each machine take of its host's memory together. Nothing, for one rank.
+std::string machines_text(std::span<const StagePlan> stages);
+
 // With a pipeline, each figure of memory or time is the largest stage's, and `stages` has them all.
 std::string plan_json(std::span<const StagePlan> stages);
 

@@ -5,6 +5,9 @@
 #include "optim/session/machine_profile.h"
 #include "optim/session/mesh_shape.h"
 #include "optim/session/probe.h"
+#include "optim/session/smaller_runs.h"
+#include "placement/cost/cards.h"
+#include "placement/cost/rank_share.h"
 #include "placement/policy/auto_policy.h"
 #include "runtime/base/units.h"
 #include "runtime/host/cache_folder.h"
@@ -50,11 +53,29 @@ void complete_lora(Settings& options) {
   options.lr = options.lr.value_or(2e-4);
 }
 
+FixedChoices choices_fixed_by(const Settings& options, const TrainingStep& step) {
+  FixedChoices fixed{
+      .micro_batch = options.micro_batch, .prefetch = options.prefetch, .keep_gathered = options.keep_gathered};
+  // Stages plan apart but must cut the batch alike. Four micro-batches a stage keep the pipeline's bubble under a
+  // fifth.
+  if ((options.deterministic || options.pp > 1) && !fixed.micro_batch) {
+    const int64_t most = options.pp > 1 ? step.batch() / (4 * options.pp) : step.batch();
+    fixed.micro_batch =
+        static_cast<int>(std::max<int64_t>(1, std::min(most, kFixedMicroBatchTokens / step.sequence_length())));
+  }
+  if (options.recompute != RecomputeChoice::kAuto) {
+    fixed.recompute = options.recompute == RecomputeChoice::kAll ? Recompute::kAll : Recompute::kNone;
+  }
+  return fixed;
+}
+
 }  // namespace
 
 Blueprint::Blueprint(Settings options, Purpose purpose, Notify notify, World* world,
                      std::shared_ptr<const SourceModel> model)
-    : options_(std::move(options)),
+    : asked_(options),
+      options_(std::move(options)),
+      purpose_(purpose),
       notify_(std::move(notify)),
       world_(world != nullptr ? *world : *lone_world_),
       shape_(shape_of(options_, ranks_of(options_, world_, purpose))),
@@ -76,7 +97,9 @@ Blueprint::Blueprint(Settings options, Purpose purpose, Notify notify, World* wo
   fail_together(world_, [&] { choose_machine(purpose); });
   share_machine();
   choose_budget();
-  build_step(purpose);
+  complete_precision(options_);
+  step_ =
+      build_step(options_, purpose == Purpose::kPlan ? first_of_stage(shape_, options_.planned_stage) : world_.rank());
 }
 
 void Blueprint::choose_machine(Purpose purpose) {
@@ -94,8 +117,15 @@ void Blueprint::choose_machine(Purpose purpose) {
              machine_.has_gpu ? "a GPU" : "a CPU");
     }
     options_.device = device;
+    machine_.host_bytes = options_.machine_memory.value_or(machine_.host_bytes);
+    if (!machine_.has_gpu) machine_.device_bytes = options_.machine_memory.value_or(machine_.device_bytes);
+    if (machine_.estimated) {
+      notify_(fmt::format("The rates of the {} are estimates from its data sheet, in the reference machine's host.",
+                          machine_.name));
+    }
     return;
   }
+  if (options_.machine_memory) refuse("--machine-memory describes a --machine; for this one, give --host-memory");
   if (!options_.device) {
     const std::string reason = why_no_gpu();
     options_.device = reason.empty() ? DeviceKind::kCuda : DeviceKind::kCpu;
@@ -111,12 +141,16 @@ void Blueprint::choose_machine(Purpose purpose) {
   host_limit_source_ = host_memory_limit().source;
 }
 
-// All ranks must reach the same plan, so they take the first rank's rates and the least of their memories. A saved
-// profile describes one rank's share already.
 void Blueprint::share_machine() {
-  if (!backend_ || shape_.ranks == 1) return;
-  const bool imagined = world_.size() == 1;
-  machine_.host_bytes /= imagined ? shape_.ranks : world_.local_size();
+  if (world_.size() == 1) {
+    host_ = {machine_.host_bytes, backend_ ? shape_.ranks : std::min(shape_.ranks, machine_.rates.ranks_a_machine)};
+    machine_ = rank_share(machine_, host_.ranks);
+    return;
+  }
+  // A real rank measures its own share of the cores. All must reach the same plan, so they take the first rank's rates
+  // and the least of their memories.
+  host_ = {machine_.host_bytes, world_.local_size()};
+  machine_.host_bytes /= host_.ranks;
   machine_.device_bytes = machine_.has_gpu ? machine_.device_bytes / world_.ranks_on_gpu() : machine_.host_bytes;
   machine_.rates = all_gather_value(world_, machine_.rates).front();
   machine_.found_abilities = common_abilities(all_gather_value(world_, machine_.abilities()));
@@ -139,44 +173,32 @@ void Blueprint::choose_budget() {
   }
 }
 
-void Blueprint::build_step(Purpose purpose) {
-  options_.precision = options_.precision.value_or(machine_.has_gpu ? DType::kBf16 : DType::kFp32);
-  const int rank_batch = ceil_div(*options_.batch, shape_.ranks / (shape_.tensor * shape_.pipeline));
-  options_.grad_dtype =
-      options_.grad_dtype.value_or(rank_batch <= kMostSequencesIn16Bits ? *options_.precision : DType::kFp32);
-  if (options_.grad_dtype != DType::kFp32 && options_.grad_dtype != options_.precision) {
+void Blueprint::complete_precision(Settings& options) const {
+  options.precision = options.precision.value_or(machine_.has_gpu ? DType::kBf16 : DType::kFp32);
+  const int rank_batch = ceil_div(*options.batch, shape_.ranks / (shape_.tensor * shape_.pipeline));
+  options.grad_dtype =
+      options.grad_dtype.value_or(rank_batch <= kMostSequencesIn16Bits ? *options.precision : DType::kFp32);
+  if (options.grad_dtype != DType::kFp32 && options.grad_dtype != options.precision) {
     refuse("--grad-dtype {} does not go with --precision {}; use fp32 or the working type",
-           name_of(*options_.grad_dtype), name_of(*options_.precision));
+           name_of(*options.grad_dtype), name_of(*options.precision));
   }
-  const int rank = purpose == Purpose::kPlan ? first_of_stage(shape_, options_.planned_stage) : world_.rank();
-  Graph graph =
-      lay_out(shape_, rank, [&](const Mesh& mesh) { return model_->graph(options_, mesh, machine_.abilities()); });
-  if (options_.ep > 1 && std::ranges::count(graph.parameters(), Group::kExpertData, &Parameter::replicas) == 0) {
-    refuse("--ep {} splits experts, and this model has none; leave it out", options_.ep);
-  }
-  const StepSize size = options_.step_size.value_or(StepSize{*options_.batch, *options_.seq_len, *options_.seq_len});
-  step_ = std::make_unique<TrainingStep>(
-      std::move(graph), StepOptions{size.sequences, size.sequence_tokens, !options_.no_master_weights,
-                                    options_.optimizer == OptimizerKind::kSgd ? Moments::kNone : options_.moments,
-                                    options_.max_grad_norm, options_.norm_type, options_.chunk_size,
-                                    options_.chunk_search, options_.zero, size.row_tokens, options_.open_ended});
 }
 
-FixedChoices Blueprint::fixed_choices() const {
-  FixedChoices fixed{
-      .micro_batch = options_.micro_batch, .prefetch = options_.prefetch, .keep_gathered = options_.keep_gathered};
-  // Stages plan apart but must cut the batch alike. Four micro-batches a stage keep the pipeline's bubble under a
-  // fifth.
-  if ((options_.deterministic || options_.pp > 1) && !fixed.micro_batch) {
-    const int64_t most = options_.pp > 1 ? step_->batch() / (4 * options_.pp) : step_->batch();
-    fixed.micro_batch =
-        static_cast<int>(std::max<int64_t>(1, std::min(most, kFixedMicroBatchTokens / step_->sequence_length())));
+std::unique_ptr<TrainingStep> Blueprint::build_step(const Settings& options, int rank) const {
+  Graph graph =
+      lay_out(shape_, rank, [&](const Mesh& mesh) { return model_->graph(options, mesh, machine_.abilities()); });
+  if (options.ep > 1 && std::ranges::count(graph.parameters(), Group::kExpertData, &Parameter::replicas) == 0) {
+    refuse("--ep {} splits experts, and this model has none; leave it out", options.ep);
   }
-  if (options_.recompute != RecomputeChoice::kAuto) {
-    fixed.recompute = options_.recompute == RecomputeChoice::kAll ? Recompute::kAll : Recompute::kNone;
-  }
-  return fixed;
+  const StepSize size = options.step_size.value_or(StepSize{*options.batch, *options.seq_len, *options.seq_len});
+  return std::make_unique<TrainingStep>(
+      std::move(graph), StepOptions{size.sequences, size.sequence_tokens, !options.no_master_weights,
+                                    options.optimizer == OptimizerKind::kSgd ? Moments::kNone : options.moments,
+                                    options.max_grad_norm, options.norm_type, options.chunk_size, options.chunk_search,
+                                    options.zero, size.row_tokens, options.open_ended});
 }
+
+FixedChoices Blueprint::fixed_choices() const { return choices_fixed_by(options_, *step_); }
 
 Fractions Blueprint::fractions() const {
   return {options_.shard_param_frac.value_or(0), options_.offload_optim_frac.value_or(0),
@@ -193,28 +215,63 @@ Placement Blueprint::choose_placement(const Policy& policy) const {
     std::vector<std::unique_ptr<TrainingStep>> steps;
     std::vector<PlacementProblem> stages;
     for (int stage = 0; stage < shape_.pipeline; ++stage) {
-      steps.push_back(std::make_unique<TrainingStep>(
-          model_->graph(options_, {shape_, first_of_stage(shape_, stage)}, machine_.abilities()), step_->options()));
+      steps.push_back(build_step(options_, first_of_stage(shape_, stage)));
       stages.push_back({*steps.back(), machine_, budget_});
     }
     throw Refusal(policy.why_not(stages));
   }
 }
 
-Plan Blueprint::plan() const {
+bool Blueprint::surely_fits(Settings changed) const {
+  changed.batch = options_.batch;
+  changed.seq_len = changed.seq_len.value_or(*options_.seq_len);
+  if (changed.step_size && changed.seq_len != options_.seq_len) {
+    // Rows that are cut elsewhere are packed otherwise, so the step may now be full.
+    changed.step_size = {std::max(changed.step_size->sequences, *changed.batch), *changed.seq_len, *changed.seq_len};
+  }
   try {
-    Placement placement;
-    fail_together(world_, [&] {
+    if (policy_of(changed) == PolicyKind::kStatic) return false;  // Its own refusal names fractions that fit.
+    complete_lora(changed);
+    complete_precision(changed);
+    for (int stage = 0; stage < shape_.pipeline; ++stage) {
+      const std::unique_ptr<TrainingStep> step = build_step(changed, first_of_stage(shape_, stage));
+      if (!AutoPolicy(choices_fixed_by(changed, *step)).surely_fits({*step, machine_, budget_})) return false;
+    }
+    return true;
+  } catch (const Refusal&) {
+    return false;  // The change does not go with the model or the other flags.
+  }
+}
+
+// What follows a policy's refusal: where the budgets come from, and runs that keep them.
+std::string Blueprint::advice() const {
+  std::string text;
+  if (backend_) {
+    text = fmt::format("\nThis machine has {} of host memory for it, set by {}", format_bytes(host_.bytes),
+                       host_limit_source_);
+  }
+  if (host_.ranks > 1) {
+    text += fmt::format("\nBudgets are for each rank, and {} ranks share a host of {}{}", host_.ranks,
+                        format_bytes(host_.bytes), backend_ ? "" : " (--machine-memory)");
+  }
+  std::string_view command = purpose_ == Purpose::kRun && (!asked_.out.empty() || asked_.no_save) ? "train" : "plan";
+  if (asked_.open_ended || asked_.model.empty()) command = "";  // No command line makes such a session.
+  const auto fits = [&](const Settings& changed) { return surely_fits(changed); };
+  return text + describe_smaller_runs(asked_, smaller_runs(asked_, options_, fits), command);
+}
+
+Plan Blueprint::plan() const {
+  Placement placement;
+  fail_together(world_, [&] {
+    try {
       placement = options_.placement == PolicyKind::kStatic
                       ? choose_placement(StaticPolicy(fractions(), fixed_choices()))
                       : choose_placement(AutoPolicy(fixed_choices()));
-    });
-    return make_plan(problem(), placement);
-  } catch (const Refusal& refusal) {
-    if (!backend_) throw;
-    refuse("{}.\nThis machine has {} of host memory for it, set by {}", refusal.what(),
-           format_bytes(machine_.host_bytes), host_limit_source_);
-  }
+    } catch (const Refusal& refusal) {
+      refuse("{}.{}", refusal.what(), advice());
+    }
+  });
+  return make_plan(problem(), placement);
 }
 
 std::unique_ptr<Session> Blueprint::make_session(Plan plan, int64_t total_steps, ExecutorOptions executor) {

@@ -14,6 +14,12 @@ class Blueprint {
  public:
   enum class Purpose : uint8_t { kPlan, kRun };
 
+  // All that a machine has for the run, and the ranks that share it.
+  struct Host {
+    int64_t bytes = 0;
+    int ranks = 1;
+  };
+
   // To plan, only the model's config is needed, nothing is written, and the machine may be another.
   // To run on several ranks, each makes a blueprint with the world, which must outlive it.
   // Without a `model` it opens the one that the settings name.
@@ -24,7 +30,8 @@ class Blueprint {
   const Settings& options() const { return options_; }
   const SourceModel& model() const { return *model_; }
   const ModelConfig& config() const { return model_->config(); }
-  const Machine& machine() const { return machine_; }
+  const Machine& machine() const { return machine_; }  // One rank's share.
+  const Host& host() const { return host_; }
   const TrainingStep& step() const { return *step_; }
   Backend& backend() const { return *backend_; }  // Only for Purpose::kRun.
   const Notify& notify() const { return notify_; }
@@ -46,11 +53,16 @@ class Blueprint {
   void choose_machine(Purpose purpose);
   void share_machine();
   void choose_budget();
-  void build_step(Purpose purpose);
+  void complete_precision(Settings& options) const;
+  std::unique_ptr<TrainingStep> build_step(const Settings& options, int rank) const;
+  bool surely_fits(Settings changed) const;
+  std::string advice() const;
   template <class Policy>
   Placement choose_placement(const Policy& policy) const;
 
+  Settings asked_;
   Settings options_;
+  Purpose purpose_;
   Notify notify_;
   std::unique_ptr<World> lone_world_ = make_lone_world();
   World& world_;
@@ -59,6 +71,7 @@ class Blueprint {
   std::shared_ptr<const SourceModel> model_;
   std::unique_ptr<Backend> backend_;
   Machine machine_;
+  Host host_;
   Budget budget_;
   std::string host_limit_source_;
   std::unique_ptr<TrainingStep> step_;

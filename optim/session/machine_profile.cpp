@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "optim/session/probe.h"
+#include "placement/cost/cards.h"
 #include "runtime/host/cache_folder.h"
 #include "runtime/host/host.h"
 #include "runtime/io/json.h"
@@ -64,9 +65,9 @@ std::string machine_profile_text(const Machine& machine) {
 }
 
 Machine read_machine_profile(const std::string& file_or_name) {
-  if (file_or_name == kReferenceMachineName) return reference_machine();
+  if (const std::optional<Machine> named = machine_named(file_or_name)) return *named;
   if (std::error_code absent; !std::filesystem::exists(file_or_name, absent)) {
-    refuse("--machine {} is neither {} nor a file from `spillway doctor --save`", file_or_name, kReferenceMachineName);
+    refuse("--machine {} is neither a file from `spillway doctor --save` nor one of {}", file_or_name, machine_names());
   }
   const Json json = Json::read(file_or_name);
   if (json["version"].integer(0, INT64_MAX) != kProfileVersion) {
@@ -82,7 +83,21 @@ Machine read_machine_profile(const std::string& file_or_name) {
                                static_cast<int>(gpu["cudnn_version"].integer(0, INT32_MAX)),
                                gpu["has_cutlass"].boolean()};
   }
+  // No probe measures these, so only a profile that was written by hand has them.
+  const Json rates = json["rates"];
+  if (rates["near_rank_bytes"].is_set()) machine.rates.near_rank_bytes = rates["near_rank_bytes"].positive();
+  if (rates["far_rank_bytes"].is_set()) machine.rates.far_rank_bytes = rates["far_rank_bytes"].positive();
+  if (json["ranks_a_machine"].is_set()) {
+    machine.rates.ranks_a_machine = static_cast<int>(json["ranks_a_machine"].integer(1, INT32_MAX));
+  }
   return machine;
+}
+
+std::vector<Option> machine_options(Settings& settings, const std::string& purpose) {
+  return {option::text("--machine", "FILE|CARD", settings.machine,
+                       fmt::format("{} a profile from `spillway doctor`, or one of {}", purpose, machine_names())),
+          option::size("--machine-memory", settings.machine_memory,
+                       "The host memory of that machine, which its ranks share (the profile's; 120GiB for a card)")};
 }
 
 Machine this_machine(Backend& backend, Probing probing, const Notify& notify) {

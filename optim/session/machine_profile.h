@@ -2,17 +2,20 @@
 
 #include <string>
 
+#include "optim/session/settings.h"
 #include "placement/cost/machine.h"
 #include "runtime/base/error.h"
+#include "runtime/base/option.h"
 #include "runtime/kernels/backend.h"
 
 namespace spillway {
 
-constexpr const char* kReferenceMachineName = "h100";
-
-// A machine as JSON, and back from a file of that or from kReferenceMachineName.
+// A machine as JSON, and back from a file of that or from a card's name.
 std::string machine_profile_text(const Machine& machine);
 Machine read_machine_profile(const std::string& file_or_name);
+
+// --machine and --machine-memory. `purpose` begins the help: "Plan for".
+std::vector<Option> machine_options(Settings& settings, const std::string& purpose);
 
 enum class Probing : uint8_t { kNever, kIfNotCached, kAlways };
 

@@ -1,7 +1,10 @@
 #include "placement/policy/auto_policy.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
+#include "placement/policy/lean.h"
 #include "placement/policy/search.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
@@ -9,74 +12,73 @@
 namespace spillway {
 namespace {
 
-std::string smaller_requests(const Workload& workload, const FixedChoices& fixed) {
-  std::string flags = fixed.keep_gathered ? "leaving out --keep-gathered, " : "";
-  if (fixed.micro_batch.value_or(1) > 1) flags += "a smaller --micro-batch, ";
-  if (std::ranges::all_of(workload.layout().chunks, &Chunk::trainable)) {
-    flags += "--moments int8, --no-master-weights, --max-grad-norm 0, --lora-rank, ";
+// What holds the footprint that `of` gives for each stage, if it gives one for all.
+template <class Of>
+std::optional<Footprint> covering(std::span<LeanPlacements> stages, Of of) {
+  Footprint most;
+  for (LeanPlacements& stage : stages) {
+    const std::optional<Footprint> footprint = std::invoke(of, stage);
+    if (!footprint) return std::nullopt;
+    most.cover(*footprint);
   }
-  return flags + "--freeze, a shorter --seq-len, more ranks";
+  return most;
+}
+
+std::string explain(std::span<LeanPlacements> stages, const Machine& machine, const Budget& budget) {
+  const auto lack = [&](const Footprint& need) {
+    return "even the leanest placement " + describe_excess(need, budget);
+  };
+  const std::optional<Footprint> more_host = covering(stages, &LeanPlacements::least_host);
+  const std::optional<Footprint> more_device = covering(stages, &LeanPlacements::least_device);
+  // What a small host cannot take adds up to a GPU that nobody makes.
+  const bool device_can_grow =
+      more_device && more_device->device / 2 <= std::max(machine.device_bytes / 2, budget.device);
+  std::vector<std::string> ways;
+  if (more_host) {
+    ways.push_back(fmt::format("{}with --host-memory {}", machine.has_gpu ? "on this GPU " : "",
+                               format_bytes_flag(more_host->host)));
+  }
+  if (device_can_grow) {
+    ways.push_back(fmt::format("{}with --gpu-memory {}", machine.has_gpu ? "on this host " : "",
+                               format_bytes_flag(more_device->device)));
+  }
+  if (!ways.empty()) {
+    return fmt::format("{}. It fits {}", lack(more_host ? *more_host : *more_device), fmt::join(ways, ", or "));
+  }
+  const Footprint whole = *covering(stages, &LeanPlacements::all_on_device);
+  if (!whole.fits({.together = budget.together})) return lack(whole);
+  const Footprint offloaded = *covering(stages, &LeanPlacements::all_on_host);
+  const Footprint& need = offloaded.fits({.together = budget.together}) ? offloaded : whole;
+  return fmt::format("{}. It fits with --gpu-memory {} --host-memory {}", lack(need), format_bytes_flag(need.device),
+                     format_bytes_flag(need.host));
 }
 
 }  // namespace
 
-// The device's budget plays no part here, so a refusal's figure is the one that the next attempt finds.
-Placement AutoPolicy::leanest(const PlacementProblem& problem) const {
-  Knobs knobs{.micro_batch = micro_batch_choices(problem.workload, fixed_).front(),
-              .prefetch = fixed_.prefetch.value_or(0),
-              .recompute = static_cast<double>(fixed_.recompute.value_or(Recompute::kAll)),
-              .activation_offload = 1,
-              .pressure = kMostPressure,
-              .on_cpu = 1};
-  const auto placement = [&] { return placement_for(problem.workload, knobs, fixed_.keep_gathered); };
-  const auto suits_host = [&] {
-    return Draft(problem, placement())
-        .footprint()
-        .fits({.host = problem.budget.host, .together = problem.budget.together});
-  };
-  if (suits_host()) return placement();
-  knobs.activation_offload = 0;
-  double low = 0;
-  for (double stride = 0.5; stride > 1e-3; stride /= 2) {
-    knobs.pressure = low + stride;
-    if (suits_host()) low = knobs.pressure;
-  }
-  knobs.pressure = low;
-  return placement();
+Footprint AutoPolicy::least_footprint(const PlacementProblem& problem) const {
+  LeanPlacements lean(problem, fixed_);
+  const std::optional<Footprint> least = lean.least_device();
+  return least ? *least : lean.all_on_device();
 }
 
-Footprint AutoPolicy::least_footprint(const PlacementProblem& problem) const {
-  return Draft(problem, leanest(problem)).footprint();
+bool AutoPolicy::surely_fits(const PlacementProblem& problem) const {
+  return LeanPlacements(problem, fixed_).fitting().has_value();
 }
 
 Placement AutoPolicy::choose(const PlacementProblem& problem) const {
-  if (const std::optional<Knobs> knobs = search_knobs(problem, fixed_)) {
-    return placement_for(problem.workload, *knobs, fixed_.keep_gathered);
+  LeanPlacements lean(problem, fixed_);
+  std::optional<Knobs> knobs = lean.fitting();
+  if (knobs || lean.came_near()) {
+    if (const std::optional<Knobs> faster = search_knobs(problem, fixed_)) knobs = faster;
   }
-  Placement placement = leanest(problem);
-  if (Draft(problem, placement).footprint().fits(problem.budget)) return placement;
-  throw Refusal(why_not({&problem, 1}));
+  if (!knobs) throw Refusal(explain({&lean, 1}, problem.machine, problem.budget));
+  return placement_for(problem.workload, *knobs, fixed_.keep_gathered);
 }
 
 std::string AutoPolicy::why_not(std::span<const PlacementProblem> stages) const {
-  const auto least_within = [&](const Budget& budget) {
-    Footprint most;
-    for (const PlacementProblem& stage : stages) most.cover(least_footprint({stage.workload, stage.machine, budget}));
-    return most;
-  };
-  const auto& [workload, machine, budget] = stages.front();
-  const Footprint need = least_within(budget);
-  // What the host could not take counts against the device above, though more host memory is easier to find.
-  std::string more_host;
-  if (machine.has_gpu && need.device > budget.device) {
-    if (const Footprint roomy = least_within({.device = budget.device}); roomy.device <= budget.device) {
-      more_host = fmt::format(", or on this GPU with --host-memory {}", format_bytes_flag(roomy.host));
-    }
-  }
-  return fmt::format(
-      "even the leanest placement {}. It fits with --gpu-memory {} --host-memory {}{}. These need less: {}",
-      describe_excess(need, budget), format_bytes_flag(need.device), format_bytes_flag(need.host), more_host,
-      smaller_requests(workload, fixed_));
+  std::vector<LeanPlacements> lean;
+  for (const PlacementProblem& stage : stages) lean.emplace_back(stage, fixed_);
+  return explain(lean, stages.front().machine, stages.front().budget);
 }
 
 }  // namespace spillway

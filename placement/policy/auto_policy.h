@@ -11,6 +11,9 @@ class AutoPolicy final : public PlacementPolicy {
   explicit AutoPolicy(const FixedChoices& fixed = {}) : fixed_(fixed) {}
   Placement choose(const PlacementProblem& problem) const override;
 
+  // If so, choose() succeeds. This takes a small part of its time.
+  bool surely_fits(const PlacementProblem& problem) const;
+
   // What choose() refuses with, for a pipeline's stages together. They have the same machine and budget.
   std::string why_not(std::span<const PlacementProblem> stages) const;
 
@@ -19,8 +22,6 @@ class AutoPolicy final : public PlacementPolicy {
   Footprint least_footprint(const PlacementProblem& problem) const;
 
  private:
-  Placement leanest(const PlacementProblem& problem) const;
-
   FixedChoices fixed_;
 };
 

@@ -50,9 +50,13 @@ std::string describe_excess(const Footprint& footprint, const Budget& budget) {
     text += fmt::format("{}needs {} ({} bytes) of {}, but {} {}", text.empty() ? "" : ", and ", format_bytes(need),
                         need, memory, source, format_bytes(limit));
   };
-  compare(footprint.device, budget.device, "device memory", "the budget (--gpu-memory) is");
-  compare(footprint.host, budget.host, "host memory", "the budget (--host-memory) is");
-  if (text.empty()) compare(footprint.device + footprint.host, budget.together, "memory in all", "the machine has");
+  // A budget that is the whole machine is not the user's, and no flag raises it.
+  if (budget.device != budget.together) {
+    compare(footprint.device, budget.device, "device memory", "the budget (--gpu-memory) is");
+  }
+  if (budget.host != budget.together)
+    compare(footprint.host, budget.host, "host memory", "the budget (--host-memory) is");
+  compare(footprint.device + footprint.host, budget.together, "memory in all", "the machine has");
   return text;
 }
 

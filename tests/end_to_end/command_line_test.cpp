@@ -195,7 +195,7 @@ TEST_F(CommandLine, ThePipelinesRemedySuitsEveryStage) {
     EXPECT_TRUE(std::regex_search(refused.err, found, std::regex(pattern))) << refused.err;
     return found.str(1);
   };
-  const std::string budgets = remedy("--gpu-memory 1GiB", R"(It fits with (--gpu-memory \w+ --host-memory \w+))");
+  const std::string budgets = remedy("--gpu-memory 1GiB", R"(It fits on this host with (--gpu-memory \w+))");
   EXPECT_LT(plan(job + budgets)["device_bytes"].number(), plan(job)["device_bytes"].number());
   const std::string budget = "--gpu-memory 16GiB --placement static ";
   EXPECT_LE(plan(job + budget + remedy(budget, "This would fit: ([^;]+);"))["device_bytes"].number(), 16 * kGiB);

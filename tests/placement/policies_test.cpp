@@ -6,8 +6,10 @@
 #include <regex>
 
 #include "placement/policy/auto_policy.h"
+#include "placement/policy/search.h"
 #include "placement/trace/usage.h"
 #include "runtime/base/units.h"
+#include "tests/support/offered_budgets.h"
 #include "tests/support/training.h"
 
 namespace spillway::test {
@@ -176,19 +178,45 @@ TEST_F(Policies, AStaticRefusalSuggestsFlagsThatFit) {
 }
 
 TEST_F(Policies, AnAutomaticRefusalNamesBudgetsThatFit) {
-  for (const Budget& budget : {Budget{kGiB}, Budget{3 * kGiB, 4 * kGiB}, Budget{.together = 8 * kGiB}}) {
+  for (const auto& [budget, ways] :
+       {std::pair(Budget{kGiB}, 1), {Budget{3 * kGiB, 4 * kGiB}, 2}, {Budget{kGiB, kGiB / 2}, 1}}) {
     const std::string message = refusal_of(AutoPolicy(), within(budget));
-    std::smatch found;
-    ASSERT_TRUE(std::regex_search(message, found, std::regex(R"(--gpu-memory (\w+) --host-memory (\w+))"))) << message;
-    plan(AutoPolicy(), {parse_bytes(found.str(1)), parse_bytes(found.str(2))});
+    const std::vector<Budget> offered = budgets_offered(message, budget);
+    EXPECT_EQ(std::ssize(offered), ways) << message;
+    for (const Budget& other : offered) plan(AutoPolicy(), other);
   }
 }
 
-TEST_F(Policies, WhenTheHostIsTooSmallARefusalSaysWhatHostWouldDo) {
-  const std::string message = refusal_of(AutoPolicy(), within({3 * kGiB, 4 * kGiB}));
-  std::smatch found;
-  ASSERT_TRUE(std::regex_search(message, found, std::regex(R"(on this GPU with --host-memory (\w+))"))) << message;
-  plan(AutoPolicy(), {3 * kGiB, parse_bytes(found.str(1))});
+TEST_F(Policies, NoBudgetIsOfferedWhereTheMachinesOneMemoryIsTooSmall) {
+  const std::string message = refusal_of(AutoPolicy(), within({8 * kGiB, 8 * kGiB, 8 * kGiB}));
+  EXPECT_THAT(message, HasSubstr("of memory in all, but the machine has 8.00 GiB"));
+  EXPECT_THAT(message, ::testing::Not(HasSubstr("-memory")));
+}
+
+// The search shares no placements with those that a refusal looks at.
+TEST_F(Policies, TheSearchFindsNothingInATwentiethLessThanARefusalAsksFor) {
+  Recipe unclipped = large();
+  unclipped.step.max_grad_norm = 0;
+  for (const Recipe& recipe : {large(), unclipped}) {
+    step_ = recipe.make_step();
+    for (const Budget& budget : {Budget{3 * kGiB, 3 * kGiB}, Budget{6 * kGiB, 2 * kGiB}}) {
+      const std::string message = refusal_of(AutoPolicy(), within(budget));
+      ASSERT_THAT(message, HasSubstr("on this GPU with --host-memory"));
+      for (Budget less : budgets_offered(message, budget)) {
+        EXPECT_TRUE(AutoPolicy().surely_fits(within(less))) << message;
+        int64_t& asked = less.host != budget.host ? less.host : less.device;
+        asked -= asked / 20;
+        EXPECT_FALSE(search_knobs(within(less), {}).has_value()) << message;
+      }
+    }
+  }
+}
+
+TEST_F(Policies, ARefusalAsksForNoGpuFarLargerThanTheMachines) {
+  Machine small = reference_machine();
+  small.device_bytes = 3 * kGiB;
+  EXPECT_THAT(refusal_of(AutoPolicy(), {*step_, small, {3 * kGiB, 2 * kGiB}}),
+              ::testing::AllOf(HasSubstr("with --host-memory"), ::testing::Not(HasSubstr("--gpu-memory"))));
 }
 
 TEST_F(Policies, TheLeastDeviceBudgetIsEnoughToTheByte) {

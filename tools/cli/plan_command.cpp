@@ -1,4 +1,5 @@
 #include "optim/run/plan_report.h"
+#include "optim/session/machine_profile.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
 
@@ -13,8 +14,7 @@ void plan_command(Arguments arguments, const Notify& notify) {
   bool schedule = false;
   flags.add(option::toggle("--json", json, "Print one JSON object"));
   flags.add(option::toggle("--schedule", schedule, "Print every instruction of the step"));
-  flags.add(option::text("--machine", "FILE|h100", options.machine,
-                         "Plan for a profile from `spillway doctor`, or the reference machine"));
+  for (const Option& option : machine_options(options, "Plan for")) flags.add(option);
   flags.add(options);
   if (!flags.parse(arguments)) return;
   std::vector<StagePlan> stages;
@@ -31,6 +31,7 @@ void plan_command(Arguments arguments, const Notify& notify) {
     fmt::print("{}",
                schedule ? to_text(plan.schedule, blueprint->step().graph().blocks()) : plan_text(*blueprint, plan));
   }
+  if (!schedule) fmt::print("{}", machines_text(stages));
 }
 
 }  // namespace spillway

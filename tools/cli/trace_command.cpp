@@ -1,6 +1,7 @@
 #include "optim/run/plan_report.h"
 #include "optim/run/timed_run.h"
 #include "optim/run/traced.h"
+#include "optim/session/machine_profile.h"
 #include "runtime/base/printable.h"
 #include "runtime/io/replace.h"
 #include "tools/cli/commands.h"
@@ -55,9 +56,7 @@ void trace_command(Arguments arguments, const Notify& notify) {
               "Runs --steps steps (4) of `spillway train`, on random tokens if there is no --data, and shows where the "
               "memory and the time of the last one went. --out gets a page and a Perfetto file; no model is saved.");
   Settings options;
-  flags.add(option::text(
-      "--machine", "FILE|h100", options.machine,
-      "Run nothing, and show the prediction for a profile from `spillway doctor` or the reference machine"));
+  for (const Option& option : machine_options(options, "Run nothing, and predict for")) flags.add(option);
   flags.add(options);
   if (!flags.parse(arguments)) return;
   if (options.machine.empty()) {

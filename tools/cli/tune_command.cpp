@@ -1,4 +1,5 @@
 #include "optim/run/timed_run.h"
+#include "optim/session/machine_profile.h"
 #include "runtime/io/replace.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
@@ -21,8 +22,7 @@ void tune_command(Arguments arguments, const Notify& notify) {
   flags.add(option::integer("--top", rows, 1, 10000, "Settings to show in the table (10)"));
   flags.add(
       option::integer("--measure", measured, 0, 100, "Time auto and the best N for real, over --steps steps (5) each"));
-  flags.add(option::text("--machine", "FILE|h100", options.machine,
-                         "Tune for a profile from `spillway doctor`, or the reference machine"));
+  for (const Option& option : machine_options(options, "Tune for")) flags.add(option);
   flags.add(options);
   if (!flags.parse(arguments)) return;
   if (options.placement) refuse("tune compares both placements; leave out --placement");

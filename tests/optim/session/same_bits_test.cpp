@@ -3,11 +3,10 @@
 #include <gmock/gmock.h>
 #include <malloc.h>
 
-#include <regex>
-
 #include "placement/policy/auto_policy.h"
 #include "runtime/base/units.h"
 #include "tests/support/backend_test.h"
+#include "tests/support/offered_budgets.h"
 #include "tests/support/training.h"
 
 namespace spillway::test {
@@ -234,9 +233,9 @@ TEST_P(SameBits, AutoPolicyKeepsToAnyBudgetOrNamesOneThatWorks) {
       placement = AutoPolicy(random.fixed).choose(problem);
     } catch (const Refusal& refusal) {
       ++refused;
-      std::cmatch flags;
-      ASSERT_TRUE(std::regex_search(refusal.what(), flags, std::regex(R"(--gpu-memory (\w+) --host-memory (\w+))")));
-      problem.budget = {parse_bytes(flags.str(1)), parse_bytes(flags.str(2))};
+      const std::vector<Budget> offered = budgets_offered(refusal.what(), problem.budget);
+      ASSERT_FALSE(offered.empty()) << refusal.what();
+      problem.budget = offered[seed % offered.size()];
       placement = AutoPolicy(random.fixed).choose(problem);
     }
     EXPECT_TRUE(make_plan(problem, placement).footprint.fits(problem.budget));

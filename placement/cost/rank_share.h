@@ -1,0 +1,11 @@
+#pragma once
+
+#include "placement/cost/machine.h"
+
+namespace spillway {
+
+// What is left for each of `ranks` ranks on a machine that was measured or described as a whole. Each has a GPU and a
+// link of its own, and they share the host's memory, its bandwidth and its cores.
+Machine rank_share(Machine whole, int ranks);
+
+}  // namespace spillway

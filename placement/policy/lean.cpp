@@ -1,0 +1,122 @@
+#include "placement/policy/lean.h"
+
+#include <algorithm>
+
+#include "placement/policy/choices.h"
+
+namespace spillway {
+namespace {
+
+constexpr double kPathLength = kMostPressure + 1;  // The pressure, and the share of activations.
+constexpr int kHalvings = 11;
+constexpr double kNear = 1.02;
+
+double ratio(int64_t bytes, int64_t limit) { return static_cast<double>(bytes) / static_cast<double>(limit); }
+
+}  // namespace
+
+LeanPlacements::LeanPlacements(const PlacementProblem& problem, const FixedChoices& fixed)
+    : problem_(problem), fixed_(fixed) {
+  const std::vector<int> sizes = micro_batch_choices(problem.workload, fixed);
+  const auto add_paths = [&](int micro_batch) {
+    paths_.push_back({micro_batch, 1, false});
+    // Weights that leave the device need room there to come back to. State and activations need less.
+    paths_.push_back({micro_batch, 0, true});
+  };
+  add_paths(sizes.front());
+  // With one micro-batch and no barrier before the update, gradients need only a small ring.
+  if (sizes.size() > 1 && sizes.back() == problem.workload.batch() && !problem.workload.defers_update()) {
+    add_paths(sizes.back());
+  }
+}
+
+Knobs LeanPlacements::knobs_at(const Path& path, double position) const {
+  const double activations = std::clamp(path.activations_first ? position : position - kMostPressure, 0.0, 1.0);
+  return {.micro_batch = path.micro_batch,
+          .prefetch = fixed_.prefetch.value_or(0),
+          .recompute = static_cast<double>(fixed_.recompute.value_or(Recompute::kAll)),
+          .activation_offload = activations,
+          .pressure = position - activations,
+          .on_cpu = position == 0 ? 0 : path.on_cpu};
+}
+
+const Footprint& LeanPlacements::footprint_of(const Knobs& knobs) {
+  if (const auto known = seen_.find(knobs); known != seen_.end()) return known->second;
+  const Draft draft(problem_, placement_for(problem_.workload, knobs, fixed_.keep_gathered));
+  return seen_[knobs] = draft.footprint();
+}
+
+// Where both sides come out of one memory, a move to the host only adds copies. So their sum counts as the host's.
+bool LeanPlacements::keeps(Side side, const Footprint& footprint) const {
+  const Budget& budget = problem_.budget;
+  return footprint.fits(side == &Footprint::device ? Budget{.device = budget.device}
+                                                   : Budget{.host = budget.host, .together = budget.together});
+}
+
+template <class Visit>
+void LeanPlacements::walk(const Path& path, Side side, const Visit& visit) {
+  // The end at which this side has the most, and the other.
+  double full = side == &Footprint::device ? 0 : kPathLength;
+  double empty = kPathLength - full;
+  for (int step = 0; step < 2 + kHalvings && full != empty; ++step) {
+    const double position = step == 0 ? full : (step == 1 ? empty : (full + empty) / 2);
+    const Knobs knobs = knobs_at(path, position);
+    const Footprint& footprint = footprint_of(knobs);
+    if (!visit(knobs, footprint)) return;
+    (keeps(side, footprint) ? empty : full) = position;
+  }
+}
+
+std::optional<Knobs> LeanPlacements::fitting() {
+  const Budget& budget = problem_.budget;
+  std::optional<Knobs> found;
+  const auto visit = [&](const Knobs& knobs, const Footprint& footprint) {
+    if (footprint.fits(budget)) found = knobs;
+    // No move helps a placement that is too large on both sides.
+    return !found && std::min(ratio(footprint.device, budget.device), ratio(footprint.host, budget.host)) <= kNear;
+  };
+  for (const Path& path : paths_) {
+    for (const Side side : {&Footprint::host, &Footprint::device}) {
+      if (!found) walk(path, side, visit);
+    }
+  }
+  return found;
+}
+
+bool LeanPlacements::came_near() const {
+  const Budget& budget = problem_.budget;
+  return std::ranges::any_of(seen_, [&](const auto& entry) {
+    const Footprint& footprint = entry.second;
+    return std::max({ratio(footprint.device, budget.device), ratio(footprint.host, budget.host),
+                     ratio(footprint.device + footprint.host, budget.together)}) <= kNear;
+  });
+}
+
+std::optional<Footprint> LeanPlacements::least(Side side, Side kept_side) {
+  std::optional<Footprint> best;
+  for (const Path& path : paths_) {
+    walk(path, kept_side, [&](const Knobs& /*knobs*/, const Footprint& footprint) {
+      const bool suits = keeps(kept_side, footprint) && footprint.fits({.together = problem_.budget.together});
+      if (suits && (!best || footprint.*side < (*best).*side)) best = footprint;
+      return true;
+    });
+  }
+  return best;
+}
+
+std::optional<Footprint> LeanPlacements::least_host() { return least(&Footprint::host, &Footprint::device); }
+
+std::optional<Footprint> LeanPlacements::least_device() {
+  if (keeps(&Footprint::host, all_on_host())) return all_on_host();
+  return least(&Footprint::device, &Footprint::host);
+}
+
+Footprint LeanPlacements::all_on_host() { return footprint_of(knobs_at(paths_.front(), kPathLength)); }
+
+Footprint LeanPlacements::all_on_device() {
+  const Footprint& first = footprint_of(knobs_at(paths_.front(), 0));
+  const Footprint& last = footprint_of(knobs_at(paths_.back(), 0));
+  return last.device < first.device ? last : first;
+}
+
+}  // namespace spillway
