@@ -44,7 +44,7 @@ struct Figures {
         retained_bytes += layout.chunks[i].whole_elements() * size_of(blueprint.step().format().weights);
     }
     tokens_a_second =
-        static_cast<double>(*blueprint.options().batch * blueprint.step().sequence_length()) / plan.step_seconds;
+        static_cast<double>(blueprint.step().options().batch * blueprint.step().sequence_length()) / plan.step_seconds;
     const double stalled = std::reduce(stalls.begin(), stalls.end());
     bound_by = kStreamRoles[stalled < 0.1 * plan.step_seconds ? 0 : std::ranges::max_element(stalls) - stalls.begin()];
 
@@ -116,8 +116,8 @@ std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures&
              figures.trainable == figures.parameters ? "all" : with_commas(figures.trainable),
              name_of(*options.precision), name_of(*options.grad_dtype), blueprint.machine().name,
              blueprint.machine().estimated ? " (estimated from its data sheet)" : "",
-             format_bytes(plan.footprint.device), format_bytes(plan.footprint.host), *options.batch, *options.seq_len,
-             plan.placement.micro_batch, format_seconds(plan.step_seconds),
+             format_bytes(plan.footprint.device), format_bytes(plan.footprint.host), blueprint.step().options().batch,
+             blueprint.step().sequence_length(), plan.placement.micro_batch, format_seconds(plan.step_seconds),
              with_commas(std::llround(figures.tokens_a_second)), figures.bound_by,
              options.placement == PolicyKind::kAuto ? "auto" : "static", 100 * resident, 100 * (carried + streamed),
              100 * on_cpu,

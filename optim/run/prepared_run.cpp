@@ -2,33 +2,59 @@
 
 #include <algorithm>
 
+#include "optim/session/mesh_shape.h"
+
 namespace spillway {
 namespace {
 
-void complete_loss(Settings& settings, const ModelConfig& config) {
+void complete_loss(Settings& settings) {
   if (settings.loss != LossKind::kDpo) {
     if (settings.dpo_beta) refuse("--dpo-beta needs --loss dpo");
     return;
   }
-  if (settings.random_data) refuse("--loss dpo needs pairs from --data, and --random-data has none");
-  if (config.masked_lm)
-    refuse("--loss dpo needs a model that predicts the next token, and {} is a masked one", config.architecture);
   settings.dpo_beta = settings.dpo_beta.value_or(0.1);
+}
+
+// A few short rows should not be planned as a full batch of full sequences. The planned length shapes some sums, so
+// under --deterministic it stays what the flags say, and the rows for evaluation change no bit.
+StepSize step_size_of(const Settings& settings, const std::optional<RunData>& data) {
+  constexpr int64_t kTokens = 128;
+  const int64_t length = settings.seq_len.value_or(0);
+  StepSize size{settings.batch.value_or(0), settings.loss == LossKind::kDpo ? 2 * length : length, length};
+  if (!data) return size;
+  size.sequences = static_cast<int>(std::min<int64_t>(size.sequences, data->training.sequences()));
+  if (settings.deterministic) return size;
+  const auto most = [&](int64_t (Dataset::*tokens)() const) {
+    return round_up(std::max((data->training.*tokens)(), data->evaluation ? (*data->evaluation.*tokens)() : 0),
+                    kTokens);
+  };
+  return {size.sequences, std::min(size.sequence_tokens, most(&Dataset::longest_sequence)),
+          std::min(length, most(&Dataset::longest_row))};
 }
 
 }  // namespace
 
-PreparedRun::PreparedRun(Settings settings, Blueprint::Purpose purpose, const Notify& notify, World* world) {
+PreparedRun::PreparedRun(Settings given, Blueprint::Purpose purpose, const Notify& notify, World* world)
+    : settings(std::move(given)) {
   const bool runs = purpose == Blueprint::Purpose::kRun;
-  std::shared_ptr<SourceModel> model;
   const std::unique_ptr<World> alone = make_lone_world();
-  fail_together(world != nullptr ? *world : *alone, [&] {
+  World& ranks = world != nullptr ? *world : *alone;
+  shape_of(settings, settings.nproc.value_or(ranks.size()));  // Refuses before a model is fetched.
+  fail_together(ranks, [&] {
+    complete_loss(settings);
     model = std::make_shared<SourceModel>(settings, runs, notify);
-    complete_loss(settings, model->config());
-    if (!runs && settings.data.empty()) return;
-    model->set_chat_tokens(data.emplace(open_run_data(settings, *model, notify)).chat_tokens);
+    try {
+      if (runs || !settings.data.empty())
+        model->set_chat_tokens(data.emplace(open_run_data(settings, *model, notify)).chat_tokens);
+    } catch (const Refusal& refusal) {
+      if (runs) throw;
+      // A plan is often made on a machine that has only the config.
+      notify(fmt::format("warning: this plans for full sequences, since {}", refusal.what()));
+    }
   });
-  blueprint = std::make_unique<Blueprint>(std::move(settings), purpose, notify, world, std::move(model));
+  fill_in_lengths(settings, model->config(), 0);
+  settings.step_size = step_size_of(settings, data);
+  blueprint = std::make_unique<Blueprint>(settings, purpose, notify, world, model);
 }
 
 }  // namespace spillway

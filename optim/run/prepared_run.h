@@ -7,8 +7,10 @@ namespace spillway {
 
 // A blueprint that follows from the data as well as from the flags.
 struct PreparedRun {
-  PreparedRun(Settings settings, Blueprint::Purpose purpose, const Notify& notify, World* world = nullptr);
+  PreparedRun(Settings given, Blueprint::Purpose purpose, const Notify& notify, World* world = nullptr);
 
+  Settings settings;  // With what the data decides.
+  std::shared_ptr<SourceModel> model;
   std::optional<RunData> data;  // A plan may have none.
   std::unique_ptr<Blueprint> blueprint;
 };

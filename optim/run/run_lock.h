@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "runtime/base/error.h"
-#include "runtime/io/file.h"
+#include "runtime/io/lock_file.h"
 
 namespace spillway {
 
@@ -20,7 +20,7 @@ class RunLock {
 
  private:
   std::filesystem::path folder_;
-  File file_;
+  LockFile lock_;
 };
 
 // Asks the run that has this folder, on whatever machine, to save and stop. Returns once it has ended.

@@ -15,7 +15,7 @@ std::string hub_request(const Settings& given) { return given.model + "@" + give
 
 std::string start_path(const Settings& given) {
   std::error_code ignored;
-  return std::filesystem::weakly_canonical(given.init_from, ignored);
+  return std::filesystem::weakly_canonical(std::filesystem::absolute(given.init_from, ignored), ignored);
 }
 
 }  // namespace

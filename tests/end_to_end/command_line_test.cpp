@@ -90,7 +90,7 @@ TEST_F(CommandLine, ABadFlagIsRefusedWithItsNameAndValue) {
   for (const auto& [flags, parts] : cases) expect_refusal(kTrain + flags, parts);
   expect_refusal("plan --model ./absent --tp 2", {"does not divide 1 rank; 2 ranks would"});
   expect_refusal("plan --model llama --nproc 2 --ep 2", {"--ep 2", "has none"});
-  expect_refusal("plan --model llama --machine a100", {"--machine a100", "h100", "doctor --save"});
+  expect_refusal("plan --model llama --machine abacus", {"--machine abacus", "h100", "doctor --save"});
   expect_refusal("plan --model llama --machine h100 --device cpu", {"--machine h100", "--device"});
   expect_refusal("train --device cpu --data rows.jsonl --out run", {"--model"});
   expect_refusal("train --device cpu --data rows.jsonl --model llama", {"--out"});
@@ -133,7 +133,7 @@ freeze = [
   EXPECT_EQ(lines[1]["lr"].number(), 0.125);
   EXPECT_FALSE(std::filesystem::exists(folder_ / "run #1, again/final"));
 
-  const std::string flags = "--model llama --device cpu --gpu-memory 64MiB --chunk-size 4000";
+  const std::string flags = "--model llama --data rows.jsonl --device cpu --gpu-memory 64MiB --chunk-size 4000";
   const auto bytes = [&](const std::string& given) { return plan(given)["device_bytes"].number(); };
   EXPECT_EQ(plan("--config run.toml")["chunk_size"].number(), 4000);
   EXPECT_EQ(bytes("--config run.toml"), bytes(flags + " --freeze lm_head.* --freeze *.bias"));

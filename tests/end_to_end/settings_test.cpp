@@ -45,8 +45,9 @@ TEST_F(FamiliarSettings, AResumeKeepsItsRunsSequenceLength) {
   EXPECT_EQ(column("run", "tokens"), column("whole", "tokens"));
 }
 
-TEST_F(FamiliarSettings, ARunOfAStepOrTwoSaysSo) {
-  EXPECT_THAT(run(plain("--no-save --out run")), AllOf(HasSubstr("only one step"), HasSubstr("--epochs")));
+TEST_F(FamiliarSettings, AFewRowsArePlannedAsTheyAreAndARunOfAStepOrTwoSaysSo) {
+  EXPECT_THAT(run(plain("--no-save --out run --seq-len 4096")),
+              AllOf(HasSubstr("8 sequences of 256 tokens"), HasSubstr("only one step"), HasSubstr("--epochs")));
 }
 
 TEST_F(FamiliarSettings, OtherTrainersNamesAndConfigsPointToOurs) {

@@ -1,5 +1,7 @@
 #include "optim/run/plan_report.h"
+#include "optim/run/prepared_run.h"
 #include "optim/session/machine_profile.h"
+#include "runtime/base/printable.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
 
@@ -8,7 +10,7 @@ namespace spillway {
 void plan_command(Arguments arguments, const Notify& notify) {
   Flags flags("plan",
               "Shows where the memory and the time of `spillway train` with these flags would go. It needs only "
-              "the model's config, and allocates and writes nothing.");
+              "the model's config, and allocates nothing. With --data it plans for the steps that those rows give.");
   Settings options;
   bool json = false;
   bool schedule = false;
@@ -18,9 +20,12 @@ void plan_command(Arguments arguments, const Notify& notify) {
   flags.add(options);
   if (!flags.parse(arguments)) return;
   std::vector<StagePlan> stages;
-  for (; options.planned_stage < options.pp; ++options.planned_stage) {
-    auto blueprint = std::make_unique<Blueprint>(
-        options, Blueprint::Purpose::kPlan, stages.empty() ? notify : [](const std::string&) {});
+  PreparedRun run(options, Blueprint::Purpose::kPlan, notify);
+  for (Settings& stage = run.settings; stage.planned_stage < stage.pp; ++stage.planned_stage) {
+    auto blueprint = stages.empty()
+                         ? std::move(run.blueprint)
+                         : std::make_unique<Blueprint>(
+                               stage, Blueprint::Purpose::kPlan, [](const std::string&) {}, nullptr, run.model);
     Plan plan = blueprint->plan();
     stages.push_back({std::move(blueprint), std::move(plan)});
   }
@@ -28,8 +33,8 @@ void plan_command(Arguments arguments, const Notify& notify) {
   for (const auto& [blueprint, plan] : stages) {
     if (stages.size() > 1)
       fmt::print("{}Stage {}\n", blueprint == stages.front().blueprint ? "" : "\n", blueprint->options().planned_stage);
-    fmt::print("{}",
-               schedule ? to_text(plan.schedule, blueprint->step().graph().blocks()) : plan_text(*blueprint, plan));
+    fmt::print("{}", schedule ? to_text(plan.schedule, blueprint->step().graph().blocks())
+                              : printable_lines(plan_text(*blueprint, plan)));
   }
   if (!schedule) fmt::print("{}", machines_text(stages));
 }

@@ -19,7 +19,7 @@ Tuning tune(const Blueprint& blueprint) {
           .model = options.model,
           .machine = blueprint.machine().name,
           .budget = problem.budget,
-          .tokens = *options.batch * blueprint.step().sequence_length()};
+          .tokens = blueprint.step().options().batch * blueprint.step().sequence_length()};
 }
 
 void measure_best(Blueprint& blueprint, const Dataset& data, Tuning& tuning, int count) {
