@@ -1,9 +1,9 @@
 #include <csignal>
 
-#include "optim/run/train.h"
 #include "runtime/ranks/launch/launch.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
+#include "tools/track/tracked_training.h"
 
 namespace spillway {
 
@@ -16,7 +16,7 @@ void train_command(Arguments arguments, const Notify& notify) {
   if (options.nproc) launch_ranks(*options.nproc);
   const std::unique_ptr<World> world = join_world({options.timeout, notify, options.device != DeviceKind::kCpu,
                                                    [](const std::string& reason) { report_exit(1, reason); }});
-  train(
+  train_tracked(
       options, *world, world->rank() == 0 ? notify : [](const std::string&) {});
 }
 

@@ -15,6 +15,7 @@ A request is a line "<name> <bytes>" and then that many bytes, in which NUL part
     block     text before; text; text after    -> int32s: the ids of one block of a text file
     decode    JSON [ids, ends]                 -> the text up to each end, each followed by the byte 0xff
     specials  nothing                          -> JSON: the mask token, the special tokens, a text's frame
+    track     as track.py describes            -> nothing
 
 A reply is a letter (A for the answer, N for a note before it, R for a refusal), a uint32 size, and that many bytes.
 Every run waits for this process to start, so each request imports only what it needs.
@@ -35,6 +36,7 @@ from .errors import Notify, Refusal, require
 
 if TYPE_CHECKING:
     from .rows import RowEncoder
+    from .track import Tracking
 
 PACKAGES = ("transformers", "tokenizers", "huggingface_hub", "jinja2")
 CHOSEN, REJECTED = 16, 32  # Flags of a record in a token file.
@@ -121,6 +123,16 @@ class Service:
 
     def specials(self) -> bytes:
         return json.dumps(self.encoder.tokenizer.specials()).encode()
+
+    @cached_property
+    def tracking(self) -> "Tracking":
+        from .track import Tracking
+
+        return Tracking(self.notify)
+
+    def track(self, request: bytes, payload: bytes) -> bytes:
+        self.tracking.answer(request.decode(), payload)
+        return b""
 
 
 def end_with_program(socket: int) -> None:
