@@ -1,8 +1,8 @@
-# Makes the library spillway_<name> from every source below the current folder but main.cpp.
+# Makes the library spillway_<name> from every source below the current folder but main.cpp and python/.
 # Sources in folders named cuda/ are built only with the CUDA backend, and those in cuda/hopper/ for that GPU alone.
 function(spillway_folder name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp *.cu)
-  list(FILTER sources EXCLUDE REGEX "(^|/)main\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "(^|/)main\\.cpp$|^python/")
   set(cuda_sources ${sources})
   list(FILTER cuda_sources INCLUDE REGEX "(^|/)cuda/")
   list(FILTER sources EXCLUDE REGEX "(^|/)cuda/")

@@ -1,13 +1,11 @@
-# The component "program" is all that a wheel holds. "library" is what find_package(spillway) needs.
+# The component "library" is what find_package(spillway) needs. tools/python says what a wheel holds.
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set_target_properties(spillway PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 if(SKBUILD)
-  # Beside the environment's Python, where the program looks for one.
-  install(TARGETS spillway DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT program)
   return()
 endif()
+set_target_properties(spillway PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS spillway COMPONENT program)
 
 set(archive_folder ${CMAKE_INSTALL_LIBDIR}/spillway)

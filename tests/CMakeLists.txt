@@ -37,3 +37,14 @@ endforeach()
 add_dependencies(runtime_tests fake_driver)
 set_property(SOURCE runtime/ranks/gpu_choice_test.cpp PROPERTY COMPILE_DEFINITIONS
              SPILLWAY_FAKE_DRIVER="${CMAKE_CURRENT_BINARY_DIR}/fake_driver")
+
+# One test a file of tests/python, with the label python.
+if(TARGET _native)
+  file(GLOB files CONFIGURE_DEPENDS python/*_test.py)
+  foreach(file ${files})
+    get_filename_component(name ${file} NAME_WE)
+    add_test(NAME python.${name} COMMAND ${SPILLWAY_MODULE_PYTHON} -B -m pytest -q -rs -p no:cacheprovider ${file})
+    set_tests_properties(python.${name} PROPERTIES
+      LABELS python TIMEOUT 600 ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python)
+  endforeach()
+endif()

@@ -7,3 +7,7 @@ target_link_libraries(spillway PRIVATE spillway_tools)
 if(TARGET PkgConfig::jemalloc)
   target_link_libraries(spillway PRIVATE -Wl,--push-state,--no-as-needed PkgConfig::jemalloc -Wl,--pop-state)
 endif()
+
+if(NOT SPILLWAY_SANITIZE)
+  add_subdirectory(python)
+endif()

@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 
 #include "runtime/base/printable.h"
 
@@ -25,6 +26,16 @@ sys.path[:] = filter(None, sys.path)
 requests = open(0, "rb")
 exec(requests.read(int(requests.readline())))
 )";
+
+struct PreferredPython {
+  std::mutex mutex;
+  std::filesystem::path interpreter;
+};
+
+PreferredPython& preferred() {
+  static PreferredPython instance;
+  return instance;
+}
 
 std::filesystem::path program_folder() {
   std::error_code ignored;
@@ -68,8 +79,14 @@ int wait_for(pid_t process) {
 
 }  // namespace
 
+void prefer_python(const std::filesystem::path& interpreter) {
+  const std::lock_guard lock(preferred().mutex);
+  preferred().interpreter = interpreter;
+}
+
 std::filesystem::path find_python(const std::filesystem::path& program_folder) {
   if (const char* chosen = std::getenv("SPILLWAY_PYTHON"); chosen != nullptr && *chosen != '\0') return chosen;
+  if (const std::lock_guard lock(preferred().mutex); !preferred().interpreter.empty()) return preferred().interpreter;
   for (const auto& candidate : {program_folder.parent_path() / "venv/bin/python", program_folder / "python3"}) {
     if (candidate.is_absolute() && access(candidate.c_str(), X_OK) == 0) return candidate;
   }

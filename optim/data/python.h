@@ -24,7 +24,11 @@ struct PythonModule {
 // The files of optim/data/python/spillway_python, which the build embeds.
 std::span<const PythonModule> python_modules();
 
-// $SPILLWAY_PYTHON, else ../venv/bin/python or python3 seen from the program's folder, else python3 for PATH to find.
+// For a process that is a Python itself, whose own interpreter then serves.
+void prefer_python(const std::filesystem::path& interpreter);
+
+// $SPILLWAY_PYTHON, else that one, else ../venv/bin/python or python3 seen from the program's folder, else python3 for
+// PATH to find.
 std::filesystem::path find_python(const std::filesystem::path& program_folder);
 
 // The interpreter and its packages' versions. Refuses, with the remedy, if something is missing.

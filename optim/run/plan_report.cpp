@@ -288,6 +288,10 @@ std::string machines_text(std::span<const StagePlan> stages) {
   return text;
 }
 
+std::string plan_json(const Blueprint& blueprint, const Plan& plan) {
+  return stage_json(blueprint, plan).dump(2) + "\n";
+}
+
 std::string plan_json(std::span<const StagePlan> stages) {
   nlohmann::ordered_json json = stage_json(*stages.front().blueprint, stages.front().plan);
   for (const auto& [blueprint, plan] : stages.size() > 1 ? stages : stages.first(0)) {

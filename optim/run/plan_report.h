@@ -12,6 +12,8 @@ std::string plan_summary(const Blueprint& blueprint, const Plan& plan);
 // `spillway plan`: where every byte lives, and where the time goes.
 std::string plan_text(const Blueprint& blueprint, const Plan& plan);
 
+std::string plan_json(const Blueprint& blueprint, const Plan& plan);
+
 struct StagePlan {
   std::unique_ptr<Blueprint> blueprint;
   Plan plan;

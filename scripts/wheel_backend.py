@@ -1,0 +1,25 @@
+"""What pip builds with: scikit-build-core, and then auditwheel, which copies the shared libraries into the wheel."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from scikit_build_core import build
+from scikit_build_core.build import build_sdist, get_requires_for_build_sdist, get_requires_for_build_wheel
+
+__all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_requires_for_build_wheel"]
+
+
+def build_wheel(
+    wheel_directory: str,
+    config_settings: dict[str, list[str] | str] | None = None,
+    metadata_directory: str | None = None,
+) -> str:
+    with tempfile.TemporaryDirectory() as bare, tempfile.TemporaryDirectory() as whole:
+        name = build.build_wheel(bare, config_settings, metadata_directory)
+        subprocess.run([sys.executable, "-m", "auditwheel", "repair", "-w", whole, Path(bare, name)], check=True)
+        (wheel,) = Path(whole).iterdir()
+        shutil.move(wheel, Path(wheel_directory, wheel.name))
+        return wheel.name
