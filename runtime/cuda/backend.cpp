@@ -119,7 +119,8 @@ class CudaBackend final : public Backend {
     // These hold a little memory, and allocating it inside a step would wait for the other streams.
     kernels->of<ProductKernels>();
     kernels->of<RoutingKernels>();
-    kernels->of<GroupedProductKernels>();
+    kernels->of<HopperGroupedProducts>();
+    kernels->of<PortableGroupedProducts>();
     return kernels;
   }
 

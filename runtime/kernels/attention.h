@@ -17,7 +17,7 @@ struct AttentionPiece {
   int64_t most_tokens = 0;
   Matrix qkv;
   Matrix out;
-  Matrix statistics;  // fp32, tokens x heads, laid out as the backend likes.
+  Matrix statistics;  // fp32, tokens x heads, laid out as the kernels like.
   Matrix out_gradient;
   Matrix qkv_gradient;
   std::span<std::byte> workspace;
@@ -36,6 +36,15 @@ class FusedAttention : public KernelFamily {
 class CudnnAttention : public FusedAttention {
  public:
   static std::unique_ptr<CudnnAttention> on_cuda(const KernelContext& context);
+};
+
+// Our own, for every GPU, and for heads whose size is a multiple of 8. A row's bits depend on that row alone.
+class PortableAttention : public FusedAttention {
+ public:
+  static constexpr int kWidestHead = 256;
+  static constexpr int64_t kBackwardBytesAQuery = 8;  // Of workspace, for each token and head.
+
+  static std::unique_ptr<PortableAttention> on_cuda(const KernelContext& context);
 };
 
 }  // namespace spillway

@@ -20,12 +20,22 @@ struct ExpertProducts {
 };
 
 // The products of many small experts in one launch. Their sizes never leave the device. Only GPUs have it, and
-// ops::why_not_grouped says which shapes it takes.
-class GroupedProductKernels : public KernelFamily {
+// ops::choose_experts says which takes a shape. Rows are aligned to 16 bytes.
+class GroupedProducts : public KernelFamily {
  public:
-  static std::unique_ptr<GroupedProductKernels> on_cuda(const KernelContext& context);
-
   virtual void multiply_experts(const ExpertProducts& products) = 0;
+};
+
+// CUTLASS's, in bf16.
+class HopperGroupedProducts : public GroupedProducts {
+ public:
+  static std::unique_ptr<HopperGroupedProducts> on_cuda(const KernelContext& context);
+};
+
+// Our own, for every GPU and both 16-bit types.
+class PortableGroupedProducts : public GroupedProducts {
+ public:
+  static std::unique_ptr<PortableGroupedProducts> on_cuda(const KernelContext& context);
 };
 
 }  // namespace spillway

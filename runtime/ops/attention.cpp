@@ -31,8 +31,13 @@ int64_t cudnn_workspace(const AttentionShape& shape, const Extent& extent, bool 
 // Forward: qkv, row starts -> out, statistics. Backward: those four, out_gradient -> qkv gradient.
 class Attention final : public Op {
  public:
-  Attention(const AttentionShape& shape, const DropoutSite& dropout, DType type, AttentionChoice choice, bool backward)
-      : shape_(shape), dropout_(dropout), type_(type), choice_(std::move(choice)), backward_(backward) {}
+  Attention(const Graph& graph, const AttentionShape& shape, const DropoutSite& dropout, bool backward)
+      : shape_(shape),
+        dropout_(dropout),
+        type_(graph.type()),
+        device_(graph.device()),
+        choice_(choose_attention(device_, graph.deterministic(), shape, type_)),
+        backward_(backward) {}
   std::string_view name() const override { return backward_ ? "attention gradient" : "attention"; }
 
   Cost cost(const TaskShape& task) const override {
@@ -43,13 +48,16 @@ class Attention final : public Op {
     const auto tokens = static_cast<double>(task.extent.tokens);
     const auto width = static_cast<double>(shape_.query_width());
     // What does not grow with the row, in passes over the queries: conversions, and the blocks on the diagonal.
+    const bool portable = choice_.path == AttentionPath::kPortable && !trains_plain();
+    const double passes = backward_ ? (portable ? 6 : 19) : 3;
     Cost cost{.attention_flops = 2 * products * keys_a_query * tokens * width,
-              .bytes = (backward_ ? 19 : 3) * tokens * width * static_cast<double>(size_of(type_))};
+              .bytes = passes * tokens * width * static_cast<double>(size_of(type_))};
+    if (portable) cost.attention_slowdown = portable_slowdown(device_, shape_, backward_);
     // The CPU's rate is that of the plain kernels. On a GPU their scores pass through memory several times, and each
     // block of queries takes several launches for each head of a group.
-    if (trains_plain() && (on_gpu() || dropout_.rate() > 0))
+    if (trains_plain() && (device_.is_gpu() || dropout_.rate() > 0))
       cost.bytes += 10 * products * keys_a_query * tokens * shape_.heads;
-    if (trains_plain() && on_gpu()) {
+    if (trains_plain() && device_.is_gpu()) {
       const double blocks = tokens / std::min<double>(row, kPlainQueriesABlock) * shape_.heads / shape_.kv_heads;
       cost.more_launches = blocks * (backward_ ? 7 : 3) * kLaunchesAPlainKernel;
     }
@@ -57,7 +65,7 @@ class Attention final : public Op {
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return std::max(path() == AttentionPath::kCudnn ? cudnn_workspace(shape_, task.extent, backward_) : 0,
+    return std::max(fused_workspace(task.extent),
                     trains_plain() ? plain_attention_workspace(shape_, type_, task.extent.longest_row, backward_) : 0);
   }
 
@@ -84,10 +92,10 @@ class Attention final : public Op {
                                  backward_ ? rows(5) : Matrix{},
                                  launch.workspace};
       const Dropout dropout = dropout_.in(launch.batch, starts[first]);
-      if (path() == AttentionPath::kPlain || dropout.rate > 0) {
+      if (choice_.path == AttentionPath::kPlain || dropout.rate > 0) {
         (backward_ ? plain_attention_backward : plain_attention)(launch.kernels, piece, dropout);
       } else {
-        FusedAttention& fused = launch.kernels.of<CudnnAttention>();
+        FusedAttention& fused = fused_kernels(launch.kernels);
         backward_ ? fused.backward(piece) : fused.forward(piece);
       }
     }
@@ -96,29 +104,36 @@ class Attention final : public Op {
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);
     backward.add_node(
-        {std::make_shared<Attention>(shape_, dropout_, type_, choice_, true),
+        {std::make_shared<Attention>(backward.graph(), shape_, dropout_, true),
          {node.inputs[0], node.inputs[1], node.outputs[0], node.outputs[1], backward.take(node.outputs[0])},
          {gradient}});
     backward.give(node.inputs[0], gradient);
   }
 
   std::string slow_path() const override {
-    if (!choice_.why_plain.empty()) {
-      return fmt::format("attention{} is not fused, since {}",
-                         choice_.forward == AttentionPath::kPlain ? "" : "'s backward pass", choice_.why_plain);
-    }
-    return on_gpu() && dropout_.rate() > 0 ? "attention is not fused, since the model's config gives it dropout" : "";
+    const bool drops = choice_.path != AttentionPath::kPlain && dropout_.rate() > 0;
+    return drops ? "attention is not fused, since the model's config gives it dropout" : choice_.why_slow;
   }
 
  private:
-  AttentionPath path() const { return backward_ ? choice_.backward : choice_.forward; }
-  bool on_gpu() const { return choice_.forward != AttentionPath::kPlain || !choice_.why_plain.empty(); }
   // Evaluation has no dropout, and takes the chosen kernels all the same.
-  bool trains_plain() const { return path() == AttentionPath::kPlain || dropout_.rate() > 0; }
+  bool trains_plain() const { return choice_.path == AttentionPath::kPlain || dropout_.rate() > 0; }
+
+  int64_t fused_workspace(const Extent& extent) const {
+    if (choice_.path == AttentionPath::kCudnn) return cudnn_workspace(shape_, extent, backward_);
+    if (choice_.path == AttentionPath::kPlain || !backward_) return 0;
+    return round_up(tokens_a_piece(extent) * shape_.heads * PortableAttention::kBackwardBytesAQuery, kAlignment);
+  }
+
+  FusedAttention& fused_kernels(Kernels& kernels) const {
+    if (choice_.path == AttentionPath::kCudnn) return kernels.of<CudnnAttention>();
+    return kernels.of<PortableAttention>();
+  }
 
   AttentionShape shape_;
   DropoutSite dropout_;
   DType type_;
+  Abilities device_;
   AttentionChoice choice_;
   bool backward_;
 };
@@ -133,11 +148,9 @@ ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const 
   const ValueId out = graph.activation("attention", shape.query_width(), graph.value(qkv).sharding);
   const ValueId statistics = graph.add_value({.name = graph.value(out).name + " statistics", .cols = shape.heads});
   const int64_t first_head = int64_t{shape.kv_heads} * graph.mesh().coordinate(Group::kTensor);
-  graph.add_node(
-      {std::make_shared<Attention>(shape, dropout.from_head(first_head), graph.type(),
-                                   choose_attention(graph.device(), graph.deterministic(), shape, graph.type()), false),
-       {qkv, graph.input(Input::kRowStarts)},
-       {out, statistics}});
+  graph.add_node({std::make_shared<Attention>(graph, shape, dropout.from_head(first_head), false),
+                  {qkv, graph.input(Input::kRowStarts)},
+                  {out, statistics}});
   return out;
 }
 

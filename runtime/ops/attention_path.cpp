@@ -2,32 +2,42 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <bit>
+
+#include "runtime/kernels/attention.h"
+
 namespace spillway::ops {
 namespace {
 
-// Empty if cuDNN takes packed rows, forward and backward, in a workspace that their tokens bound.
-std::string why_not_cudnn(const Abilities& device, const AttentionShape& shape) {
-  if (device.generation() != 9 && device.generation() != 10) {
-    return fmt::format("cuDNN does not take packed rows on compute capability {}.{}", device.generation(),
-                       device.compute_capability % 10);
-  }
-  if (device.cudnn_version == 0) return "cuDNN 9 or the NVRTC that it needs was not found";
-  if (device.cudnn_version < 90600) return "cuDNN is older than 9.6";
-  if (shape.head_size % 16 != 0 || shape.head_size > 128) {
-    return fmt::format("no fused kernel takes heads of size {}", shape.head_size);
-  }
-  return "";
-}
+// These GPUs have tensor instructions of their own, which cuDNN uses and which are faster than those that all share.
+bool suits_cudnn(const Abilities& device) { return device.generation() == 9 || device.generation() == 10; }
 
 }  // namespace
 
+// Whether rows are packed is not known when planning, so cuDNN must take both kinds, in a workspace that the tokens
+// bound. On compute capability 8.x and 12.x its backward pass does not.
 AttentionChoice choose_attention(const Abilities& device, bool deterministic, const AttentionShape& shape, DType type) {
   using enum AttentionPath;
   if (!device.is_gpu()) return {};
-  if (type == DType::kFp32) return {.why_plain = "no fused kernel takes fp32"};
-  if (std::string reason = why_not_cudnn(device, shape); !reason.empty()) return {.why_plain = std::move(reason)};
-  if (deterministic) return {kCudnn, kPlain, "cuDNN's backward pass is not deterministic"};
-  return {kCudnn, kCudnn};
+  if (type == DType::kFp32) return {kPlain, "attention is not fused, since no fused kernel takes fp32"};
+  if (shape.head_size % 8 != 0 || shape.head_size > PortableAttention::kWidestHead) {
+    return {kPlain, fmt::format("attention is not fused, since no fused kernel takes heads of {}", shape.head_size)};
+  }
+  if (!suits_cudnn(device) || deterministic || (shape.head_size != 64 && shape.head_size != 128)) return {kPortable};
+  if (device.cudnn_version == 0) {
+    return {kPortable, "attention does without cuDNN, since libcudnn.so.9 or the NVRTC that it needs was not found"};
+  }
+  if (device.cudnn_version < 90600) return {kPortable, "attention does without cuDNN, which is older than 9.6"};
+  return {kCudnn};
+}
+
+// Measured on an H100. For other cards it is scaled by what the shared instructions reach of their fastest products.
+double portable_slowdown(const Abilities& device, const AttentionShape& shape, bool backward) {
+  const auto width = static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(shape.head_size, 64))));
+  const double on_hopper = backward ? (width > 128 ? 3.4 : 2.3) : (width == 128 ? 1.4 : 1.6);
+  const double card = device.generation() == 10 ? 2 : (suits_cudnn(device) ? 1 : 0.7);
+  return on_hopper * card * width / shape.head_size;
 }
 
 }  // namespace spillway::ops

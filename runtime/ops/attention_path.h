@@ -8,14 +8,16 @@
 
 namespace spillway::ops {
 
-enum class AttentionPath : uint8_t { kPlain, kCudnn };
+enum class AttentionPath : uint8_t { kPlain, kPortable, kCudnn };
 
 struct AttentionChoice {
-  AttentionPath forward = AttentionPath::kPlain;
-  AttentionPath backward = AttentionPath::kPlain;
-  std::string why_plain;  // Empty if both are fused, and on the CPU, which has nothing else.
+  AttentionPath path = AttentionPath::kPlain;
+  std::string why_slow;  // Empty where the device has nothing much faster.
 };
 
 AttentionChoice choose_attention(const Abilities& device, bool deterministic, const AttentionShape& shape, DType type);
+
+// The portable kernels' time, over that of the same work at the machine's rate for attention.
+double portable_slowdown(const Abilities& device, const AttentionShape& shape, bool backward);
 
 }  // namespace spillway::ops

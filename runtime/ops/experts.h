@@ -48,9 +48,6 @@ struct GroupedLinear {
   int slots_a_token = 0;         // The room that the values have.
 };
 
-// Empty if the device multiplies all experts of this shape in one launch; otherwise the reason.
-std::string why_not_grouped(const Abilities& device, DType type, int64_t rows, int64_t cols);
-
 ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear);
 
 // silu(gate) * up, where the two stand side by side in each slot. `counts`, if given, says how many slots are in use.

@@ -9,14 +9,12 @@
 #include "runtime/kernels/product.h"
 #include "runtime/kernels/routing.h"
 #include "runtime/kernels/sums.h"
+#include "runtime/ops/expert_path.h"
 #include "runtime/ops/experts.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway::ops {
 namespace {
-
-// A larger matrix does not stay in the cache, and fills the GPU by itself.
-constexpr int64_t kMostElementsAnExpert = int64_t{1} << 24;
 
 struct Groups {
   int64_t experts = 0;
@@ -25,12 +23,17 @@ struct Groups {
   int slots_a_token = 0;
 
   bool on_gpu = false;
-  std::string why_apart;  // Empty if the device has one kernel for all experts.
+  ExpertChoice choice;
 
   bool together(int64_t first_row, int64_t row_count) const {
-    return why_apart.empty() && first_row % rows == 0 && row_count % rows == 0;
+    return choice.path != ExpertPath::kApart && first_row % rows == 0 && row_count % rows == 0;
   }
   int expert_at(int64_t row) const { return static_cast<int>(row / rows); }
+
+  GroupedProducts& kernel(const Launch& launch) const {
+    if (choice.path == ExpertPath::kHopper) return launch.kernels.of<HopperGroupedProducts>();
+    return launch.kernels.of<PortableGroupedProducts>();
+  }
 };
 
 // What lies within one expert and one weight. Only frozen tensors make that less than the expert's whole matrix.
@@ -136,9 +139,9 @@ class GroupedWeightGradient final : public Op {
 
   void run_together(const Launch& launch, Matrix out_gradient, Matrix x, const GradientSink& sink) const {
     const auto multiply = [&](int64_t row, Matrix into, bool accumulate) {
-      launch.kernels.of<GroupedProductKernels>().multiply_experts({ExpertProducts::Result::kWeightGradient, x,
-                                                                   out_gradient, into, launch.data<int32_t>(1),
-                                                                   groups_.expert_at(first_row_ + row), accumulate});
+      groups_.kernel(launch).multiply_experts({ExpertProducts::Result::kWeightGradient, x, out_gradient, into,
+                                               launch.data<int32_t>(1), groups_.expert_at(first_row_ + row),
+                                               accumulate});
     };
     if (!sink.accumulate || type_ == DType::kFp32) return multiply(0, sink.values, sink.accumulate);
     const Matrix scratch = Workspace(launch.workspace).take(type_, rows_a_term(launch.batch.extent), groups_.cols);
@@ -168,9 +171,9 @@ class GroupedProduct final : public Op {
   }
 
   std::string slow_path() const override {
-    if (!groups_.on_gpu || rows_apart_ == 0 || groups_.rows * groups_.cols > kMostElementsAnExpert) return {};
-    return "experts take a product each, since " +
-           (groups_.why_apart.empty() ? "only part of an expert is frozen" : groups_.why_apart);
+    const bool by_freezing = groups_.choice.path != ExpertPath::kApart && rows_apart_ > 0;
+    return by_freezing ? "experts take a product each, since only part of an expert is frozen"
+                       : groups_.choice.why_slow;
   }
 
   void run(const Launch& launch) const override {
@@ -188,7 +191,7 @@ class GroupedProduct final : public Op {
           launch.data<int32_t>(1),
           groups_.expert_at(first_row)};
       if (groups_.together(first_row, launch[i].rows)) {
-        launch.kernels.of<GroupedProductKernels>().multiply_experts(products);
+        groups_.kernel(launch).multiply_experts(products);
         continue;
       }
       if (counts.empty()) counts = counts_of(launch);
@@ -245,14 +248,6 @@ class GroupedProduct final : public Op {
 
 }  // namespace
 
-std::string why_not_grouped(const Abilities& device, DType type, int64_t rows, int64_t cols) {
-  if (device.generation() != 9) return "only Hopper GPUs have a grouped product";
-  if (!device.has_cutlass) return "this build has no CUTLASS";
-  if (type != DType::kBf16) return fmt::format("no grouped product takes {}", name_of(type));
-  if (rows % 8 != 0 || cols % 8 != 0) return "their widths are not multiples of 8";
-  return rows * cols > kMostElementsAnExpert ? "each fills the GPU by itself" : "";
-}
-
 ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear) {
   Groups groups{graph.value(linear.counts).cols, 0, graph.value(slots).cols / linear.slots_a_token,
                 linear.slots_a_token};
@@ -268,7 +263,7 @@ ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear)
   if (rows % groups.experts != 0) fail("the {} rows of {} do not make {} experts", rows, linear.name, groups.experts);
   groups.rows = rows / groups.experts;
   groups.on_gpu = graph.device().is_gpu();
-  groups.why_apart = why_not_grouped(graph.device(), graph.type(), groups.rows, groups.cols);
+  groups.choice = choose_experts(graph.device(), graph.type(), groups.rows, groups.cols);
   int64_t rows_apart = 0;
   for (int64_t first_row = 0; const ValueId weight : linear.weights) {
     const int64_t count = graph.parameter_of(weight).rows;

@@ -8,13 +8,15 @@
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 #include "runtime/graph/op.h"
+#include "runtime/kernels/attention.h"
 #include "runtime/kernels/grouped_products.h"
 #include "runtime/kernels/loss.h"
 #include "runtime/kernels/norm.h"
 #include "runtime/kernels/rope.h"
 #include "runtime/kernels/sums.h"
 #include "runtime/kernels/swiglu.h"
-#include "runtime/ops/experts.h"
+#include "runtime/ops/attention_path.h"
+#include "runtime/ops/expert_path.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway {
@@ -67,7 +69,14 @@ class KernelBench {
     measure_norms();
     measure_update("AdamW", {DType::kBf16, DType::kBf16}, gated);
     measure_update("AdamW, int8 moments", {DType::kBf16, DType::kBf16, false, Moments::kInt8}, gated);
-    if (ops::why_not_grouped(device_, DType::kBf16, 1536, 2048).empty()) measure_experts(wide, gate_up);
+    if (ops::choose_experts(device_, DType::kBf16, 1536, 2048).path == ops::ExpertPath::kHopper) {
+      measure_experts("CUTLASS", kernels_->of<HopperGroupedProducts>(), wide, gate_up);
+    }
+    measure_experts("portable", kernels_->of<PortableGroupedProducts>(), wide, gate_up);
+    if (ops::choose_attention(device_, false, {32, 8, 128}, DType::kBf16).path == ops::AttentionPath::kCudnn) {
+      measure_attention("cuDNN", kernels_->of<CudnnAttention>(), wide);
+    }
+    measure_attention("portable", kernels_->of<PortableAttention>(), wide);
     return table_;
   }
 
@@ -94,7 +103,7 @@ class KernelBench {
   }
 
   // A layer of Qwen3 30B-A3B: its gate and up, and its down, with experts of uneven popularity.
-  void measure_experts(Matrix first, Matrix second) {
+  void measure_experts(std::string_view path, GroupedProducts& kernel, Matrix first, Matrix second) {
     constexpr int64_t kExperts = 128;
     std::vector<int32_t> counts(kExperts);
     for (size_t i = 0; i < counts.size(); ++i) counts[i] = static_cast<int32_t>(512 + RandomKey{2}.bits(i) % 1536);
@@ -111,10 +120,38 @@ class KernelBench {
                                       {weights.data, DType::kBf16, kExperts * rows, cols},
                                       uploaded};
         for (const Matrix& operand : {products.inputs, products.outputs, products.weights}) randomise(operand);
-        const double seconds = seconds_of([&] { kernels_->of<GroupedProductKernels>().multiply_experts(products); });
-        table_ += fmt::format("experts of {} x {:<5}{:<16}{:8.3f} ms{:6.0f} TFLOP/s\n", rows, cols, name, seconds * 1e3,
-                              2e-12 * static_cast<double>(slots * rows * cols) / seconds);
+        const double seconds = seconds_of([&] { kernel.multiply_experts(products); });
+        table_ += fmt::format("{:<9}experts of {} x {:<5}{:<16}{:8.3f} ms{:6.0f} TFLOP/s\n", path, rows, cols, name,
+                              seconds * 1e3, 2e-12 * static_cast<double>(slots * rows * cols) / seconds);
       }
+    }
+  }
+
+  // A layer of Qwen3 8B, on full rows and on packed ones whose lengths are like those of chats.
+  void measure_attention(std::string_view path, FusedAttention& kernel, Matrix room) {
+    constexpr AttentionShape kShape{32, 8, 128};
+    constexpr int64_t kPiece = 8192;
+    const std::vector<int32_t> full = {0, 2048, 4096, 6144, 8192};
+    const std::vector<int32_t> packed = {0,    1610, 2040, 2950, 3560, 3920, 4090, 5270,
+                                         5790, 6070, 6140, 6900, 7350, 7980, 8192};
+    for (const auto& [name, starts] : {std::pair("full", full), {"packed", packed}}) {
+      Workspace rest({room.data, static_cast<size_t>(room.bytes())});
+      const auto take = [&](int64_t cols) { return randomise(rest.take(DType::kBf16, kPiece, cols)); };
+      const AttentionPiece piece{kShape,
+                                 starts,
+                                 upload(std::as_bytes(std::span(starts))).row<int32_t>(0),
+                                 2048,
+                                 kPiece,
+                                 take(kShape.qkv_width()),
+                                 take(kShape.query_width()),
+                                 rest.take(DType::kFp32, kPiece, kShape.heads),
+                                 take(kShape.query_width()),
+                                 take(kShape.qkv_width()),
+                                 rest.rest()};
+      const double forward = seconds_of([&] { kernel.forward(piece); });
+      const double backward = seconds_of([&] { kernel.backward(piece); });
+      table_ += fmt::format("{:<9}attention, {:<6} rows{:8.3f} ms forward{:8.3f} ms backward\n", path, name,
+                            forward * 1e3, backward * 1e3);
     }
   }
 

@@ -6,6 +6,7 @@ tools/bench/workloads.py W1 W2 [--steps 6] [--peers] [--static] [--trace] [--fla
 
 import argparse
 import json
+import random
 import shlex
 import statistics
 import subprocess
@@ -34,6 +35,7 @@ class Workload:
     flags: str = ""
     steps: int = 6
     peers: tuple[str, ...] = ()  # Those that it fits, on a host of 128 GiB.
+    chats: bool = False  # Packed rows of many lengths, instead of full ones.
 
 
 WORKLOADS = {
@@ -45,6 +47,8 @@ WORKLOADS = {
     "W5": Workload("llama2-13b", 2048, 16, steps=4),
     "W6": Workload("qwen2.5-32b", 2048, 16, SMALL_STATE, steps=3),
     "W7": Workload("qwen3-30b-a3b", 2048, 16, SMALL_STATE, steps=4),
+    "C1": Workload("qwen3-8b", 2048, 16, chats=True),
+    "L1": Workload("qwen3-8b", 2048, 16, "--lora-rank 16", chats=True),
     "lora": Workload("qwen2.5-32b", 2048, 16, "--lora-rank 16 --gpu-memory 24GiB", steps=3),
     "long": Workload("llama3-8b", 65536, 1, steps=2),
     "resident": Workload("llama2-7b", 2048, 4, RESIDENT, steps=12, peers=("compiled",)),
@@ -58,6 +62,24 @@ def flags_of(workload: Workload, extra: str) -> list[str]:
         *shlex.split(workload.flags),
         *shlex.split(extra),
     ]
+
+
+def data_flags(workload: Workload, steps: int, extra: str, folder: Path) -> list[str]:
+    """Chats are random tokens in rows of log-normal lengths, whose second halves are the targets."""
+    if "--data" in shlex.split(extra):
+        return []
+    if not workload.chats:
+        return ["--random-data"]
+    draw = random.Random(0)
+    tokens = 0
+    path = folder / "chats.jsonl"
+    with path.open("w") as file:
+        while tokens < (steps + 2) * workload.batch * workload.seq_len:
+            length = min(max(round(draw.lognormvariate(6.2, 0.9)), 16), workload.seq_len)
+            ids = draw.choices(range(3, 32000), k=length)
+            print(json.dumps({"input_ids": ids, "labels": [-100] * (length // 2) + ids[length // 2 :]}), file=file)
+            tokens += length
+    return ["--data", str(path)]
 
 
 def train(command: list[str]) -> float:
@@ -76,8 +98,9 @@ def train(command: list[str]) -> float:
 
 def measure(program: str, workload: Workload, steps: int, extra: str) -> str:
     flags = flags_of(workload, extra)
-    data = [] if "--data" in flags else ["--random-data"]
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as scratch:
+        data = data_flags(workload, steps, extra, Path(scratch))
+        out = f"{scratch}/run"
         first_step = train([program, "train", *flags, *data, "--steps", str(steps), "--out", out])
         lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
     plan = json.loads(subprocess.run([program, "plan", *flags, "--json"], check=True, stdout=subprocess.PIPE).stdout)

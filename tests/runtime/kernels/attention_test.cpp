@@ -2,10 +2,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "models/families/decoder.h"
 #include "runtime/graph/autodiff.h"
 #include "runtime/kernels/basic.h"
-#include "runtime/ops/plain_attention.h"
+#include "runtime/ops/ops.h"
 #include "tests/support/backend_test.h"
 
 namespace spillway::test {
@@ -38,6 +37,7 @@ std::vector<Case> usual_cases() {
 
 std::vector<Case> all_cases() {
   std::vector<Case> cases = usual_cases();
+  cases.push_back({"not causal", {2, 2, 64, 0, false}, {131, 1, 64, 7}, {256, 200}});
   cases.push_back({"odd heads, several blocks of queries", {3, 1, 6}, {3, 531}, {600, 600}});
   cases.push_back({"a window across blocks of queries", {2, 2, 8, 100}, {300}, {300, 300}});
   cases.push_back({"a window of one", {2, 1, 16, 1}, {9, 4}, {16, 16}});
@@ -73,7 +73,7 @@ struct Reference {
       double sum = 0;
       double mean = 0;
       for (int64_t j = 0; j < length; ++j) {
-        row[j] = j <= i && (shape.window == 0 || i - j < shape.window) ? std::exp(row[j]) : 0;
+        row[j] = (j <= i || !shape.causal) && (shape.window == 0 || i - j < shape.window) ? std::exp(row[j]) : 0;
         sum += row[j];
         mean += row[j] * d_row[j];
       }
@@ -93,30 +93,26 @@ struct Reference {
 
 // The forward and the backward op, as a model gets them.
 std::array<std::shared_ptr<const Op>, 2> attention_ops(const AttentionShape& shape, const GraphOptions& options) {
-  DecoderConfig config{8, 8, 8, 1, shape.heads, shape.kv_heads, shape.head_size};
-  config.windows = {shape.window};
-  config.rope_frequencies.assign(shape.head_size / 2, 1);
-  const TrainingGraph graph = differentiate(decoder_graph(config, options));
+  Graph model(options);
+  const ValueId table = model.parameter({"table", {8, shape.qkv_width()}}, {});
+  const ValueId out = ops::attention(model, ops::embedding(model, table), shape);
+  ops::head_loss(model, out, model.parameter({"head", {8, shape.query_width()}}, {}));
+  const TrainingGraph graph = differentiate(std::move(model));
   const auto find = [](const std::vector<Node>& nodes, std::string_view name) {
     for (const Node& node : nodes) {
       if (node.op->name() == name) return node.op;
     }
-    fail("the decoder has no {}", name);
+    fail("the model has no {}", name);
   };
   return {find(graph.model.nodes(), "attention"), find(graph.backward, "attention gradient")};
 }
 
-enum class Route : uint8_t { kOp, kPlain, kFused };
+enum class Route : uint8_t { kOp, kPlain, kPortable };  // kOp is the device's own choice.
 
 // A micro-batch in buffers of the planned size, with NaN after its last token.
 class Batch {
  public:
-  Batch(Device& device, const Case& c, DType type, bool deterministic = false)
-      : device_(device),
-        case_(c),
-        ops_(attention_ops(
-            c.shape, {.type = type, .device = device.backend().device().abilities, .deterministic = deterministic})),
-        starts_(c.lengths.size() + 1) {
+  Batch(Device& device, const Case& c, DType type) : device_(device), case_(c), starts_(c.lengths.size() + 1) {
     std::partial_sum(c.lengths.begin(), c.lengths.end(), starts_.begin() + 1);
     device_starts_ = device.upload(starts_);
     const auto buffer = [&](DType of, int64_t cols) {
@@ -132,46 +128,30 @@ class Batch {
                                              out_gradient);
   }
 
-  void run(Route route, bool backward) {
-    const Op& op = *ops_[backward ? 1 : 0];
-    const int64_t bytes = route == Route::kPlain ? ops::plain_attention_workspace(case_.shape, qkv.type,
-                                                                                  case_.extent.longest_row, backward)
-                                                 : op.workspace_bytes({case_.extent});
-    const Matrix scratch = device_.blank(DType::kBf16, 1, bytes / 2);
-    const std::span workspace(scratch.data, bytes);
-    if (route == Route::kOp) {
-      const std::vector<Argument> arguments = {
-          {qkv}, {{reinterpret_cast<std::byte*>(device_starts_)}}, {out}, {statistics}, {out_gradient}, {qkv_gradient}};
-      op.run(
-          {device_.kernels(), device_.stream().cuda_stream(), {case_.extent, qkv.rows, starts_}, arguments, workspace});
-    }
-    for (size_t first = 0; route != Route::kOp && first < case_.lengths.size(); first += kMostRowsAPiece) {
-      const AttentionPiece rows = piece(first, workspace);
-      if (route == Route::kPlain) {
-        (backward ? ops::plain_attention_backward : ops::plain_attention)(device_.kernels(), rows, {});
-      } else {
-        auto& fused = device_.kernels().of<CudnnAttention>();
-        backward ? fused.backward(rows) : fused.forward(rows);
-      }
-    }
+  void run(Route route, bool backward, bool deterministic = false) {
+    Abilities abilities = device_.backend().device().abilities;
+    if (route == Route::kPlain) abilities = {};
+    if (route == Route::kPortable) abilities = usual_abilities(80);
+    const auto ops =
+        attention_ops(case_.shape, {.type = qkv.type, .device = abilities, .deterministic = deterministic});
+    const Op& op = *ops[backward ? 1 : 0];
+    const int64_t bytes = op.workspace_bytes({case_.extent});
+    const Matrix scratch = device_.blank(DType::kBf16, 1, std::max<int64_t>(1, bytes / 2));
+    const std::vector<Argument> arguments = {
+        {qkv}, {{reinterpret_cast<std::byte*>(device_starts_)}}, {out}, {statistics}, {out_gradient}, {qkv_gradient}};
+    op.run({device_.kernels(),
+            device_.stream().cuda_stream(),
+            {case_.extent, qkv.rows, starts_},
+            arguments,
+            std::span(scratch.data, bytes)});
     device_.download(scratch.columns(0, 1));  // Throws if the workspace was overrun.
   }
 
   Matrix qkv, out, statistics, out_gradient, qkv_gradient;
 
  private:
-  AttentionPiece piece(size_t first, std::span<std::byte> workspace) const {
-    const auto starts =
-        std::span(starts_).subspan(first, std::min<size_t>(kMostRowsAPiece + 1, starts_.size() - first));
-    const auto rows = [&](Matrix all) { return all.row_range(starts.front(), starts.back() - starts.front()); };
-    return {case_.shape, starts,    device_starts_ + first, case_.extent.longest_row, case_.extent.tokens,
-            rows(qkv),   rows(out), rows(statistics),       rows(out_gradient),       rows(qkv_gradient),
-            workspace};
-  }
-
   Device& device_;
   const Case& case_;
-  std::array<std::shared_ptr<const Op>, 2> ops_;
   std::vector<int32_t> starts_;
   int32_t* device_starts_;
 };
@@ -216,9 +196,9 @@ TEST_P(Attention, ADeterministicBackendRepeatsItsBits) {
   const Case c = usual_cases()[4];
   std::vector<Table> gradients;
   for (int round = 0; round < 3; ++round) {
-    Batch batch(deterministic, c, DType::kBf16, true);
-    batch.run(Route::kOp, false);
-    batch.run(Route::kOp, true);
+    Batch batch(deterministic, c, DType::kBf16);
+    batch.run(Route::kOp, false, true);
+    batch.run(Route::kOp, true, true);
     gradients.push_back(deterministic.download(batch.qkv_gradient));
     EXPECT_EQ(mismatch(gradients.back(), gradients.front()), "");
   }
@@ -228,14 +208,43 @@ class FusedKernels : public BackendTest {};
 ON_BACKENDS(FusedKernels, "cuda");
 
 TEST_P(FusedKernels, TakesTheUsualShapesInThePlannedWorkspaceInBf16) {
-  for (const Case& c : usual_cases()) check(device(), c, DType::kBf16, Route::kFused);
+  for (const Case& c : usual_cases()) check(device(), c, DType::kBf16, Route::kOp);
 }
 
 TEST_P(FusedKernels, TakesTheUsualShapesInThePlannedWorkspaceInFp16) {
-  for (const Case& c : usual_cases()) check(device(), c, DType::kFp16, Route::kFused);
+  for (const Case& c : usual_cases()) check(device(), c, DType::kFp16, Route::kOp);
 }
 
-// The plain kernels' workspace is larger than the fused kernels' at small sizes, and would hide a shortfall.
+TEST_P(FusedKernels, ThePortableOnesTakeEveryHeadSizeAndMask) {
+  std::vector<Case> cases = usual_cases();
+  for (const int size : {8, 32, 64, 80, 96, 128, 136, 256}) {
+    const std::string name = fmt::format("heads of {}", size);
+    cases.push_back({name, {6, 2, size}, {129, 1, 64, 33}, {256, 200}});
+    cases.push_back({name + ", window", {2, 1, size, 70}, {300, 69, 71}, {512, 300}});
+    cases.push_back({name + ", not causal", {2, 2, size, 0, false}, {131, 1, 64, 7}, {256, 200}});
+  }
+  cases.push_back({"a window of one", {2, 1, 16, 1}, {9, 140}, {160, 160}});
+  cases.push_back({"long rows", {1, 1, 64}, {2048, 1, 1023, 2, 513}, {4096, 2048}});
+  std::vector<int32_t> every_length(130);
+  std::iota(every_length.begin(), every_length.end(), 1);
+  cases.push_back({"every length", {1, 1, 128}, every_length, {8704, 130}});
+  for (const Case& c : cases) {
+    for (const DType type : {DType::kBf16, DType::kFp16}) check(device(), c, type, Route::kPortable);
+  }
+}
+
+TEST_P(FusedKernels, ThePortableOnesGiveARowTheSameBitsWhateverFollowsIt) {
+  std::vector<Table> gradients;
+  for (const auto& lengths : {std::vector<int32_t>{333}, {333, 700, 5}}) {
+    const Case c{"", {4, 2, 128}, lengths, {2048, 1024}};
+    Batch batch(device(), c, DType::kBf16);
+    batch.run(Route::kPortable, false);
+    batch.run(Route::kPortable, true);
+    gradients.push_back(device().download(batch.qkv_gradient).block(0, 333, 0, c.shape.qkv_width()));
+  }
+  EXPECT_EQ(mismatch(gradients[1], gradients[0]), "");
+}
+
 TEST_P(FusedKernels, TakesFullSizeLayersInThePlannedWorkspace) {
   for (const int kv_heads : {32, 8}) {
     for (const auto& lengths : {std::vector<int32_t>(4, 2048), {2048, 1, 1000, 1047, 2000, 2048}}) {
@@ -243,12 +252,14 @@ TEST_P(FusedKernels, TakesFullSizeLayersInThePlannedWorkspace) {
       const Case c{"", {32, kv_heads, 128}, lengths, {8192, 2048}};
       Batch batch(device(), c, DType::kBf16);
       std::vector<Table> gradients;
-      for (const Route route : {Route::kFused, Route::kPlain}) {
+      for (const Route route : {Route::kPlain, Route::kOp, Route::kPortable}) {
+        kernels().of<BasicKernels>().fill(batch.qkv_gradient.data, batch.qkv_gradient.bytes(), 0xff);
         batch.run(route, false);
         batch.run(route, true);
         gradients.push_back(device().download(batch.qkv_gradient));
       }
-      EXPECT_LT(relative_distance(gradients[0], gradients[1]), 2 * roundoff(DType::kBf16));
+      EXPECT_LT(relative_distance(gradients[1], gradients[0]), 2 * roundoff(DType::kBf16));
+      EXPECT_LT(relative_distance(gradients[2], gradients[0]), 2 * roundoff(DType::kBf16));
       device().release();
     }
   }

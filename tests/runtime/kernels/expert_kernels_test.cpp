@@ -7,7 +7,7 @@
 #include "runtime/kernels/grouped_products.h"
 #include "runtime/kernels/routing.h"
 #include "runtime/kernels/slots.h"
-#include "runtime/ops/experts.h"
+#include "runtime/ops/expert_path.h"
 #include "tests/support/backend_test.h"
 
 namespace spillway::test {
@@ -200,17 +200,18 @@ TEST_P(ExpertKernels, DispatchCombineAndItsGradients) {
   });
 }
 
-class GroupedProducts : public BackendTest {
+class GroupedKernels : public BackendTest {
  protected:
   using Result = ExpertProducts::Result;
 
   // The run leaves out the first expert and the last, whose rows must stay as they were.
-  void check(const std::vector<int32_t>& counts, int64_t rows, int64_t cols, View view) {
+  void check(GroupedProducts& kernel, DType working, const std::vector<int32_t>& counts, int64_t rows, int64_t cols,
+             View view) {
     const int64_t slots = std::accumulate(counts.begin(), counts.end(), int64_t{0});
     const int64_t experts = std::ssize(counts) - 2;
-    const Table inputs = random_table(slots, cols, DType::kBf16, 1);
-    const Table outputs = random_table(slots, rows, DType::kBf16, 2);
-    const Table weights = random_table(experts * rows, cols, DType::kBf16, 3);
+    const Table inputs = random_table(slots, cols, working, 1);
+    const Table outputs = random_table(slots, rows, working, 2);
+    const Table weights = random_table(experts * rows, cols, working, 3);
     Table new_inputs = inputs, new_outputs = outputs, gradient(weights.rows, cols);
     for (int64_t expert = 0, first = counts[0]; expert < experts; first += counts[++expert]) {
       const Table x = inputs.block(first, counts[expert + 1], 0, cols);
@@ -229,34 +230,44 @@ class GroupedProducts : public BackendTest {
                             const Table& expected) {
       const bool fresh = result == Result::kWeightGradient && !accumulate;
       const ExpertProducts products{result,
-                                    device().upload(inputs, DType::kBf16, view),
-                                    device().upload(outputs, DType::kBf16, view),
+                                    device().upload(inputs, working, view),
+                                    device().upload(outputs, working, view),
                                     fresh ? device().blank(type, weights.rows, cols) : device().upload(weights, type),
                                     device().upload(counts),
                                     1,
                                     accumulate};
-      kernels().of<GroupedProductKernels>().multiply_experts(products);
+      kernel.multiply_experts(products);
       EXPECT_EQ(mismatch(device().download(products.*written), expected, rounded(type)), "")
           << "result " << static_cast<int>(result) << " in " << name_of(type) << ", " << rows << " x " << cols;
       device().release();
     };
-    expect(Result::kOutputs, DType::kBf16, false, &ExpertProducts::outputs, new_outputs);
-    expect(Result::kInputGradient, DType::kBf16, false, &ExpertProducts::inputs, new_inputs);
-    expect(Result::kWeightGradient, DType::kBf16, false, &ExpertProducts::weights, gradient);
+    expect(Result::kOutputs, working, false, &ExpertProducts::outputs, new_outputs);
+    expect(Result::kInputGradient, working, false, &ExpertProducts::inputs, new_inputs);
+    expect(Result::kWeightGradient, working, false, &ExpertProducts::weights, gradient);
     expect(Result::kWeightGradient, DType::kFp32, false, &ExpertProducts::weights, gradient);
     expect(Result::kWeightGradient, DType::kFp32, true, &ExpertProducts::weights, sum);
   }
-};
-ON_BACKENDS(GroupedProducts, "cuda");
 
-TEST_P(GroupedProducts, EveryResultWithUnevenAndEmptyExperts) {
-  if (const std::string reason = ops::why_not_grouped(gpu_abilities(), DType::kBf16, 8, 8); !reason.empty())
-    GTEST_SKIP() << reason;
-  check({3, 0, 1, 300, 0, 65, 0, 2}, 264, 328, View::kStrided);
-  check({1, 0, 0, 1}, 16, 8, View::kCompact);
-  std::vector<int32_t> many(kMostExperts);
-  for (size_t i = 0; i < many.size(); ++i) many[i] = static_cast<int32_t>(i * i % 7);
-  check(many, 8, 24, View::kCompact);
+  void check_uneven_and_empty_experts(GroupedProducts& kernel, DType working) {
+    check(kernel, working, {3, 0, 1, 300, 0, 65, 0, 2}, 264, 328, View::kStrided);
+    check(kernel, working, {1, 0, 0, 1}, 16, 8, View::kCompact);
+    std::vector<int32_t> many(kMostExperts);
+    for (size_t i = 0; i < many.size(); ++i) many[i] = static_cast<int32_t>(i * i % 7);
+    check(kernel, working, many, 8, 24, View::kCompact);
+  }
+};
+ON_BACKENDS(GroupedKernels, "cuda");
+
+TEST_P(GroupedKernels, HoppersGivesEveryResult) {
+  if (ops::choose_experts(gpu_abilities(), DType::kBf16, 8, 8).path != ops::ExpertPath::kHopper) {
+    GTEST_SKIP() << "this needs a Hopper GPU and CUTLASS";
+  }
+  check_uneven_and_empty_experts(kernels().of<HopperGroupedProducts>(), DType::kBf16);
+}
+
+TEST_P(GroupedKernels, ThePortableOneGivesEveryResult) {
+  for (const DType type : {DType::kBf16, DType::kFp16})
+    check_uneven_and_empty_experts(kernels().of<PortableGroupedProducts>(), type);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include "models/families/decoder.h"
 #include "runtime/graph/autodiff.h"
 #include "runtime/ops/attention_path.h"
-#include "runtime/ops/experts.h"
+#include "runtime/ops/expert_path.h"
 
 namespace spillway::test {
 namespace {
@@ -80,6 +80,16 @@ TEST(Paths, PlainAttentionOnAGpuIsNamedAndPriced) {
   EXPECT_GT(plain->cost(kTask).more_launches, 100);
 }
 
+TEST(Paths, PortableAttentionHasItsOwnPriceAndWorkspace) {
+  const auto cudnn = op_named("attention gradient", {.type = DType::kBf16, .device = usual_abilities(90)});
+  const auto portable =
+      op_named("attention gradient", {.type = DType::kBf16, .device = usual_abilities(90), .deterministic = true});
+  EXPECT_EQ(cudnn->cost(kTask).attention_slowdown, 1);
+  EXPECT_GT(portable->cost(kTask).attention_slowdown, 7.0 / 5);
+  EXPECT_EQ(portable->workspace_bytes(kTask), 8192 * 32 * 8);
+  EXPECT_EQ(portable->slow_path(), "");
+}
+
 TEST(Paths, ExpertsThatRunApartAreNamedAndPriced) {
   GraphOptions options{.type = DType::kBf16, .device = usual_abilities(90)};
   EXPECT_EQ(op_named("experts' linear", options)->slow_path(), "");
@@ -88,26 +98,43 @@ TEST(Paths, ExpertsThatRunApartAreNamedAndPriced) {
   EXPECT_EQ(op_named("experts' linear", options)->slow_path(),
             "experts take a product each, since only part of an expert is frozen");
   options.is_frozen = nullptr;
-  options.device.has_cutlass = false;
+  options.type = DType::kFp32;
   EXPECT_EQ(op_named("experts' linear", options)->slow_path(),
-            "experts take a product each, since this build has no CUTLASS");
+            "experts take a product each, since no grouped product takes fp32");
   for (const char* name : {"experts' linear", "experts' input gradient", "experts' weight gradient"}) {
     EXPECT_GT(op_named(name, options)->cost(kTask).more_launches, 16) << name;
   }
-  EXPECT_NE(ops::why_not_grouped(usual_abilities(90), DType::kFp32, 64, 64), "");
-  EXPECT_NE(ops::why_not_grouped(usual_abilities(90), DType::kBf16, 64, 60), "");
 }
 
-TEST(Paths, CudnnIsChosenOnlyWhereItTakesPackedRows) {
-  const auto backward = [](const Abilities& device, bool deterministic = false, int head_size = 128) {
-    return ops::choose_attention(device, deterministic, {32, 8, head_size}, DType::kBf16).backward;
+TEST(Paths, EveryCardGroupsSmallExperts) {
+  using ops::ExpertPath;
+  const auto path = [](const Abilities& device, DType type = DType::kBf16, int64_t rows = 1536) {
+    return ops::choose_experts(device, type, rows, 2048).path;
   };
-  for (const int card : {90, 100}) EXPECT_EQ(backward(usual_abilities(card)), kCudnn) << card;
-  for (const int card : {80, 86, 89, 120}) EXPECT_NE(backward(usual_abilities(card)), kCudnn) << card;
-  EXPECT_NE(backward({90, 0, true}), kCudnn);
-  EXPECT_NE(backward({90, 90500, true}), kCudnn);
-  EXPECT_NE(backward(usual_abilities(90), true), kCudnn);
-  EXPECT_NE(backward(usual_abilities(90), false, 72), kCudnn);
+  EXPECT_EQ(path(usual_abilities(90)), ExpertPath::kHopper);
+  for (const int card : {80, 86, 89, 100, 120}) EXPECT_EQ(path(usual_abilities(card)), ExpertPath::kPortable) << card;
+  EXPECT_EQ(path(usual_abilities(90), DType::kFp16), ExpertPath::kPortable);
+  EXPECT_EQ(path({90, 91400, false}), ExpertPath::kPortable);
+  EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 1532), ExpertPath::kApart);
+  EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 28672), ExpertPath::kApart);
+  EXPECT_EQ(path({}), ExpertPath::kApart);
+}
+
+TEST(Paths, EveryCardFusesAttentionAndCudnnOnlyWhereItTakesPackedRows) {
+  const auto choice = [](const Abilities& device, bool deterministic = false, int head_size = 128) {
+    return ops::choose_attention(device, deterministic, {32, 8, head_size}, DType::kBf16);
+  };
+  for (const int card : {90, 100}) EXPECT_EQ(choice(usual_abilities(card)).path, kCudnn) << card;
+  for (const int card : {80, 86, 89, 120}) {
+    EXPECT_EQ(choice(usual_abilities(card)).path, kPortable) << card;
+    EXPECT_EQ(choice({card, 0, false}).why_slow, "") << card;
+  }
+  EXPECT_EQ(choice({90, 0, true}).path, kPortable);
+  EXPECT_NE(choice({90, 0, true}).why_slow.find("NVRTC"), std::string::npos);
+  EXPECT_EQ(choice({90, 90500, true}).path, kPortable);
+  EXPECT_EQ(choice(usual_abilities(90), true).path, kPortable);
+  for (const int size : {72, 256}) EXPECT_EQ(choice(usual_abilities(90), false, size).path, kPortable) << size;
+  for (const int size : {60, 512}) EXPECT_EQ(choice(usual_abilities(90), false, size).path, kPlain) << size;
 }
 
 }  // namespace

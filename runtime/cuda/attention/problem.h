@@ -1,0 +1,105 @@
+#pragma once
+
+// What the attention's kernels are given, and how they share it among their blocks.
+//
+// A block owns some tokens of one row and one head, whose results it sums in registers, and the tokens that they meet
+// pass through its shared memory. Nothing is added from two blocks, so the bits depend on the row alone.
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "runtime/kernels/attention.h"
+
+namespace spillway::attention {
+
+// One matrix's heads, side by side.
+struct Heads {
+  uint16_t* data = nullptr;
+  int64_t stride = 0;
+};
+
+struct Row {
+  int length = 0;
+  int start = 0;
+
+  auto operator<=>(const Row&) const = default;
+};
+
+// What the gradient of a query's scores needs of its whole row.
+struct alignas(8) QuerySummary {
+  float log_sum;  // To base 2.
+  float mean;     // Of the probabilities' gradients, weighted by the probabilities.
+};
+
+constexpr float kLog2OfE = 1.44269504F;
+
+struct Problem {
+  static constexpr int kUnbounded = 1 << 30;
+
+  explicit Problem(const AttentionPiece& piece)
+      : statistics(piece.statistics.row<float>(0)),
+        summaries(reinterpret_cast<QuerySummary*>(piece.workspace.data())),
+        tokens(static_cast<int>(piece.qkv.rows)),
+        heads(piece.shape.heads),
+        group(piece.shape.heads / piece.shape.kv_heads),
+        head_size(piece.shape.head_size),
+        ahead(piece.shape.causal ? 0 : kUnbounded),
+        behind(piece.shape.window > 0 ? std::min(piece.shape.window - 1, kUnbounded) : kUnbounded),
+        scale(1 / std::sqrt(static_cast<float>(head_size))),
+        row_count(static_cast<int>(piece.row_starts.size() - 1)) {
+    const auto from = [](const Matrix& matrix, int64_t column) {
+      return Heads{matrix.columns(column, 0).row<uint16_t>(0), matrix.stride};
+    };
+    const int64_t keys_at = piece.shape.query_width();
+    const int64_t values_at = keys_at + piece.shape.key_width();
+    q = from(piece.qkv, 0);
+    k = from(piece.qkv, keys_at);
+    v = from(piece.qkv, values_at);
+    out = from(piece.out, 0);
+    d_q = from(piece.qkv_gradient, 0);
+    d_k = from(piece.qkv_gradient, keys_at);
+    d_v = from(piece.qkv_gradient, values_at);
+    d_out = from(piece.out_gradient, 0);
+    for (int i = 0; i < row_count; ++i) {
+      rows[i] = {piece.row_starts[i + 1] - piece.row_starts[i], piece.row_starts[i] - piece.row_starts[0]};
+    }
+    std::sort(rows, rows + row_count, std::greater());
+  }
+
+  SPILLWAY_INLINE int tiles_in(int row, int size) const {
+    return row < row_count ? (rows[row].length + size - 1) / size : 0;
+  }
+
+  int tiles(int size) const {
+    int count = 0;
+    for (int row = 0; row < row_count; ++row) count += tiles_in(row, size);
+    return count;
+  }
+
+  struct Tile {
+    Row row;
+    int level;  // The row has this many tiles with less work.
+  };
+
+  // Counts the tiles of all rows level by level, from the least work up.
+  SPILLWAY_INLINE Tile tile(int index, int size) const {
+    for (int count = row_count;; --count) {
+      const int level = tiles_in(count, size);
+      const int in_reach = (tiles_in(count - 1, size) - level) * count;  // At the levels that just `count` rows have.
+      if (index < in_reach) return {rows[index % count], level + index / count};
+      index -= in_reach;
+    }
+  }
+
+  Heads q, k, v, out, d_q, d_k, d_v, d_out;
+  float* statistics;        // Tokens x heads: the natural logarithm of the sum of the scores' exponentials.
+  QuerySummary* summaries;  // Heads x tokens.
+  int tokens, heads, group, head_size;
+  int ahead, behind;  // How far from a query its keys may lie.
+  float scale;
+  int row_count;
+  Row rows[kMostRowsAPiece];  // The longest first. NOLINT(modernize-avoid-c-arrays): kernels read it.
+};
+
+}  // namespace spillway::attention
