@@ -133,7 +133,8 @@ freeze = [
   EXPECT_EQ(lines[1]["lr"].number(), 0.125);
   EXPECT_FALSE(std::filesystem::exists(folder_ / "run #1, again/final"));
 
-  const std::string flags = "--model llama --data rows.jsonl --device cpu --gpu-memory 64MiB --chunk-size 4000";
+  const std::string flags =
+      "--model llama --data rows.jsonl --no-pack --device cpu --gpu-memory 64MiB --chunk-size 4000";
   const auto bytes = [&](const std::string& given) { return plan(given)["device_bytes"].number(); };
   EXPECT_EQ(plan("--config run.toml")["chunk_size"].number(), 4000);
   EXPECT_EQ(bytes("--config run.toml"), bytes(flags + " --freeze lm_head.* --freeze *.bias"));
