@@ -16,6 +16,8 @@ struct RankState {
   // Fills `out` from element `first` of pieces[piece] on. Several threads call it at once, for some MiB each.
   std::function<void(size_t piece, int64_t first, std::span<float> out)> read;
 
+  size_t constant_pieces = 0;  // So many of the last never change, and a snapshot does not copy them.
+
   int64_t bytes() const;
 };
 

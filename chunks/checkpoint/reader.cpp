@@ -1,6 +1,7 @@
 #include "chunks/checkpoint/reader.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "chunks/checkpoint/checksum.h"
@@ -32,6 +33,23 @@ class Zeros final : public TensorSource {
   void read(const std::string& /*name*/, int64_t /*first*/, std::span<float> out) const override {
     std::ranges::fill(out, 0.0F);
   }
+};
+
+// No training can follow from such a weight, and an older checkpoint may be from before it diverged.
+class FiniteWeights final : public TensorSource {
+ public:
+  explicit FiniteWeights(const CheckpointReader& checkpoint) : checkpoint_(checkpoint) {}
+  void read(const std::string& name, int64_t first, std::span<float> out) const override {
+    checkpoint_.read(Field::kWeight, name, first, out);
+    uint32_t largest = 0;
+    for (const float value : out) largest = std::max(largest, bits_of(value) & 0x7fffffffU);
+    if (std::isfinite(float_from(largest))) return;
+    throw DamagedCheckpoint(fmt::format("{}: tensor {} holds {}, and weights must be finite; use an earlier checkpoint",
+                                        checkpoint_.folder().string(), name, float_from(largest)));
+  }
+
+ private:
+  const CheckpointReader& checkpoint_;
 };
 
 }  // namespace
@@ -135,7 +153,7 @@ void CheckpointReader::require_tensors(std::span<const TensorInfo> tensors) cons
 }
 
 void load_checkpoint(const CheckpointReader& checkpoint, ChunkManager& chunks) {
-  chunks.load(Field::kWeight, CheckpointSource(checkpoint, Field::kWeight));
+  chunks.load(Field::kWeight, FiniteWeights(checkpoint));
   for (const Field field : {Field::kFirstMoment, Field::kSecondMoment}) {
     chunks.load(field, Zeros(), [&](const std::string& name) { return !checkpoint.has(field, name); });
     chunks.load(field, CheckpointSource(checkpoint, field),

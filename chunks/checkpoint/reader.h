@@ -66,8 +66,8 @@ class CheckpointSource final : public TensorSource {
 // What there is of a checkpoint that is opened for its weights alone.
 constexpr std::array<Field, 1> kWeightsOnly = {Field::kWeight};
 
-// Sets the weights, and the moments that the checkpoint was opened with; other moments become zero. After damage some
-// of the state has changed, and another load sets it all again.
+// Sets the weights, and the moments that the checkpoint was opened with; other moments become zero. After damage, or a
+// weight that is not finite, some of the state has changed, and another load sets it all again.
 void load_checkpoint(const CheckpointReader& checkpoint, ChunkManager& chunks);
 
 }  // namespace spillway

@@ -31,7 +31,8 @@ void copy_piece(const RankState& state, size_t index, std::byte* to, std::vector
 
 int64_t snapshot_bytes(const RankState& state) {
   int64_t bytes = 0;
-  for (const HeldPiece& held : state.pieces) bytes += room_for(held);
+  for (size_t index = 0; index + state.constant_pieces < state.pieces.size(); ++index)
+    bytes += room_for(state.pieces[index]);
   return bytes;
 }
 
@@ -42,13 +43,15 @@ RankState take_snapshot(const RankState& state, std::shared_ptr<HostPages> memor
   std::vector<std::pair<const std::byte*, DType>> copies;
   std::vector<float> values;
   std::byte* unused = memory->data();
-  for (size_t index = 0; index < state.pieces.size(); ++index) {
+  for (size_t index = 0; index + state.constant_pieces < state.pieces.size(); ++index) {
     copy_piece(state, index, unused, values);
     copies.emplace_back(unused, state.pieces[index].type);
     unused += room_for(state.pieces[index]);
   }
   return {state.tensors, state.pieces,
-          [memory = std::move(memory), copies](size_t piece, int64_t first, std::span<float> out) {
+          [memory = std::move(memory), copies, constant = state.constant_pieces > 0 ? state.read : nullptr](
+              size_t piece, int64_t first, std::span<float> out) {
+            if (piece >= copies.size()) return constant(piece, first, out);
             const auto [data, type] = copies[piece];
             convert(data + first * size_of(type), type, out.data(), DType::kFp32, std::ssize(out));
           }};

@@ -26,7 +26,7 @@ std::string projection_of(const TensorInfo& a) {
 
 class NewAdapters final : public TensorSource {
  public:
-  NewAdapters(std::unique_ptr<TensorSource> base, const std::vector<TensorInfo>& tensors, uint64_t seed)
+  NewAdapters(std::shared_ptr<const TensorSource> base, const std::vector<TensorInfo>& tensors, uint64_t seed)
       : base_(std::move(base)), seed_(seed) {
     for (const TensorInfo& tensor : tensors) {
       if (tensor.name.ends_with(kLoraA)) bounds_[tensor.name] = 1 / std::sqrt(static_cast<float>(tensor.shape[1]));
@@ -36,7 +36,7 @@ class NewAdapters final : public TensorSource {
   void read(const std::string& name, int64_t first, std::span<float> out) const override {
     if (!is_adapter(name)) return base_->read(name, first, out);
     std::ranges::fill(out, 0.0F);
-    if (name.ends_with(kLoraB)) return;
+    if (!name.ends_with(kLoraA)) return;
     RandomKey key{seed_};
     for (const char letter : name) key = key.with(static_cast<unsigned char>(letter));
     const float bound = bounds_.at(name);
@@ -44,26 +44,45 @@ class NewAdapters final : public TensorSource {
   }
 
  private:
-  std::unique_ptr<TensorSource> base_;
+  std::shared_ptr<const TensorSource> base_;
   uint64_t seed_;
   std::unordered_map<std::string, float> bounds_;
 };
 
 class MergedAdapters final : public TensorSource {
  public:
-  MergedAdapters(const TensorSource& trained, const std::vector<TensorInfo>& tensors, double alpha)
-      : trained_(trained), alpha_(alpha) {
+  MergedAdapters(const TensorSource& trained, const std::vector<TensorInfo>& tensors, const Lora& lora)
+      : trained_(trained), lora_(lora) {
     for (const TensorInfo& tensor : tensors) {
       if (tensor.name.ends_with(kLoraA)) a_of_[projection_of(tensor) + ".weight"] = tensor;
+      if (const auto table = table_changed_by(tensor.name)) changes_of_[*table + ".weight"] = tensor;
     }
   }
 
   void read(const std::string& name, int64_t first, std::span<float> out) const override {
     trained_.read(name, first, out);
     if (const auto found = a_of_.find(name); found != a_of_.end() && !out.empty()) add(found->second, first, out);
+    if (const auto found = changes_of_.find(name); found != changes_of_.end()) add_rows(found->second, first, out);
   }
 
  private:
+  // Adding zero would turn -0 into 0, and a weight that did not change keeps its bits.
+  static void add_change(float& weight, float change) { weight = change == 0 ? weight : weight + change; }
+
+  void add_rows(const TensorInfo& changes, int64_t first, std::span<float> out) const {
+    const int64_t cols = changes.shape[1];
+    std::vector<float> row;
+    for (int64_t index = 0; index < std::ssize(lora_.tokens); ++index) {
+      const int64_t start = lora_.tokens[index] * cols;
+      const int64_t begin = std::max(start, first);
+      const int64_t end = std::min(start + cols, first + std::ssize(out));
+      if (begin >= end) continue;
+      row.resize(end - begin);
+      trained_.read(changes.name, index * cols + begin - start, row);
+      for (int64_t at = begin; at < end; ++at) add_change(out[at - first], row[at - begin]);
+    }
+  }
+
   void add(const TensorInfo& a_tensor, int64_t first, std::span<float> out) const {
     const int64_t rank = a_tensor.shape[0];
     const int64_t cols = a_tensor.shape[1];
@@ -74,7 +93,7 @@ class MergedAdapters final : public TensorSource {
     std::vector<float> b(rows * rank);
     trained_.read(a_tensor.name, 0, a);
     trained_.read(projection_of(a_tensor) + kLoraB, first_row * rank, b);
-    const auto scale = static_cast<float>(alpha_ / static_cast<double>(rank));
+    const auto scale = static_cast<float>(lora_.alpha / static_cast<double>(rank));
     parallel_blocks(rows, 8, [&](int64_t begin_row, int64_t end_row) {
       for (int64_t row = begin_row; row < end_row; ++row) {
         std::vector<float> sums(cols);
@@ -84,15 +103,16 @@ class MergedAdapters final : public TensorSource {
         }
         const int64_t start = (first_row + row) * cols;
         for (int64_t index = std::max(start, first); index < std::min(start + cols, end); ++index) {
-          out[index - first] += scale * sums[index - start];
+          add_change(out[index - first], scale * sums[index - start]);
         }
       }
     });
   }
 
   const TensorSource& trained_;
-  double alpha_;
-  std::unordered_map<std::string, TensorInfo> a_of_;  // By the name of the weight that it adapts.
+  Lora lora_;
+  std::unordered_map<std::string, TensorInfo> a_of_;  // Both by the name of the weight that they adapt.
+  std::unordered_map<std::string, TensorInfo> changes_of_;
 };
 
 }  // namespace
@@ -110,7 +130,14 @@ void Lora::check_targets(const std::vector<TensorInfo>& tensors) const {
   }
 }
 
-bool is_adapter(std::string_view tensor) { return tensor.ends_with(kLoraA) || tensor.ends_with(kLoraB); }
+bool is_adapter(std::string_view tensor) {
+  return tensor.ends_with(kLoraA) || tensor.ends_with(kLoraB) || tensor.ends_with(kTokenChanges);
+}
+
+std::optional<std::string> table_changed_by(std::string_view tensor) {
+  if (!tensor.ends_with(kTokenChanges)) return std::nullopt;
+  return std::string(tensor.substr(0, tensor.size() - std::string_view(kTokenChanges).size()));
+}
 
 std::vector<TensorInfo> without_adapters(std::vector<TensorInfo> tensors) {
   std::erase_if(tensors, [](const TensorInfo& tensor) { return is_adapter(tensor.name); });
@@ -125,14 +152,14 @@ std::vector<std::string> adapted_projections(const std::vector<TensorInfo>& tens
   return projections;
 }
 
-std::unique_ptr<TensorSource> with_new_adapters(std::unique_ptr<TensorSource> base,
+std::unique_ptr<TensorSource> with_new_adapters(std::shared_ptr<const TensorSource> base,
                                                 const std::vector<TensorInfo>& tensors, uint64_t seed) {
   return std::make_unique<NewAdapters>(std::move(base), tensors, seed);
 }
 
 std::unique_ptr<TensorSource> with_adapters_merged(const TensorSource& trained, const std::vector<TensorInfo>& tensors,
-                                                   double alpha) {
-  return std::make_unique<MergedAdapters>(trained, tensors, alpha);
+                                                   const Lora& lora) {
+  return std::make_unique<MergedAdapters>(trained, tensors, lora);
 }
 
 }  // namespace spillway

@@ -1,7 +1,8 @@
 #include <fmt/core.h>
 
-#include "models/families/classic.h"
-#include "models/layers/classic_layers.h"
+#include "models/families/families.h"
+#include "models/hf/classic_keys.h"
+#include "models/layers/projection.h"
 #include "runtime/ops/classic.h"
 
 namespace spillway {
@@ -12,11 +13,8 @@ constexpr const char* kTiedBias = "cls.predictions.bias";
 // Both halves of a layer end this way: the norm comes after the sum.
 ValueId output(const Layers& half, const ClassicConfig& config, ValueId x, ValueId residual) {
   const Layers layers = half.within("output");
-  const int64_t inputs = whole_width(layers.graph, x);
-  const ValueId sum =
-      add_back_with_dropout(layers, declare_dense(layers, "dense", inputs, config.hidden, Sharding::kColumns, false), x,
-                            config.residual_dropout, residual);
-  return layer_norm(layers, "LayerNorm", sum, config.norm_epsilon);
+  const Projection dense(layers, {whole_width(layers.graph, x), {{"dense", config.hidden}}, Sharding::kColumns, true});
+  return layers.layer_norm("LayerNorm", dense.add_to(residual, x, config.residual_dropout), config.norm_epsilon);
 }
 
 ValueId self_attention(const Layers& layer, const ClassicConfig& config, ValueId x) {
@@ -41,21 +39,40 @@ ValueId embed(const Layers& layers, const ClassicConfig& config, ValueId words) 
   const ValueId positions = table("position_embeddings", config.positions);
   const ValueId token_types = table("token_type_embeddings", config.token_types);
   ValueId x = graph.redistribute(ops::embedding(graph, words, config.padding_id), Sharding::kReplicated);
-  x = layer_norm(layers, "LayerNorm", ops::add_positions(graph, x, positions, token_types), config.norm_epsilon);
+  x = layers.layer_norm("LayerNorm", ops::add_positions(graph, x, positions, token_types), config.norm_epsilon);
   return ops::dropout(graph, x, {layers.prefix, config.embedding_dropout});
 }
 
 void predict(const Layers& head, const ClassicConfig& config, ValueId x, ValueId words) {
   Graph& graph = head.graph;
   const Layers transform = head.within("transform");
-  x = ops::linear(graph, x,
-                  declare_dense(transform, "dense", config.hidden, config.hidden, Sharding::kReplicated, false));
-  x = layer_norm(transform, "LayerNorm", ops::gelu(graph, x, config.gelu), config.norm_epsilon);
+  x = Projection(transform, {config.hidden, {{"dense", config.hidden}}, Sharding::kReplicated, true}).apply(x);
+  x = transform.layer_norm("LayerNorm", ops::gelu(graph, x, config.gelu), config.norm_epsilon);
   x = graph.redistribute(x, Sharding::kShared);
   const ValueId bias = graph.parameter({kTiedBias, {config.vocabulary}}, {}, Sharding::kColumns);
   if (config.tied_embeddings) return ops::head_loss(graph, x, words, bias);
-  const ops::Linear decoder = declare_dense(head, "decoder", config.hidden, config.vocabulary, Sharding::kRows, false);
-  ops::head_loss(graph, x, decoder.weights[0], decoder.biases[0]);
+  const Projection decoder(head, {config.hidden, {{"decoder", config.vocabulary}}, Sharding::kRows, true});
+  ops::head_loss(graph, x, decoder.tensors().weights[0], decoder.tensors().biases[0]);
+}
+
+ClassicConfig read_sizes(const Json& config) {
+  const auto vocabulary = count_or<int64_t>(config["vocab_size"], 30522, kMaxWidth);
+  const auto hidden = count_or<int64_t>(config["hidden_size"], 768, kMaxWidth);
+  return {.vocabulary = vocabulary,
+          .hidden = hidden,
+          .intermediate = count_or<int64_t>(config["intermediate_size"], 3072, kMaxWidth),
+          .layers = count_or(config["num_hidden_layers"], 12, kMaxCount),
+          .heads = heads_dividing(config["num_attention_heads"], hidden),
+          .positions = count_or<int64_t>(config["max_position_embeddings"], 512, kMaxWidth),
+          .gelu = gelu_or(config["hidden_act"], Gelu::kErf),
+          .norm_epsilon = magnitude_or(config["layer_norm_eps"], 1e-12F),
+          .init_deviation = magnitude_or(config["initializer_range"], 0.02F),
+          .tied_embeddings = !config["tie_word_embeddings"].exists() || is_on(config["tie_word_embeddings"]),
+          .embedding_dropout = dropout_rate(config["hidden_dropout_prob"]),
+          .residual_dropout = dropout_rate(config["hidden_dropout_prob"]),
+          .attention_dropout = dropout_rate(config["attention_probs_dropout_prob"]),
+          .token_types = count_or(config["type_vocab_size"], 2, kMaxCount),
+          .padding_id = config["pad_token_id"].exists() ? read_padding_id(config["pad_token_id"], vocabulary) : 0};
 }
 
 }  // namespace
@@ -88,6 +105,28 @@ Graph bert_graph(const ClassicConfig& config, GraphOptions options) {
   graph.begin_block("head");
   predict({graph, "cls.predictions.", config.init_deviation}, config, x, words);
   return graph;
+}
+
+ModelConfig families::bert(const Json& config) {
+  require_setting(config["add_cross_attention"], false);
+  require_setting(config["is_causal"], false);
+  require_setting(config["is_decoder"], false);
+  if (const Json type = config["position_embedding_type"]; type.is_set() && type.text() != "absolute") {
+    type.reject("only absolute positions are implemented");
+  }
+  const ClassicConfig sizes = read_sizes(config);
+  return {.architecture = "BertForMaskedLM",
+          .vocabulary = sizes.vocabulary,
+          .max_positions = sizes.positions,
+          .learned_positions = true,
+          .masked_lm = true,
+          .names = {.body = "bert.",
+                    .embedding = "bert.embeddings.word_embeddings",
+                    .head = "cls.predictions.decoder",
+                    .tied = sizes.tied_embeddings,
+                    .tied_biases = {{kTiedBias, "cls.predictions.decoder.bias"}},
+                    .renamings = {{"LayerNorm.weight", "LayerNorm.gamma"}, {"LayerNorm.bias", "LayerNorm.beta"}}},
+          .graph = [sizes](GraphOptions options, const FineTuning&) { return bert_graph(sizes, std::move(options)); }};
 }
 
 }  // namespace spillway

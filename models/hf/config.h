@@ -2,22 +2,21 @@
 
 #include <filesystem>
 
-#include "models/families/decoder_config.h"
+#include "models/hf/model_files.h"
 #include "models/model_config.h"
-#include "runtime/io/json.h"
 
 namespace spillway {
 
-constexpr const char* kConfigFile = "config.json";
+// By the config's family. Refuses quantized weights, and an architecture that exists only as the folder's own code.
+ModelConfig read_model_config(const Json& config);
 
-// The folder's config.json, whatever the family. Refuses a folder that is not a model's.
-Json read_config_file(const std::filesystem::path& folder);
-
-// Reads config.json as transformers does, with each family's defaults. A setting that would change the arithmetic in a
-// way that the family's graph cannot express is refused by name.
+// As training sees the folder, with rows for the tokens that were added to its tokenizer.
 ModelConfig read_model_config(const std::filesystem::path& folder);
 
-// The same for a Llama-like family alone.
-DecoderConfig read_decoder_config(const std::filesystem::path& folder);
+// The type that config.json gives the weights; fp32 if it names none.
+DType configured_dtype(const Json& config);
+
+// The text of an export's config.json: the source's, with the new type, in a form that transformers 4 and 5 read alike.
+std::string exported_config(const Json& source, DType type);
 
 }  // namespace spillway

@@ -43,13 +43,4 @@ inline Json aliased(const Json& config, const char* name, const char* alias) {
   return config[alias];
 }
 
-inline void refuse_unsupported_storage(const Json& config) {
-  if (const Json value = config["quantization_config"]; value.is_set()) {
-    value.reject("quantized weights cannot be trained, so use the model's bf16, fp16 or fp32 release");
-  }
-  if (const Json value = config["per_layer_config"]; !value.keys().empty()) {
-    value.reject("all layers must have the same settings");
-  }
-}
-
 }  // namespace spillway

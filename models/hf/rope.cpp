@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <numbers>
-
-#include "models/hf/family.h"
 
 namespace spillway {
 namespace {
@@ -75,13 +74,14 @@ float yarn_frequency(const Rope& rope, float period, int pair, int head_size) {
   return 1 / (fp32(rope.factor) * period) * (1 - kept) + 1 / period * kept;
 }
 
-}  // namespace
-
+// rope_scaling (transformers 4) unless it is empty, and then rope_parameters (5).
 Json rope_settings_of(const Json& config) {
   return config[config["rope_scaling"].keys().empty() ? "rope_parameters" : "rope_scaling"];
 }
 
-Rope read_rope(const Json& config, int64_t max_positions) {
+}  // namespace
+
+Rope read_rope(const Json& config, double default_theta, int64_t max_positions) {
   const Json settings = rope_settings_of(config);
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (settings[layer_type].exists()) settings.reject("all layers must share one RoPE setting");
@@ -89,7 +89,7 @@ Rope read_rope(const Json& config, int64_t max_positions) {
   const Json part = first_set(settings["partial_rotary_factor"], config["partial_rotary_factor"]);
   if (part.is_set() && part.number() != 1) part.reject("only models that rotate the whole of each head can be trained");
 
-  Rope rope{.type = read_type(settings), .theta = decoder_family_of(config).rope_theta};
+  Rope rope{.type = read_type(settings), .theta = default_theta};
   if (const Json theta = first_set(settings["rope_theta"], config["rope_theta"]); theta.is_set()) {
     rope.theta = theta.number();
     if (rope.theta <= 1) theta.reject("it must be above 1");
@@ -107,6 +107,25 @@ Rope read_rope(const Json& config, int64_t max_positions) {
   if (rope.type == RopeType::kLlama3) read_llama3(settings, rope);
   if (rope.type == RopeType::kYarn) read_yarn(settings, rope);
   return rope;
+}
+
+// transformers 5 reads the older spelling too, while 4 would silently ignore rope_parameters. Writing only the older
+// one leaves no two copies to disagree after an edit.
+void respell_rope(const Json& source, const Rope& rope, nlohmann::json& config) {
+  config.erase("rope_parameters");
+  config["rope_theta"] = rope.theta;
+  config["rope_scaling"] = nullptr;
+  if (rope.type == RopeType::kDefault) return;
+
+  nlohmann::json scaling = rope_settings_of(source).value();
+  if (scaling["rope_type"].is_null()) scaling["rope_type"] = scaling["type"];
+  // Given both, version 4 goes by this key and version 5 by the other.
+  scaling.erase("type");
+  scaling.erase("rope_theta");
+  scaling.erase("partial_rotary_factor");
+  scaling["factor"] = rope.factor;
+  if (rope.type != RopeType::kLinear) scaling["original_max_position_embeddings"] = rope.original_positions;
+  config["rope_scaling"] = scaling;
 }
 
 std::vector<float> rope_frequencies(const Rope& rope, int head_size) {

@@ -21,10 +21,10 @@ struct Rope {
   double scale = 1;                // yarn: multiplies the sine and the cosine.
 };
 
-// The object with the settings: rope_scaling (transformers 4) unless it is empty, and then rope_parameters (5).
-Json rope_settings_of(const Json& config);
+Rope read_rope(const Json& config, double default_theta, int64_t max_positions);
 
-Rope read_rope(const Json& config, int64_t max_positions);
+// Writes the settings that were read from `source` into `config`, in the spelling of transformers 4.
+void respell_rope(const Json& source, const Rope& rope, nlohmann::json& config);
 
 // Radians a position for each pair of a head.
 std::vector<float> rope_frequencies(const Rope& rope, int head_size);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
-#include "runtime/io/json.h"
 
 namespace spillway {
 namespace {
@@ -55,13 +54,22 @@ std::string shard_name(const Json& entry) {
   return name.lexically_normal().string();
 }
 
+std::string listing_name(const fs::path& folder, const Json& config) {
+  if (config[kWeightsFileKey].is_set()) return shard_name(config[kWeightsFileKey]);
+  std::error_code error;
+  if (fs::is_regular_file(folder / kSingleWeightsFile, error)) return kSingleWeightsFile;
+  if (is_listed(folder / kWeightsIndexFile)) return kWeightsIndexFile;
+  if (!is_listed(folder / kSingleWeightsFile)) refuse_without_weights(folder);
+  return kSingleWeightsFile;
+}
+
 }  // namespace
 
-Shards::Shards(const fs::path& folder) : listing_(folder / kWeightsIndexFile) {
-  if (!is_listed(listing_)) {
-    listing_ = folder / kSingleWeightsFile;
-    if (!is_listed(listing_)) refuse_without_weights(folder);
-    const SafetensorsReader& file = files_.try_emplace(kSingleWeightsFile, listing_).first->second;
+Shards::Shards(const fs::path& folder, const Json& config) : folder_(folder) {
+  const std::string listing = listing_name(folder, config);
+  listing_ = folder / listing;
+  if (!listing.ends_with(".index.json")) {
+    const SafetensorsReader& file = files_.try_emplace(listing, listing_).first->second;
     for (const StoredTensor& tensor : file.tensors()) homes_[tensor.name] = &file;
     return;
   }
@@ -99,7 +107,7 @@ std::vector<ShardTensor> Shards::tensors() const {
 
 std::vector<std::string> Shards::stray_files() const {
   std::vector<std::string> stray;
-  for (const fs::path& name : file_names_in(listing_.parent_path())) {
+  for (const fs::path& name : file_names_in(folder_)) {
     if (name.extension() == ".safetensors" && !files_.contains(name.string())) stray.push_back(name.string());
   }
   return stray;

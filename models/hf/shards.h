@@ -6,23 +6,26 @@
 #include <string>
 #include <vector>
 
+#include "runtime/io/json.h"
 #include "runtime/io/safetensors_reader.h"
 
 namespace spillway {
 
 constexpr const char* kSingleWeightsFile = "model.safetensors";
 constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
+constexpr const char* kWeightsFileKey = "transformers_weights";  // Of config.json, to name another file than these.
 
 struct ShardTensor {
   const SafetensorsReader* file;
   const StoredTensor* stored;
 };
 
-// The safetensors files of a model folder, open and checked. Where there is an index, it alone says which files count
-// and which of them holds each tensor.
+// The safetensors files of a model folder, open and checked. As in transformers, the file that the config
+// names comes first, then the single file, then the index, which alone says which files count and which holds each
+// tensor.
 class Shards {
  public:
-  explicit Shards(const std::filesystem::path& folder);
+  Shards(const std::filesystem::path& folder, const Json& config);
 
   // The index, or the single file.
   const std::filesystem::path& listing() const { return listing_; }
@@ -37,6 +40,7 @@ class Shards {
   std::vector<std::string> stray_files() const;
 
  private:
+  std::filesystem::path folder_;
   std::filesystem::path listing_;
   std::map<std::string, SafetensorsReader> files_;
   std::map<std::string, const SafetensorsReader*> homes_;

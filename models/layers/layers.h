@@ -3,12 +3,13 @@
 #include <string>
 #include <vector>
 
-#include "models/adapters/lora.h"
+#include "models/fine_tuning.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway {
 
-struct Projection {
+// One of the user's matrices within a projection.
+struct Outputs {
   std::string name;
   int64_t width = 0;
 };
@@ -19,21 +20,25 @@ struct Layers {
   Graph& graph;
   std::string prefix;
   float init_deviation = 0.02F;
-  const Lora* lora = nullptr;  // For widen() and add_back(), on one tensor rank.
+  const FineTuning* tuning = nullptr;
 
-  Layers within(const std::string& name) const { return {graph, prefix + name + ".", init_deviation, lora}; }
+  Layers within(const std::string& name) const { return {graph, prefix + name + ".", init_deviation, tuning}; }
 
   // This tensor rank's heads.
   AttentionShape share_of(AttentionShape whole) const;
 
   ValueId gain(const std::string& name, int64_t width, Sharding sharding = Sharding::kReplicated) const;
   ValueId rms_norm(const std::string& name, ValueId x, float epsilon) const;
+  ValueId layer_norm(const std::string& name, ValueId x, float epsilon) const;
 
   // Projections of one input in one product, side by side. Column-parallel.
-  ValueId widen(ValueId x, const std::vector<Projection>& projections, bool bias, Recompute dropped_at) const;
+  ValueId widen(ValueId x, const std::vector<Outputs>& outputs, bool bias, Recompute dropped_at) const;
 
   // Projects to the residual's width and adds to it. Row-parallel.
   ValueId add_back(const std::string& name, ValueId x, bool bias, ValueId residual) const;
+
+  // down_proj(silu(gate_proj(x)) * up_proj(x)), added to the residual.
+  ValueId gated_mlp(ValueId x, int64_t width, bool bias, ValueId residual) const;
 };
 
 // Of a value that may be sharded by columns.
@@ -41,8 +46,5 @@ inline int64_t whole_width(const Graph& graph, ValueId x) {
   const Value& value = graph.value(x);
   return value.sharding == Sharding::kColumns ? value.cols * graph.mesh().size(Group::kTensor) : value.cols;
 }
-
-// The product summed over the tensor ranks, plus the residual if there is one.
-ValueId row_parallel(Graph& graph, ValueId x, ops::Linear linear, ValueId residual);
 
 }  // namespace spillway

@@ -106,7 +106,7 @@ ModelConfig config_of(const OwnModel& model) {
   return {.architecture = "OwnModel",
           .vocabulary = model.vocabulary,
           .max_positions = std::numeric_limits<int32_t>::max(),
-          .graph = [model](GraphOptions options) {
+          .graph = [model](GraphOptions options, const FineTuning& /*tuning*/) {
             Graph graph(std::move(options));
             GraphNetwork network(graph, model.vocabulary);
             model.define(network);

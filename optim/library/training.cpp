@@ -62,7 +62,7 @@ class Training::State {
             std::move(options), Blueprint::Purpose::kRun, settings.notify ? settings.notify : [](const std::string&) {},
             nullptr, std::move(own)),
         tensors(blueprint.step().graph().tensors()) {
-    const std::unique_ptr<TensorSource> weights = blueprint.open_weights().source;
+    const std::shared_ptr<const TensorSource> weights = blueprint.open_weights().source;
     session =
         blueprint.make_session(settings.policy ? plan_with(settings.policy, blueprint.problem()) : blueprint.plan(), 1);
     session->state().load(Field::kWeight, *weights);

@@ -67,7 +67,7 @@ int64_t run_checkpoint_bytes(const Blueprint& blueprint) {
 }
 
 void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const RunFolder& folder, int64_t steps_left,
-                        int64_t export_bytes) {
+                        int64_t export_bytes, int64_t added_to_checkpoint) {
   const Settings& options = blueprint.options();
   const CheckpointSeries series = folder.checkpoints();
   const int64_t saves = expected_saves(options, plan, steps_left);
@@ -75,7 +75,7 @@ void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const RunF
   // Those that are there now give their room to later ones. An old one goes only after a new one is whole.
   int64_t present = 0;
   for (const int64_t step : series.steps()) present += bytes_in(series.path_of(step));
-  const int64_t each = run_checkpoint_bytes(blueprint);
+  const int64_t each = run_checkpoint_bytes(blueprint) + added_to_checkpoint;
   const auto growth = [&](int64_t kept) { return std::min(saves * each, kept * each - present); };
   const int64_t needed = std::max({each, growth(options.keep_last + 1), growth(options.keep_last) + export_bytes});
   try {
@@ -93,6 +93,7 @@ Checkpointing::Checkpointing(const Blueprint& blueprint, Session& session, const
                              int64_t total_steps)
     : blueprint_(blueprint),
       session_(session),
+      exporter_(exporter),
       record_{.settings = std::move(settings)},
       total_steps_(total_steps),
       snapshot_bytes_(snapshot_bytes(state())),
@@ -104,8 +105,8 @@ Checkpointing::Checkpointing(const Blueprint& blueprint, Session& session, const
 }
 
 RankState Checkpointing::state() const {
-  return rank_state(session_.state(), blueprint_.step().graph().parameters(), blueprint_.step().format(),
-                    content_of(blueprint_.options()));
+  return exporter_.with_stored(rank_state(session_.state(), blueprint_.step().graph().parameters(),
+                                          blueprint_.step().format(), content_of(blueprint_.options())));
 }
 
 const RunRecord& Checkpointing::record(const LoopState& loop) {

@@ -20,7 +20,7 @@ int64_t run_checkpoint_bytes(const Blueprint& blueprint);
 
 // Refuses unless the disk has room for the checkpoints that will exist at one time, and for the export.
 void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const RunFolder& folder, int64_t steps_left,
-                        int64_t export_bytes);
+                        int64_t export_bytes, int64_t added_to_checkpoint);
 
 // When a run saves: every so many steps or, by default, every so many minutes.
 class Checkpointing {
@@ -48,6 +48,7 @@ class Checkpointing {
 
   const Blueprint& blueprint_;
   Session& session_;
+  const Exporter& exporter_;
   RunRecord record_;  // Its step is the last that was saved.
   int64_t total_steps_;
   int64_t snapshot_bytes_;

@@ -16,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 std::unique_ptr<Blueprint> open_blueprint(Settings settings, const Notify& notify, World* world,
-                                          ChatTokens chat_tokens) {
+                                          const ChatTokens& chat_tokens) {
   settings.open_ended = true;
   settings.lr_schedule = LearningRateShape::kConstant;
   settings.warmup = 0;
@@ -24,7 +24,7 @@ std::unique_ptr<Blueprint> open_blueprint(Settings settings, const Notify& notif
   const std::unique_ptr<World> alone = make_lone_world();
   fail_together(world != nullptr ? *world : *alone, [&] {
     model = std::make_shared<SourceModel>(settings, true, notify);
-    model->set_chat_tokens(std::move(chat_tokens));
+    model->set_chat_tokens(chat_tokens);
   });
   return std::make_unique<Blueprint>(std::move(settings), Blueprint::Purpose::kRun, notify, world, std::move(model));
 }
@@ -43,8 +43,8 @@ RunSettings settings_of(const Blueprint& blueprint, const SourceModel::Weights& 
 
 }  // namespace
 
-DrivenSession::DrivenSession(Settings settings, const Notify& notify, World* world, ChatTokens chat_tokens)
-    : blueprint_(open_blueprint(std::move(settings), notify, world, std::move(chat_tokens))),
+DrivenSession::DrivenSession(Settings settings, const Notify& notify, World* world, const ChatTokens& chat_tokens)
+    : blueprint_(open_blueprint(std::move(settings), notify, world, chat_tokens)),
       weights_(blueprint_->open_weights()),
       exporter_(*blueprint_, weights_),
       settings_(settings_of(*blueprint_, weights_)) {
@@ -60,6 +60,7 @@ DrivenSession::DrivenSession(Settings settings, const Notify& notify, World* wor
   } else {
     session_->state().load(Field::kWeight, *weights_.source);
   }
+  exporter_.hold(start ? start->folder() : "");
 }
 
 // In their order, so that the log-probabilities are too. Room that stays empty costs no work.
@@ -123,8 +124,9 @@ fs::path DrivenSession::save(const fs::path& folder, bool overwrite) {
                            .add_files = [&](const fs::path& checkpoint) { exporter_.add_model_files(checkpoint); },
                            .notify = blueprint_->notify(),
                            .world = &blueprint_->world()})
-      .save(rank_state(session_->state(), step.graph().parameters(), step.format(),
-                       blueprint_->options().no_save_optimizer ? SavedContent::kWeights : SavedContent::kAll),
+      .save(exporter_.with_stored(
+                rank_state(session_->state(), step.graph().parameters(), step.format(),
+                           blueprint_->options().no_save_optimizer ? SavedContent::kWeights : SavedContent::kAll)),
             record);
   return path;
 }
@@ -144,6 +146,7 @@ void DrivenSession::resume(const fs::path& checkpoint) {
   session_->drop_gradients();
   load_on_all_ranks(*reader, *session_);
   restore_progress(*reader, *session_, blueprint_->notify());
+  exporter_.hold(reader->folder());
 }
 
 void DrivenSession::export_to(const ExportFolders& folders, bool overwrite) {

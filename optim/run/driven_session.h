@@ -19,7 +19,7 @@ class DrivenSession {
  public:
   // Plans, allocates, and loads the model or --init-from. Settings of `train`'s loop have no effect, and `batch` only
   // guides the plan. `chat_tokens` are those of the chats that will be trained on, if any. The world must outlive it.
-  DrivenSession(Settings settings, const Notify& notify, World* world = nullptr, ChatTokens chat_tokens = {});
+  DrivenSession(Settings settings, const Notify& notify, World* world = nullptr, const ChatTokens& chat_tokens = {});
 
   // Both take any number of rows. The log-probabilities are those of all rows' tokens, end to end.
   PassResult forward(std::span<const Datum> data, PassOptions options = {});

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include "models/hf/export.h"
+#include "models/hf/config.h"
 #include "optim/run/checkpointing.h"
 #include "placement/policy/auto_policy.h"
 #include "placement/trace/usage.h"
@@ -52,7 +52,7 @@ struct Figures {
     export_bytes =
         options.no_save
             ? 0
-            : parameters * size_of(options.export_dtype.value_or(configured_dtype(blueprint.model().folder())));
+            : parameters * size_of(options.export_dtype.value_or(configured_dtype(blueprint.model().files().config())));
     checkpoint_bytes = run_checkpoint_bytes(blueprint);
   }
 

@@ -34,7 +34,8 @@ StepSize step_size_of(const Settings& settings, const std::optional<RunData>& da
 
 }  // namespace
 
-PreparedRun::PreparedRun(Settings given, Blueprint::Purpose purpose, const Notify& notify, World* world)
+PreparedRun::PreparedRun(Settings given, Blueprint::Purpose purpose, const Notify& notify, World* world,
+                         const Identity& earlier)
     : settings(std::move(given)) {
   const bool runs = purpose == Blueprint::Purpose::kRun;
   const std::unique_ptr<World> alone = make_lone_world();
@@ -42,14 +43,15 @@ PreparedRun::PreparedRun(Settings given, Blueprint::Purpose purpose, const Notif
   shape_of(settings, settings.nproc.value_or(ranks.size()));  // Refuses before a model is fetched.
   fail_together(ranks, [&] {
     complete_loss(settings);
-    model = std::make_shared<SourceModel>(settings, runs, notify);
+    model = std::make_shared<SourceModel>(settings, runs, notify, earlier);
+    const Notify as_given = [source = model, notify](const std::string& line) { notify(source->as_given(line)); };
     try {
       if (runs || !settings.data.empty())
-        model->set_chat_tokens(data.emplace(open_run_data(settings, *model, notify)).chat_tokens);
+        model->set_chat_tokens(data.emplace(open_run_data(settings, *model, as_given)).chat_tokens);
     } catch (const Refusal& refusal) {
-      if (runs) throw;
+      if (runs) throw Refusal(model->as_given(refusal.what()));
       // A plan is often made on a machine that has only the config.
-      notify(fmt::format("warning: this plans for full sequences, since {}", refusal.what()));
+      as_given(fmt::format("warning: this plans for full sequences, since {}", refusal.what()));
     }
   });
   fill_in_lengths(settings, model->config(), 0);

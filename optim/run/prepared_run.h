@@ -7,7 +7,8 @@ namespace spillway {
 
 // A blueprint that follows from the data as well as from the flags.
 struct PreparedRun {
-  PreparedRun(Settings given, Blueprint::Purpose purpose, const Notify& notify, World* world = nullptr);
+  PreparedRun(Settings given, Blueprint::Purpose purpose, const Notify& notify, World* world = nullptr,
+              const Identity& earlier = {});
 
   Settings settings;  // With what the data decides.
   std::shared_ptr<SourceModel> model;

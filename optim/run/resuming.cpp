@@ -28,11 +28,13 @@ void require_allowed_changes(const Blueprint& blueprint, const CheckpointReader&
   std::string changes;
   std::string flags;
   for (const std::string& name : changed_settings(before, now)) {
-    if (std::ranges::count(blueprint.options().allow_change, name) > 0) {
+    const std::vector<std::string>& allowed = blueprint.options().allow_change;
+    const std::string flag = name == kTensorsIdentity ? kSampledIdentity : name;
+    if (std::ranges::count(allowed, flag) > 0) {
       blueprint.notify()(fmt::format("As allowed, {}.", describe_change(name, before, now)));
     } else {
       changes += fmt::format("  {}\n", describe_change(name, before, now));
-      flags += " --allow-change " + name;
+      flags += " --allow-change " + flag;
     }
   }
   if (changes.empty()) return;

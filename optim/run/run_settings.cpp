@@ -26,7 +26,7 @@ std::string frozen_set(const Graph& graph) {
 RunSettings run_settings(const Blueprint& blueprint, const SourceModel::Weights& weights) {
   RunSettings settings = shown_settings(blueprint.options(), Constancy::kOverRun);
   // These count by what they hold, and not by how they are named.
-  settings["model"] = blueprint.model().fingerprint(blueprint.step().graph(), weights);
+  for (const auto& [key, value] : weights.identity) settings[key] = value;
   settings["freeze"] = frozen_set(blueprint.step().graph());
   return settings;
 }
@@ -55,6 +55,7 @@ std::vector<std::string> changed_settings(const RunSettings& before, const RunSe
   for (const auto& [name, value] : now) {
     if (before.contains(name) && before.at(name) != value) names.push_back(name);
   }
+  if (std::ranges::count(names, kSampledIdentity) > 0) std::erase(names, kTensorsIdentity);
   return names;
 }
 

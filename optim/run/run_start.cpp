@@ -110,6 +110,7 @@ LoopState RunStart::load(Session& session, const TensorSource& model_weights) {
   }
   blueprint_.notify()(fmt::format("{} {}.", candidates_.empty() ? "Starting from the weights of" : "Resuming from",
                                   checkpoint_->folder().string()));
+  loaded_ = checkpoint_->folder();
   checkpoint_.reset();  // Open files would hold their disk space after they are deleted.
   return loop_;
 }

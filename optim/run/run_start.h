@@ -23,6 +23,7 @@ class RunStart {
 
   // Sets the session's tensors and progress, and says where the data goes on.
   LoopState load(Session& session, const TensorSource& model_weights);
+  const std::filesystem::path& loaded() const { return loaded_; }  // The checkpoint that it took, if any.
 
   // The checkpoint that `load` will resume from, if any.
   const CheckpointReader* resumed() const { return candidates_.empty() ? nullptr : checkpoint_.get(); }
@@ -45,6 +46,7 @@ class RunStart {
   std::vector<int64_t> candidates_;  // The newest first; those before `tried_` are damaged.
   size_t tried_ = 0;
   std::unique_ptr<CheckpointReader> checkpoint_;
+  std::filesystem::path loaded_;
   int64_t total_steps_ = 0;
   int64_t step_ = 0;
   LoopState loop_;

@@ -65,7 +65,7 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
   on_first_rank(world, [&] { folder.claim(); });
   RunSettings earlier;
   fail_together(world, [&] { earlier = folder.earlier_settings(); });
-  const PreparedRun run(with_earlier_choices(given, earlier), Blueprint::Purpose::kRun, notify, &world);
+  const PreparedRun run(with_earlier_choices(given, earlier), Blueprint::Purpose::kRun, notify, &world, earlier);
   Blueprint& blueprint = *run.blueprint;
   const Settings& options = blueprint.options();
   const Dataset& data = run.data->training;
@@ -91,7 +91,7 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
   notify(plan_summary(blueprint, plan));
   note_short_run(blueprint, data, steps);
 
-  const Exporter exporter(blueprint, weights);
+  Exporter exporter(blueprint, weights);
   const ExportFolders results{folder.final_model(), options.lora_rank > 0 ? folder.adapter() : ""};
   const auto check_results = [&] {
     if (options.no_save) return;
@@ -102,7 +102,8 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
     folder.clear_leftovers();
     if (!options.overwrite) check_results();
     check_disk_for_run(blueprint, plan, folder, steps - start.step(),
-                       exporter.bytes() * (options.keep_best && options.lora_rank == 0 ? 2 : 1));
+                       exporter.bytes() * (options.keep_best && options.lora_rank == 0 ? 2 : 1) + exporter.held_bytes(),
+                       exporter.checkpoint_bytes());
     folder.create();
   });
 
@@ -115,6 +116,7 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
     if (options.overwrite) check_results();
     if (observer.on_start) observer.on_start(settings, start.step(), steps);
   });
+  exporter.hold(start.loaded());
   notify(fmt::format("Ready after {}.", format_seconds(since_launch.seconds())));
 
   const auto with_choices = [&](RunSettings recorded) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "models/adapters/lora.h"
 #include "optim/update/pending_update.h"
 #include "placement/guest.h"
 #include "runtime/base/error.h"
@@ -20,8 +21,9 @@ int64_t vocabulary_of(const Graph& graph) {
     if (!takes(Input::kIds) && !takes(Input::kLabels)) continue;
     for (const ValueId input : node.inputs) {
       if (input == kNoValue || graph.value(input).kind != Value::Kind::kWeight) continue;
-      const Shape& shape = graph.parameter_of(input).parts.front().shape;
-      if (shape.size() == 2) vocabulary = std::min(vocabulary, shape[0]);  // A head may have a bias.
+      const TensorInfo& tensor = graph.parameter_of(input).parts.front();
+      // A head may have a bias, and both changes to a few rows.
+      if (tensor.shape.size() == 2 && !is_adapter(tensor.name)) vocabulary = std::min(vocabulary, tensor.shape[0]);
     }
   }
   return vocabulary;

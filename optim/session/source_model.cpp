@@ -1,22 +1,30 @@
 #include "optim/session/source_model.h"
 
+#include <fmt/format.h>
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
+#include <set>
 
+#include "chunks/checkpoint/reader.h"
+#include "chunks/checkpoint/series.h"
 #include "chunks/state/random_weights.h"
-#include "models/families/decoder.h"
+#include "models/hf/added_tokens.h"
+#include "models/hf/chat_files.h"
 #include "models/hf/config.h"
-#include "models/hf/export.h"
-#include "models/hf/weights.h"
+#include "models/hf/config_values.h"
 #include "optim/data/hub.h"
-#include "runtime/base/hash.h"
 
 namespace spillway {
 namespace {
 
 bool matches(const std::string& glob, const std::string& name) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; }
+
+bool is_named(const std::vector<std::string>& globs, const std::string& tensor) {
+  const std::optional<std::string> table = table_changed_by(tensor);
+  return std::ranges::any_of(
+      globs, [&](const auto& glob) { return matches(glob, tensor) || (table && matches(glob, *table + ".weight")); });
+}
 
 void check_frozen(const Graph& graph, const std::vector<std::string>& globs) {
   const std::vector<TensorInfo> tensors = graph.tensors();
@@ -27,23 +35,116 @@ void check_frozen(const Graph& graph, const std::vector<std::string>& globs) {
   }
 }
 
+Json recorded_value(const Identity& recorded, const std::string& key) {
+  return Json::parse(recorded.at(key), fmt::format("the run's recorded {}", key));
+}
+
 }  // namespace
 
-SourceModel::SourceModel(const Settings& settings, bool with_weights, Notify notify)
-    : from_scratch_(settings.from_scratch), seed_(settings.seed), notify_(std::move(notify)) {
+std::vector<int32_t> recorded_lora_tokens(const Identity& recorded) {
+  std::vector<int32_t> tokens;
+  if (!recorded.contains(kLoraTokens)) return tokens;
+  for (const Json& token : recorded_value(recorded, kLoraTokens).items(kMaxWidth)) {
+    tokens.push_back(static_cast<int32_t>(token.integer(tokens.empty() ? 0 : tokens.back() + 1, kMaxWidth)));
+  }
+  return tokens;
+}
+
+SourceModel::SourceModel(const Settings& settings, bool with_weights, Notify notify, const Identity& earlier)
+    : from_scratch_(settings.from_scratch),
+      adapted_(settings.lora_rank > 0),
+      seed_(settings.seed),
+      notify_(std::move(notify)),
+      given_name_(settings.model) {
   if (settings.model.empty()) refuse("--model is needed: a Hugging Face folder or hub name");
-  folder_ = resolve_model(settings.model, settings.revision, with_weights && !from_scratch_, notify_).folder;
-  config_ = read_model_config(folder_);
+  const bool loads = with_weights && !from_scratch_;
+  const ResolvedModel resolved = resolve_model(settings.model, settings.revision, loads, notify_);
+  stored_files_.emplace(resolved.folder);
+  revision_ = resolved.commit;
+  name_ = revision_.empty() ? stored_files_->location().string() : settings.model;
+  stored_vocabulary_ = read_model_config(stored_files_->config()).vocabulary;
+  added_tokens_ = added_token_ids(*stored_files_);
+  if (loads) weights_ = std::make_shared<WeightFiles>(resolved.folder, stored_files_->config(), notify_);
+
+  const bool starts_from_checkpoint = earlier.empty() && with_weights && !settings.init_from.empty();
+  rows_are_settled_ = starts_from_checkpoint || !earlier.empty();
+  choose_rows(starts_from_checkpoint ? CheckpointReader(find_checkpoint(settings.init_from), {}).record().settings
+                                     : earlier);
+  if (!settings.chat_template.empty()) set_chat_template(*files_, read_text(settings.chat_template, kMaxJsonBytes));
 }
 
 SourceModel::SourceModel(const Settings& settings, ModelConfig own)
-    : from_scratch_(true), seed_(settings.seed), config_(std::move(own)) {}
+    : from_scratch_(true), adapted_(settings.lora_rank > 0), seed_(settings.seed), config_(std::move(own)) {}
+
+void SourceModel::choose_rows(const Identity& recorded) {
+  int64_t vocabulary = rows_are_settled_ ? stored_vocabulary_ : vocabulary_for(added_tokens_, stored_vocabulary_);
+  if (recorded.contains(kGrownVocabulary)) {
+    vocabulary = std::max(vocabulary, recorded_value(recorded, kGrownVocabulary).integer(1, kMaxWidth));
+  }
+  files_ = with_vocabulary(*stored_files_, stored_vocabulary_, vocabulary);
+  config_ = read_model_config(files_->config());
+  if (adapted_) lora_tokens_ = recorded_lora_tokens(recorded);
+  std::erase_if(lora_tokens_, [&](int32_t token) { return token >= vocabulary; });
+  if (rows_are_settled_ || vocabulary == stored_vocabulary_) return;
+  for (int64_t token = stored_vocabulary_; adapted_ && token < vocabulary; ++token)
+    lora_tokens_.push_back(static_cast<int32_t>(token));
+  notify_(fmt::format("The embedding grows from {} to {} rows, for the tokens that were added to the tokenizer.",
+                      stored_vocabulary_, vocabulary));
+}
+
+const std::filesystem::path& SourceModel::folder() const {
+  std::call_once(copied_, [&] { copy_.emplace(stored_files_.value()); });
+  return copy_->path();
+}
+
+std::string SourceModel::as_given(std::string message) const {
+  if (!copy_) return message;
+  const std::string& copy = copy_->path().native();
+  for (size_t at = 0; (at = message.find(copy, at)) != std::string::npos; at += given_name_.size()) {
+    message.replace(at, copy.size(), given_name_);
+  }
+  return message;
+}
+
+void SourceModel::set_chat_tokens(const ChatTokens& tokens) {
+  if (!files_) return;
+  add_stop_tokens(*files_, tokens.ends_of_turn);
+  if (!adapted_ || rows_are_settled_ || !weights_ || !config_.takes_adapters) return;
+  std::vector<int32_t> used;
+  std::ranges::set_union(tokens.markup, tokens.ends_of_turn, std::back_inserter(used));
+  if (used.empty()) return;
+  std::set<int32_t> trained(lora_tokens_.begin(), lora_tokens_.end());
+  for (const std::string& table : config_.names.token_tables()) {
+    const TensorInfo& tensor = *std::ranges::find(weights_->tensors(), table + ".weight", &TensorInfo::name);
+    for (const int32_t token : untrained_tokens(*weights_, tensor, used, added_tokens_)) trained.insert(token);
+  }
+  if (const size_t more = trained.size() - lora_tokens_.size(); more > 0) {
+    notify_(fmt::format("The model never learned {} of the chats' tokens, so their rows are trained with the adapter.",
+                        more));
+  }
+  lora_tokens_.assign(trained.begin(), trained.end());
+}
+
+Lora SourceModel::lora(const Settings& settings) const {
+  return {settings.lora_rank, settings.lora_alpha.value_or(0), settings.lora_target, lora_tokens_};
+}
+
+float SourceModel::balance_weight(const Settings& settings) const {
+  if (!config_.balance_loss) {
+    if (settings.balance_loss > 0) refuse("--balance-loss is for experts, and this model has none; leave it out");
+    return 0;
+  }
+  const bool added = config_.balance_loss->added || from_scratch_;
+  return static_cast<float>(settings.balance_loss.value_or(added ? config_.balance_loss->coefficient : 0));
+}
 
 Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abilities& device) const {
-  const Lora lora{settings.lora_rank, settings.lora_alpha.value_or(0), settings.lora_target};
-  const auto is_frozen = [globs = settings.freeze, adapted = lora.rank > 0](const std::string& name) {
-    return (adapted && !is_adapter(name)) ||
-           std::ranges::any_of(globs, [&](const auto& glob) { return matches(glob, name); });
+  if (adapted_ && !config_.takes_adapters) {
+    refuse("--lora-rank works with Llama-like decoders, not with {}; --freeze trains part of any model",
+           config_.architecture);
+  }
+  const auto is_frozen = [globs = settings.freeze, adapted = adapted_](const std::string& name) {
+    return (adapted && !is_adapter(name)) || is_named(globs, name);
   };
   const GraphOptions options{.type = *settings.precision,
                              .gradient_type = *settings.grad_dtype,
@@ -51,43 +152,32 @@ Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abili
                              .is_frozen = is_frozen,
                              .device = device,
                              .deterministic = settings.deterministic};
-  if (lora.rank > 0 && !config_.architecture.ends_with("ForCausalLM")) {
-    refuse("--lora-rank works with Llama-like decoders, not with {}; --freeze trains part of any model",
-           config_.architecture);
-  }
-  Graph graph = lora.rank == 0 ? config_.graph(options) : decoder_graph(read_decoder_config(folder_), options, lora);
-  lora.check_targets(graph.tensors());
+  const FineTuning tuning{lora(settings), balance_weight(settings)};
+  Graph graph = config_.graph(options, tuning);
+  tuning.lora.check_targets(graph.tensors());
   check_frozen(graph, settings.freeze);
   return graph;
 }
 
 SourceModel::Weights SourceModel::open_weights(const Graph& graph) const {
   const std::vector<TensorInfo> tensors = graph.tensors();
+  Weights weights;
   if (from_scratch_) {
-    auto random = std::make_unique<RandomWeights>(graph.parameters(), seed_);
-    return {with_new_adapters(std::move(random), tensors, seed_),
-            folder_.empty() ? DType::kFp32 : configured_dtype(folder_)};
+    weights.source = std::make_shared<RandomWeights>(graph.parameters(), seed_);
+    if (files_) weights.stored_type = configured_dtype(files_->config());
+  } else {
+    weights.files = weights_
+                        ? weights_
+                        : std::make_shared<WeightFiles>(stored_files_->location(), stored_files_->config(), notify_);
+    weights.source = with_new_rows(weights.files, tensors);
+    weights.stored_type = weights.files->stored_type();
   }
-  auto files = std::make_unique<WeightFiles>(folder_, without_adapters(tensors), config_.tied_embeddings, notify_);
-  const DType type = files->stored_type();
-  return {with_new_adapters(std::move(files), tensors, seed_), type};
-}
-
-// The config and a sample of the weights, so that the folder may move but not become another model's.
-std::string SourceModel::fingerprint(const Graph& graph, const Weights& weights) const {
-  constexpr size_t kTensors = 16;
-  constexpr int64_t kElements = 64;
-  Hash hash;
-  hash.add(read_config_file(folder_).value().dump());
-  std::vector<TensorInfo> tensors = without_adapters(graph.tensors());
-  std::ranges::sort(tensors, {}, &TensorInfo::name);
-  for (size_t sample = 0; sample < kTensors && !from_scratch_; ++sample) {
-    const TensorInfo& tensor = tensors[sample * tensors.size() / kTensors];
-    std::vector<float> values(std::min(kElements, element_count(tensor.shape)));
-    weights.source->read(tensor.name, 0, values);
-    for (const float value : values) hash.add(bits_of(value));
-  }
-  return fmt::format("the model with fingerprint {:016x}", hash.value());
+  weights.source = with_new_adapters(weights.source, tensors, seed_);
+  if (!files_) return weights;
+  weights.identity = identify(stored_files_->config(), weights.files.get(), graph.type());
+  if (config_.vocabulary != stored_vocabulary_) weights.identity[kGrownVocabulary] = std::to_string(config_.vocabulary);
+  if (!lora_tokens_.empty()) weights.identity[kLoraTokens] = fmt::format("[{}]", fmt::join(lora_tokens_, ", "));
+  return weights;
 }
 
 }  // namespace spillway

@@ -75,7 +75,8 @@ void check_layout(const File& file, const std::vector<StoredTensor>& tensors, in
 
 }  // namespace
 
-SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(File::open(path)) {
+SafetensorsReader::SafetensorsReader(const std::filesystem::path& path)
+    : file_(File::open(path)), modified_(file_.modified_nanoseconds()) {
   const std::string text = read_header(file_);
   const int64_t data_start = kHeaderLengthBytes + std::ssize(text);
   const Json header = Json::parse(text, fmt::format("the header of {}", path.string()));
@@ -141,6 +142,9 @@ void SafetensorsReader::read_bytes(const StoredTensor& tensor, int64_t offset, s
          offset);
   }
   file_.read(tensor.offset + offset, out);
+  if (file_.modified_nanoseconds() != modified_) {
+    fail("{} was changed while it was in use; run the command again once it is as it should be", path().string());
+  }
 }
 
 }  // namespace spillway

@@ -13,10 +13,14 @@
 namespace spillway {
 
 // One safetensors file. Opening it checks the whole header against the file's size, and refuses what is wrong. It is
-// read and never mapped, so its pages do not count against the process. Several threads may read at once.
+// read and never mapped, so its pages do not count against the process. Several threads may read at once. Reading
+// fails once the file has been written to, since old and new values would mix.
 class SafetensorsReader : public TensorSource {
  public:
   explicit SafetensorsReader(const std::filesystem::path& path);
+
+  // Takes the file as it is now, for one that this process opened first and filled afterwards.
+  void accept_changes() { modified_ = file_.modified_nanoseconds(); }
 
   const std::filesystem::path& path() const { return file_.path(); }
   const std::vector<StoredTensor>& tensors() const { return tensors_; }  // In the order of their bytes.
@@ -35,6 +39,7 @@ class SafetensorsReader : public TensorSource {
   const StoredTensor& at(const std::string& name) const;
 
   File file_;
+  int64_t modified_;
   std::vector<StoredTensor> tensors_;
   std::unordered_map<std::string, size_t> positions_;
   StoredMetadata metadata_;

@@ -89,6 +89,15 @@ void SafetensorsWriter::write_bytes(const std::string& name, int64_t offset, std
   slot.written += std::ssize(bytes);
 }
 
+void SafetensorsWriter::copy(const SafetensorsReader& from, const StoredTensor& tensor) {
+  std::vector<std::byte> piece;
+  for (int64_t offset = 0; offset < tensor.bytes; offset += std::ssize(piece)) {
+    piece.resize(std::min(kMiB, tensor.bytes - offset));
+    from.read_bytes(tensor, offset, piece);
+    write_bytes(tensor.name, offset, piece);
+  }
+}
+
 void SafetensorsWriter::finish() {
   for (const auto& [name, slot] : slots_) {
     if (slot.written == slot.tensor.bytes) continue;

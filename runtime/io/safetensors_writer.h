@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "runtime/io/file.h"
-#include "runtime/io/safetensors.h"
+#include "runtime/io/safetensors_reader.h"
 
 namespace spillway {
 
@@ -25,6 +25,9 @@ class SafetensorsWriter {
 
   // For any type. `offset` counts from the tensor's first byte.
   void write_bytes(const std::string& name, int64_t offset, std::span<const std::byte> bytes);
+
+  // The whole of a tensor that has this name, type and shape in both files.
+  void copy(const SafetensorsReader& from, const StoredTensor& tensor);
 
   // Fails if a tensor did not get all its bytes, and makes the file durable.
   void finish();

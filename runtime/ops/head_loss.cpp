@@ -5,6 +5,7 @@
 #include "runtime/kernels/product.h"
 #include "runtime/kernels/sums.h"
 #include "runtime/ops/ops.h"
+#include "runtime/ops/token_rows.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway::ops {
@@ -17,17 +18,31 @@ struct Head {
   DType gradient_type = DType::kFp32;
   int32_t first_id = 0;
   int ranks = 1;  // That the vocabulary is split over.
+  std::vector<TokenRun> changed;
   bool input_gradient = false;
   bool weight_gradient = false;
   bool bias_gradient = false;
+  bool changes_gradient = false;
 };
 
-enum HeadOperand : uint8_t { kX, kTable, kLabels, kBias, kTokenWeights, kLosses, kOfX, kOfTable, kOfBias };
+enum HeadOperand : uint8_t {
+  kX,
+  kTable,
+  kLabels,
+  kBias,
+  kTokenWeights,
+  kChanges,
+  kLosses,
+  kOfX,
+  kOfTable,
+  kOfBias,
+  kOfChanges
+};
 
 // The gradients are made while a slice's logits exist, so the derivative is this op again with more outputs.
 class HeadLoss final : public Op {
  public:
-  explicit HeadLoss(const Head& head) : head_(head) {}
+  explicit HeadLoss(Head head) : head_(std::move(head)) {}
   std::string_view name() const override { return "head and loss"; }
 
   Cost cost(const TaskShape& task) const override {
@@ -43,7 +58,8 @@ class HeadLoss final : public Op {
     return Workspace::bytes_for(head_.type, slice(task.extent), padded_vocabulary()) + summary_bytes(task.extent, 1) +
            summary_bytes(task.extent, head_.ranks) +
            (head_.bias_gradient ? partials_workspace(slice(task.extent), head_.vocabulary) : 0) +
-           (sums(task) > 0 ? product_into_workspace(head_.gradient_type, head_.vocabulary, head_.hidden) : 0);
+           (sums(task) > 0 ? product_into_workspace(head_.gradient_type, head_.vocabulary, head_.hidden) : 0) +
+           (head_.changes_gradient ? product_into_workspace(head_.gradient_type, changed_rows(), head_.hidden) : 0);
   }
 
   std::optional<Communication> communication() const override {
@@ -60,11 +76,13 @@ class HeadLoss final : public Op {
       const Matrix logits = buffer.row_range(0, count).columns(0, weight.rows);
       launch.kernels.of<ProductKernels>().multiply(
           {.a = x, .b = weight, .out = logits, .transpose_b = true, .bias = launch[kBias]});
+      add_changes(launch, x, logits);
       loss(launch, {logits, launch.data<int32_t>(kLabels) + first, head_.first_id}, first, workspace);
       if (head_.input_gradient) {
         launch.kernels.of<ProductKernels>().multiply(
             {.a = logits, .b = weight, .out = launch[kOfX].row_range(first, count)});
       }
+      changes_backward(launch, x, logits, first, workspace);
       if (head_.weight_gradient) {
         const GradientSink sink = launch.sink(kOfTable);
         product_into(launch.kernels, logits, x, {sink.values, sink.accumulate || first > 0, sink.key.with(first)},
@@ -85,15 +103,44 @@ class HeadLoss final : public Op {
     head.input_gradient = backward.wants(node.inputs[kX]);
     head.weight_gradient = backward.wants(node.inputs[kTable]);
     head.bias_gradient = backward.wants(node.inputs[kBias]);
+    head.changes_gradient = backward.wants(node.inputs[kChanges]);
     const ValueId x_gradient = backward.gradient_like(node.inputs[kX]);
     backward.add_node({std::make_shared<HeadLoss>(head),
                        node.inputs,
                        {node.outputs[0], x_gradient, backward.gradient_like(node.inputs[kTable]),
-                        backward.gradient_like(node.inputs[kBias])}});
+                        backward.gradient_like(node.inputs[kBias]), backward.gradient_like(node.inputs[kChanges])}});
     backward.give(node.inputs[kX], x_gradient);
   }
 
  private:
+  void add_changes(const Launch& launch, Matrix x, Matrix logits) const {
+    for (const TokenRun& run : head_.changed) {
+      const Matrix out = run.columns_of(logits);
+      launch.kernels.of<ProductKernels>().multiply(
+          {.a = x, .b = run.rows_of(launch[kChanges]), .out = out, .transpose_b = true, .addend = out});
+    }
+  }
+
+  void changes_backward(const Launch& launch, Matrix x, Matrix logits_gradient, int64_t first,
+                        Workspace workspace) const {
+    for (const TokenRun& run : head_.changed) {
+      const Matrix columns = run.columns_of(logits_gradient);
+      if (head_.input_gradient) {
+        const Matrix out = launch[kOfX].row_range(first, x.rows);
+        launch.kernels.of<ProductKernels>().multiply(
+            {.a = columns, .b = run.rows_of(launch[kChanges]), .out = out, .addend = out});
+      }
+      if (head_.changes_gradient) {
+        const GradientSink sink = launch.sink(kOfChanges);
+        product_into(launch.kernels, columns, x,
+                     {run.rows_of(sink.values), sink.accumulate || first > 0, sink.key.with(first).with(run.row)},
+                     workspace);
+      }
+    }
+  }
+
+  int64_t changed_rows() const { return head_.changed.back().row + head_.changed.back().count; }
+
   // With a split vocabulary the ranks exchange two numbers a token, and never the logits.
   void loss(const Launch& launch, const LogitShare& share, int64_t first, Workspace workspace) const {
     const LossWeights weights{launch.batch.gradient_scale, launch.data<float>(kTokenWeights) + first};
@@ -129,7 +176,9 @@ class HeadLoss final : public Op {
 
 }  // namespace
 
-void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) {
+void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) { head_loss(graph, x, weight, bias, {}); }
+
+void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias, const TokenRows& rows) {
   const Parameter& parameter = graph.parameter_of(weight);
   const bool split = product_sharding(graph.value(x).sharding, parameter.sharding) == Sharding::kColumns;
   const Head head{parameter.reserved_elements() / parameter.cols,
@@ -137,9 +186,10 @@ void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) {
                   graph.type(),
                   graph.gradient_type(),
                   static_cast<int32_t>(parameter.tiles.front().row),
-                  split ? graph.mesh().size(Group::kTensor) : 1};
+                  split ? graph.mesh().size(Group::kTensor) : 1,
+                  runs_of(rows.tokens)};
   graph.add_node({std::make_shared<HeadLoss>(head),
-                  {x, weight, graph.input(Input::kLabels), bias, graph.input(Input::kWeights)},
+                  {x, weight, graph.input(Input::kLabels), bias, graph.input(Input::kWeights), rows.changes},
                   {graph.losses()}});
 }
 

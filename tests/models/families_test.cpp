@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "models/families/families.h"
 #include "models/hf/config.h"
 #include "tests/runtime/io/refusal.h"
 #include "tests/support/backend_test.h"
@@ -70,7 +71,13 @@ TEST_P(Families, SixteenBitGradientsAreClose) {
   for (const char* family : kFamilies) {
     Recipe recipe = model(family).with(statically({}, 3));
     recipe.deterministic = false;
-    recipe.config.experts.top_k = recipe.config.experts.count;
+    if (const Json config = read_config_file(recipe.weights); config["num_experts_per_tok"].exists()) {
+      Decoder all = (family == std::string("mixtral") ? families::mixtral : families::qwen3_moe)(config);
+      all.experts.top_k = all.experts.count;
+      recipe.model = [all](const GraphOptions& options) {
+        return all.graph(options, {.balance_weight = all.balance_loss->coefficient});
+      };
+    }
     Training wide(recipe);
     wide->step(rows_.unpacked());
     for (const DType type : {DType::kBf16, DType::kFp16}) {

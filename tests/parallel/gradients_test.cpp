@@ -157,7 +157,7 @@ TEST_P(Layouts, AMixtralBlockInFp16MatchesPlainDataParallelism) {
     recipe.step.batch = 4;
     recipe.session.optimizer = {.learning_rate = {1}};
     const Rows rows = Rows::random({7, 7, 7, 7}, 2);
-    const std::string mixture = "model.layers.0.block_sparse_moe.";
+    const std::string mixture = "model.layers.0.mlp.";
     const auto run = [&](const Layout& layout) {
       Training model(layout.of(recipe, world));
       // Equal logits choose the first two experts, so the others start unrouted.
@@ -169,8 +169,8 @@ TEST_P(Layouts, AMixtralBlockInFp16MatchesPlainDataParallelism) {
         seen.push_back(model.gradients());
         seen.push_back(whole(model, Field::kWeight));
       }
-      EXPECT_EQ(seen[1].at(mixture + "experts.3.w1.weight"), std::vector<float>(128));
-      EXPECT_NE(seen[1].at(mixture + "experts.1.w1.weight"), std::vector<float>(128));
+      EXPECT_EQ(seen[1].at(mixture + "experts.3.gate_proj.weight"), std::vector<float>(128));
+      EXPECT_NE(seen[1].at(mixture + "experts.1.gate_proj.weight"), std::vector<float>(128));
       return seen;
     };
     const std::vector<Tensors> expected = run({.zero = 0});

@@ -29,7 +29,7 @@ Recipe RanksTest::llama(int layers) {
 Recipe RanksTest::mixtral(int layers) {
   Recipe recipe = llama(layers);
   recipe.config.qkv_bias = recipe.config.output_bias = recipe.config.qk_norm = recipe.config.tied_embeddings = false;
-  recipe.config.experts = {.count = 4, .top_k = 2, .intermediate = 16, .balance_weight = 0.5F, .mixtral_names = true};
+  recipe.config.experts = {.count = 4, .top_k = 2, .intermediate = 16, .balance_weight = 0.5F};
   for (int layer = 0; layer < layers; ++layer) recipe.config.experts.layers.push_back(layer);
   return recipe;
 }

@@ -78,7 +78,7 @@ TEST_P(Traffic, IsTheTextbookCountAndStateShrinks) {
 
     // With a router of zeros, all tokens go to the experts of the first two ranks. Counts of slots travel too.
     Training experts(Layout{.ep = 4}.of(wide(mixtral(1)), world));
-    experts.load_weights({{"model.layers.0.block_sparse_moe.gate.weight", std::vector<float>(size_t{4} * kHidden)}});
+    experts.load_weights({{"model.layers.0.mlp.gate.weight", std::vector<float>(size_t{4} * kHidden)}});
     const int sent_and_returned = world.rank() < 2 ? 1 + 3 : 2;
     EXPECT_NEAR(sent_in_a_step(experts, Group::kExpert), 2 * sent_and_returned * activations / 4, 256);
   });

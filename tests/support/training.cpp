@@ -5,7 +5,6 @@
 #include <sstream>
 
 #include "chunks/state/random_weights.h"
-#include "models/families/decoder.h"
 #include "models/hf/config.h"
 #include "models/hf/weights.h"
 #include "tests/support/device.h"
@@ -123,13 +122,9 @@ Recipe Recipe::of_fixture(const std::string& backend, const std::string& name) {
                 .step = {.batch = 8, .sequence_length = 208, .max_grad_norm = 0.1, .chunk_size = 4000},
                 .place = statically({}, 8)};
   recipe.session.optimizer = {.learning_rate = {3e-3}, .beta2 = 0.95, .epsilon = 1e-4, .weight_decay = 0.1};
-  if (name == "gpt2" || name == "bert") {
-    const ModelConfig model = read_model_config(recipe.weights);
-    recipe.model = model.graph;
-    recipe.config.tied_embeddings = model.tied_embeddings;
-  } else {
-    recipe.config = read_decoder_config(fixture("models/" + name));
-  }
+  const ModelConfig model = read_model_config(fixture("models/" + name));
+  const FineTuning tuning{.balance_weight = model.balance_loss.value_or(BalanceLoss{}).coefficient};
+  recipe.model = [=](const GraphOptions& options) { return model.graph(options, tuning); };
   return recipe;
 }
 
@@ -173,7 +168,7 @@ Training::Training(const Recipe& recipe, std::unique_ptr<Backend> backend) : ste
   if (recipe.weights.empty()) {
     session_->state().load(Field::kWeight, RandomWeights(graph.parameters(), 1));
   } else {
-    const WeightFiles files(recipe.weights, graph.tensors(), recipe.config.tied_embeddings, [](const std::string&) {});
+    const WeightFiles files(recipe.weights, read_config_file(recipe.weights), {});
     session_->state().load(Field::kWeight, files);
   }
 }

@@ -6,9 +6,9 @@
 #include <filesystem>
 #include <map>
 
-#include "models/families/decoder_config.h"
 #include "optim/session/session.h"
 #include "placement/policy/static_policy.h"
+#include "tests/support/decoder.h"
 
 namespace spillway::test {
 

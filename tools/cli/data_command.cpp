@@ -27,11 +27,16 @@ void data_command(Arguments arguments, const Notify& notify) {
 
   const SourceModel model(settings, false, notify);
   DataOptions options = data_options(settings, model);
-  const data::Corpus corpus(options, notify);
-  fill_in_lengths(settings, model.config(), corpus.longest_row_within(model.config().max_positions));
-  options.seq_len = *settings.seq_len;
-  fmt::print("{}", preview_data(Dataset::open(corpus, options, notify), options, rows, notify));
-  if (!out.empty()) write_token_file(corpus, options, out);
+  const Notify as_given = [&](const std::string& line) { notify(model.as_given(line)); };
+  try {
+    const data::Corpus corpus(options, as_given);
+    fill_in_lengths(settings, model.config(), corpus.longest_row_within(model.config().max_positions));
+    options.seq_len = *settings.seq_len;
+    fmt::print("{}", preview_data(Dataset::open(corpus, options, as_given), options, rows, as_given));
+    if (!out.empty()) write_token_file(corpus, options, out);
+  } catch (const Refusal& refusal) {
+    throw Refusal(model.as_given(refusal.what()));
+  }
 }
 
 }  // namespace spillway

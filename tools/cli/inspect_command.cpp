@@ -1,6 +1,3 @@
-#include <algorithm>
-#include <cmath>
-
 #include "chunks/checkpoint/reader.h"
 #include "chunks/checkpoint/series.h"
 #include "models/hf/config.h"
@@ -56,9 +53,9 @@ void inspect_checkpoint(const fs::path& folder, const Request& request, bool wit
     has_moments |= checkpoint.has(Field::kFirstMoment, tensor.name);
   }
   for (const SavedFile& file : manifest.files) bytes += file.bytes;
-  fmt::print("{}: step {}, {} parameters in {} tensors, {} moments, {}; {}\n", folder.string(), manifest.record.step,
-             with_commas(parameters), manifest.tensors.size(), has_moments ? "with" : "without", format_bytes(bytes),
-             request.verify ? "every byte verifies" : "complete (--verify reads every byte)");
+  fmt::print("{}: step {}, {} parameters in {} tensors, {} moments, {}; {}\n", printable(folder.string()),
+             manifest.record.step, with_commas(parameters), manifest.tensors.size(), has_moments ? "with" : "without",
+             format_bytes(bytes), request.verify ? "every byte verifies" : "complete (--verify reads every byte)");
   if (with_record) fmt::print("{}", record_table(manifest.record));
   if (request.tensors) fmt::print("\n{}", tensor_table(manifest));
 }
@@ -70,7 +67,7 @@ void inspect_series(const CheckpointSeries& series, const Request& request) {
     try {
       inspect_checkpoint(series.path_of(step), request, false);
     } catch (const DamagedCheckpoint& damage) {
-      fmt::print("{}: damaged: {}\n", series.path_of(step).string(), printable(damage.what()));
+      fmt::print("{}: damaged: {}\n", printable(series.path_of(step).string()), printable(damage.what()));
       ++damaged;
     }
   }
@@ -81,23 +78,12 @@ void inspect_series(const CheckpointSeries& series, const Request& request) {
 void verify_model(const fs::path& folder, const Notify& notify) {
   const Blueprint blueprint({.model = fs::absolute(folder).string(), .device = DeviceKind::kCpu},
                             Blueprint::Purpose::kPlan, notify);
-  const SourceModel::Weights weights = blueprint.open_weights();
-  std::vector<float> values;
-  for (const auto& [name, shape] : blueprint.step().graph().tensors()) {
-    for (int64_t first = 0; first < element_count(shape); first += std::ssize(values)) {
-      values.resize(std::min(kMiB, element_count(shape) - first));
-      weights.source->read(name, first, values);
-      const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
-      if (bad == values.end()) continue;
-      refuse("{}: element {} of {} is {}; download or export the model again", folder.string(),
-             first + (bad - values.begin()), name, *bad);
-    }
-  }
+  blueprint.open_weights();
 }
 
 void inspect_model(const fs::path& folder, const Request& request, const Notify& notify) {
-  const Json type = read_config_file(folder)["model_type"];
-  const Shards shards(folder);
+  const Json config = read_config_file(folder);
+  const Shards shards(folder, config);
   if (request.verify) verify_model(folder, notify);
   std::vector<Cells> rows = {{"tensor", "shape", "type", "file"}};
   int64_t elements = 0;
@@ -105,11 +91,11 @@ void inspect_model(const fs::path& folder, const Request& request, const Notify&
   for (const auto& [file, stored] : shards.tensors()) {
     elements += element_count(stored->shape);
     bytes += stored->bytes;
-    rows.push_back({printable(stored->name), format_shape(stored->shape), stored->type,
+    rows.push_back({printable(stored->name), format_shape(stored->shape), printable(stored->type),
                     printable(file->path().filename().string())});
   }
-  fmt::print("{}: a {} model, {} elements in {} tensors, {}{}\n", folder.string(), printable(type.text()),
-             with_commas(elements), rows.size() - 1, format_bytes(bytes),
+  fmt::print("{}: a {} model, {} elements in {} tensors, {}{}\n", printable(folder.string()),
+             printable(config["model_type"].text()), with_commas(elements), rows.size() - 1, format_bytes(bytes),
              request.verify ? "; it can be trained, and every weight is finite" : "");
   if (request.tensors) fmt::print("\n{}", format_table(rows, 4));
 }

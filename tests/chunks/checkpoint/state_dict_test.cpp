@@ -1,5 +1,6 @@
 #include "chunks/state/state_dict.h"
 
+#include "models/hf/model_files.h"
 #include "models/hf/weights.h"
 #include "tests/runtime/io/refusal.h"
 #include "tests/support/backend_test.h"
@@ -44,7 +45,7 @@ TEST_P(StateDicts, EqualTheSourceAndTakeAnotherModelsUnderEveryPlacement) {
   for (const Placer& placer : placers) {
     Training training(recipe().with(placer));
     const StateDict source =
-        get_state_dict(WeightFiles(recipe().weights, tensors(training), false, [](const auto&) {}), tensors(training));
+        get_state_dict(WeightFiles(recipe().weights, read_config_file(recipe().weights), {}), tensors(training));
     EXPECT_TRUE(dict(training) == source);
     const StateDict other = shifted(source);
     for (const Field field : {Field::kWeight, Field::kFirstMoment, Field::kSecondMoment}) {

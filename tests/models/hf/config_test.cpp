@@ -3,8 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "models/hf/export.h"
-#include "models/hf/export_config.h"
+#include "models/families/families.h"
 #include "tests/runtime/io/refusal.h"
 #include "tests/support/files.h"
 
@@ -21,40 +20,43 @@ std::vector<json> readings() {
   return all;
 }
 
-void expect_reading(const DecoderConfig& config, json expected) {
+void expect_reading(const Decoder& config, json expected) {
+  const std::vector<TensorInfo> tensors = config.graph({}, {}).tensors();
+  const auto has = [&](const std::string& name) {
+    return std::ranges::count(tensors, "model.layers.0." + name, &TensorInfo::name) == 1;
+  };
+  std::vector<int> windows(config.layers);
+  for (int layer = 0; layer < config.layers; ++layer) windows[layer] = config.attention(layer).window;
   // PyTorch's vectorised power is not always correctly rounded, so the last bit or two may differ.
-  EXPECT_THAT(config.rope_frequencies,
+  EXPECT_THAT(config.rotary.frequencies,
               testing::Pointwise(testing::FloatEq(), expected["rope_frequencies"].get<std::vector<float>>()));
   expected.erase("rope_frequencies");
   for (const char* key : {"norm_epsilon", "init_deviation", "rope_scale"}) expected[key] = expected[key].get<float>();
   const json ours = {
-      {"vocabulary", config.vocabulary},
-      {"hidden", config.hidden},
-      {"intermediate", config.intermediate},
-      {"heads", config.heads},
-      {"kv_heads", config.kv_heads},
-      {"head_size", config.head_size},
-      {"max_positions", config.max_positions},
-      {"norm_epsilon", config.norm_epsilon},
-      {"init_deviation", config.init_deviation},
-      {"tied_embeddings", config.tied_embeddings},
-      {"qkv_bias", config.qkv_bias},
-      {"output_bias", config.output_bias},
-      {"mlp_bias", config.mlp_bias},
-      {"qk_norm", config.qk_norm},
-      {"padding_id", config.padding_id},
-      {"windows", config.windows},
-      {"rope_scale", config.rope_scale},
+      {"vocabulary", config.vocabulary},          {"hidden", config.hidden},
+      {"intermediate", config.intermediate},      {"heads", config.heads.heads},
+      {"kv_heads", config.heads.kv_heads},        {"head_size", config.heads.head_size},
+      {"max_positions", config.max_positions},    {"norm_epsilon", config.norm_epsilon},
+      {"init_deviation", config.init_deviation},  {"tied_embeddings", config.names.tied},
+      {"qkv_bias", has("self_attn.q_proj.bias")}, {"output_bias", has("self_attn.o_proj.bias")},
+      {"mlp_bias", has("mlp.up_proj.bias")},      {"qk_norm", has("self_attn.k_norm.weight")},
+      {"padding_id", config.padding_id},          {"windows", windows},
+      {"rope_scale", config.rotary.scale},
   };
   EXPECT_EQ(ours.dump(1), expected.dump(1));
-  EXPECT_EQ(config.layers, std::ssize(config.windows));
 }
 
 class HfConfig : public testing::Test {
  protected:
-  DecoderConfig read(const std::string& text) const {
+  Decoder read(const std::string& text) const {
     write_file(folder_ / "config.json", text);
-    return read_decoder_config(folder_.path());
+    read_model_config(folder_.path());
+    const Json config = read_config_file(folder_.path());
+    const std::map<std::string, Decoder (*)(const Json&)> readers = {{"llama", families::llama},
+                                                                     {"mistral", families::mistral},
+                                                                     {"qwen2", families::qwen2},
+                                                                     {"qwen3", families::qwen3}};
+    return readers.at(config["model_type"].text())(config);
   }
   std::function<void()> reading(std::string_view settings, std::string_view family = "llama") const {
     return [this, text = fmt::format(R"({{"model_type": "{}", {}}})", family, settings)] { read(text); };
@@ -74,24 +76,24 @@ TEST_F(HfConfig, ReadsAsTransformersDoes) {
 TEST_F(HfConfig, TheExportMeansTheSameInTheSpellingThatBothVersionsRead) {
   for (const json& reading : readings()) {
     SCOPED_TRACE(reading["config"].dump());
-    const DecoderConfig source = read(reading["config"].dump());
-    const json exported = json::parse(exported_config(folder_.path(), DType::kBf16));
+    const Decoder source = read(reading["config"].dump());
+    const json exported = json::parse(exported_config(read_config_file(folder_.path()), DType::kBf16));
     EXPECT_FALSE(exported.contains("rope_parameters"));
     EXPECT_FALSE(exported["rope_scaling"].contains("rope_theta"));
     EXPECT_EQ(exported["dtype"], "bfloat16");
     EXPECT_EQ(exported["torch_dtype"], "bfloat16");
-    const DecoderConfig again = read(exported.dump());
+    const Decoder again = read(exported.dump());
     expect_reading(again, reading["expected"]);
-    EXPECT_EQ(again.rope_frequencies, source.rope_frequencies);
+    EXPECT_EQ(again.rotary.frequencies, source.rotary.frequencies);
   }
 }
 
 TEST_F(HfConfig, ToleratesAByteOrderMarkAndSettingsThatChangeNothing) {
-  const DecoderConfig config = read(
+  const Decoder config = read(
       "\xef\xbb\xbf"
       R"({"model_type": "llama", "hidden_size": 64, "hidden_act": "swish", "attention_dropout": 0.0, "use_cache": false,
           "partial_rotary_factor": 1.0, "quantization_config": null, "pretraining_tp": 2, "rope_scaling": {}})");
-  EXPECT_EQ(config.head_size, 2);
+  EXPECT_EQ(config.heads.head_size, 2);
 }
 
 TEST_F(HfConfig, RefusesOtherArithmeticByName) {
@@ -112,6 +114,31 @@ TEST_F(HfConfig, RefusesOtherArithmeticByName) {
               IsRefused("layer_types[0] is \"linear_attention\""));
 }
 
+TEST_F(HfConfig, RefusesAnArchitectureThatOnlyTheFoldersCodeHas) {
+  const std::string looped = R"("auto_map": {"AutoModelForCausalLM": "looped.LoopedForCausalLM"})";
+  EXPECT_THAT(reading(looped), IsRefused("auto_map", "LoopedForCausalLM"));
+  EXPECT_THAT(reading(looped + R"(, "architectures": ["LoopedForCausalLM"])"), IsRefused("auto_map"));
+  EXPECT_THAT(reading(looped, "looped"), IsRefused("model_type", "auto_map"));
+  EXPECT_NO_THROW(reading(looped + R"(, "architectures": ["LlamaForCausalLM"])")());
+  EXPECT_NO_THROW(reading(
+      R"("auto_map": {"AutoConfig": "a.B", "AutoModel": "a.LlamaModel", "AutoModelForCausalLM": "a.LlamaForCausalLM"})")());
+}
+
+TEST_F(HfConfig, TheVocabularyTakesInAddedTokensButNotAnotherModelsTokenizer) {
+  write_file(folder_ / "config.json", R"({"model_type": "llama", "vocab_size": 10})");
+  const auto vocabulary = [&](const char* file, const char* text) {
+    write_file(folder_ / file, text);
+    return read_model_config(folder_.path()).vocabulary;
+  };
+  EXPECT_EQ(vocabulary("tokenizer.json", "not JSON"), 10);
+  EXPECT_EQ(vocabulary("tokenizer.json", R"({"added_tokens": [{"id": 0}, {"id": 5000}]})"), 10);
+  EXPECT_EQ(
+      vocabulary("tokenizer.json", R"({"model": {"vocab": {"id": 12}}, "added_tokens": [{"id": 11}, {"id": 10}]})"),
+      12);
+  EXPECT_EQ(vocabulary("added_tokens.json", R"({"<a>": 12})"), 13);
+  EXPECT_EQ(vocabulary("tokenizer_config.json", R"({"added_tokens_decoder": {"13": {"content": "<b>"}}})"), 14);
+}
+
 TEST_F(HfConfig, RefusesValuesThatMakeNoModel) {
   EXPECT_THAT([&] { read("{}"); }, IsRefused("model_type is missing"));
   EXPECT_THAT([&] { read("[]"); }, IsRefused("must be an object"));
@@ -130,16 +157,16 @@ TEST_F(HfConfig, RefusesValuesThatMakeNoModel) {
 }
 
 TEST_F(HfConfig, RefusesFoldersThatHoldNoModel) {
-  EXPECT_THAT([&] { read_decoder_config(folder_ / "absent"); }, IsRefused("absent is not a folder"));
-  EXPECT_THAT([&] { read_decoder_config(folder_.path()); }, IsRefused("has no config.json"));
+  EXPECT_THAT([&] { read_model_config(folder_ / "absent"); }, IsRefused("absent is not a folder"));
+  EXPECT_THAT([&] { read_model_config(folder_.path()); }, IsRefused("has no config.json"));
   write_file(folder_ / "adapter_config.json", "{}");
-  EXPECT_THAT([&] { read_decoder_config(folder_.path()); }, IsRefused("adapter"));
+  EXPECT_THAT([&] { read_model_config(folder_.path()); }, IsRefused("adapter"));
 }
 
 TEST_F(HfConfig, GivesTheConfiguredTypeInEitherSpelling) {
   const auto type_of = [&](std::string_view text) {
     write_file(folder_ / "config.json", text);
-    return configured_dtype(folder_.path());
+    return configured_dtype(read_config_file(folder_.path()));
   };
   EXPECT_EQ(type_of("{}"), DType::kFp32);
   EXPECT_EQ(type_of(R"({"dtype": null, "torch_dtype": "float16"})"), DType::kFp16);

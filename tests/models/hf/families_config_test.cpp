@@ -1,9 +1,8 @@
 // Configs and folders of the families with experts, GPT-2 and BERT.
 
-#include "models/hf/classic_config.h"
+#include "models/families/families.h"
 #include "models/hf/config.h"
 #include "models/hf/export.h"
-#include "models/hf/export_config.h"
 #include "models/hf/weights.h"
 #include "tests/runtime/io/refusal.h"
 #include "tests/support/files.h"
@@ -14,7 +13,12 @@ namespace {
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
-using testing::IsEmpty;
+
+std::string content_of(const ShardTensor& tensor) {
+  std::string bytes(tensor.stored->bytes, '\0');
+  tensor.file->read_bytes(*tensor.stored, 0, std::as_writable_bytes(std::span(bytes)));
+  return tensor.stored->name + tensor.stored->type + format_shape(tensor.stored->shape) + bytes;
+}
 
 class FamilyFolders : public testing::Test {
  protected:
@@ -34,12 +38,18 @@ class FamilyFolders : public testing::Test {
   }
 
   static std::vector<TensorInfo> tensors_of(const std::filesystem::path& folder) {
-    return read_model_config(folder).graph({}).tensors();
+    return read_model_config(folder).graph({}, {}).tensors();
   }
 
-  WeightFiles open(const std::filesystem::path& folder, const std::vector<TensorInfo>& tensors) {
+  Json config_of(std::string_view family, std::string_view settings = R"("use_cache": true)") {
+    return read_config_file(configured(family, settings));
+  }
+
+  WeightFiles open(const std::filesystem::path& folder, const std::vector<TensorInfo>& tensors,
+                   const std::filesystem::path& named_as = {}) {
     notes_.clear();
-    return {folder, tensors, read_model_config(folder).tied_embeddings, [this](const std::string& note) {
+    return {Shards(folder, read_config_file(folder)), tensors,
+            read_model_config(named_as.empty() ? folder : named_as).names, [this](const std::string& note) {
               if (!note.ends_with("ignoring expected.safetensors")) notes_.push_back(note);
             }};
   }
@@ -56,18 +66,22 @@ TEST_F(FamilyFolders, DefaultsAreThoseOfTransformers) {
   EXPECT_EQ(parameters("bert"), 109'514'298);
   EXPECT_EQ(parameters("bert", R"("tie_word_embeddings": false)"), 132'985'716);
 
-  const DecoderConfig mixtral = read_decoder_config(configured("mixtral"));
+  const Decoder mixtral = families::mixtral(config_of("mixtral"));
   EXPECT_EQ(mixtral.windows[0], 0);
-  EXPECT_FLOAT_EQ(mixtral.rope_frequencies[32], 1e-3F);
+  EXPECT_FLOAT_EQ(mixtral.rotary.frequencies[32], 1e-3F);
   EXPECT_TRUE(mixtral.experts.normalise);
-  EXPECT_FALSE(read_decoder_config(configured("qwen3_moe")).experts.normalise);
-  const ClassicConfig bert = read_classic_config(read_config_file(configured("bert")));
-  EXPECT_EQ(bert.padding_id, 0);
-  EXPECT_EQ(bert.attention_dropout, 0.1F);
+  EXPECT_FALSE(families::qwen3_moe(config_of("qwen3_moe")).experts.normalise);
+  EXPECT_FALSE(mixtral.balance_loss->added);
+  const auto bert = [&](std::string_view settings) {
+    return families::bert(config_of("bert", settings)).graph({}, {});
+  };
+  const Graph plain = bert(R"("use_cache": true)");
+  EXPECT_EQ(plain.parameters().front().initializer.zero_row, 0);
+  EXPECT_GT(plain.nodes().size(), bert(R"("hidden_dropout_prob": 0)").nodes().size());
 }
 
 TEST_F(FamilyFolders, QwenMixesDenseLayersIn) {
-  const DecoderConfig config = read_decoder_config(configured(
+  const Decoder config = families::qwen3_moe(config_of(
       "qwen3_moe",
       R"("num_hidden_layers": 7, "decoder_sparse_step": 2, "mlp_only_layers": [3], "use_sliding_window": true)"));
   EXPECT_THAT(config.experts.layers, ElementsAre(1, 5));
@@ -76,7 +90,7 @@ TEST_F(FamilyFolders, QwenMixesDenseLayersIn) {
 
 TEST_F(FamilyFolders, TheExportNamesTheExpertsAsBothVersionsDo) {
   const Json config =
-      Json::parse(exported_config(configured("qwen3_moe", R"("num_local_experts": 16)"), DType::kBf16), "");
+      Json::parse(exported_config(config_of("qwen3_moe", R"("num_local_experts": 16)"), DType::kBf16), "");
   EXPECT_EQ(config["num_experts"].integer(0, 99), 16);
   EXPECT_FALSE(config["num_local_experts"].exists());
 }
@@ -95,7 +109,7 @@ TEST_F(FamilyFolders, OtherArithmeticIsRefusedByName) {
   EXPECT_THAT(reading("bert", R"("position_embedding_type": "relative_key")"), IsRefused("position_embedding_type"));
 }
 
-TEST_F(FamilyFolders, UnusedTensorsAreListedAndTheExportHasJustTheModel) {
+TEST_F(FamilyFolders, UnusedTensorsAreListedAndPassThrough) {
   const std::vector<std::pair<std::string, std::vector<testing::Matcher<std::string>>>> cases = {
       {"mixtral", {}},
       {"qwen3_moe", {}},
@@ -107,9 +121,12 @@ TEST_F(FamilyFolders, UnusedTensorsAreListedAndTheExportHasJustTheModel) {
     const std::vector<TensorInfo> tensors = tensors_of(source);
     const WeightFiles stored = open(source, tensors);
     EXPECT_THAT(notes_, testing::ElementsAreArray(notes));
-    export_model(source, folder_ / family, tensors, stored, DType::kFp32);
+    export_model(ModelFiles(source), folder_ / family, {.model = tensors, .unused = stored.unused()}, stored);
     const WeightFiles exported = open(folder_ / family, tensors_of(folder_ / family));
-    EXPECT_THAT(notes_, IsEmpty());
+    ASSERT_EQ(exported.unused().size(), stored.unused().size());
+    for (size_t index = 0; index < stored.unused().size(); ++index) {
+      EXPECT_EQ(content_of(exported.unused()[index]), content_of(stored.unused()[index]));
+    }
     for (const TensorInfo& tensor : tensors) {
       std::vector<float> before(element_count(tensor.shape)), after(before.size());
       stored.read(tensor.name, 0, before);
@@ -124,7 +141,8 @@ TEST_F(FamilyFolders, FusedExpertsMustHaveTheConfigsShape) {
     return [=, this] { open(fixture("models/qwen3_moe"), {{"model.layers." + expert + ".up_proj.weight", shape}}); };
   };
   EXPECT_NO_THROW(asking("0.mlp.experts.5", {12, 32})());
-  EXPECT_NO_THROW(asking("0.block_sparse_moe.experts.5", {12, 32})());
+  EXPECT_NO_THROW(open(fixture("models/qwen3_moe"), {{"model.layers.0.block_sparse_moe.experts.5.w3.weight", {12, 32}}},
+                       fixture("models/mixtral")));
   EXPECT_THAT(asking("0.mlp.experts.6", {12, 32}), IsRefused("gate_up_proj has shape"));
   EXPECT_THAT(asking("0.mlp.experts.0", {6, 64}), IsRefused("gate_up_proj has shape"));
   EXPECT_THAT(asking("1.mlp.experts.0", {12, 32}), IsRefused("lacks model.layers.1.mlp.experts.0.up_proj.weight"));

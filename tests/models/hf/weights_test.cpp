@@ -1,5 +1,8 @@
 #include "models/hf/weights.h"
 
+#include <cmath>
+
+#include "models/hf/identity.h"
 #include "runtime/io/safetensors_writer.h"
 #include "tests/runtime/io/refusal.h"
 #include "tests/support/files.h"
@@ -60,7 +63,10 @@ class HfWeights : public testing::Test {
   WeightFiles open(bool tied = true) {
     std::vector<TensorInfo> wanted = {{kEmbedding, matrix()}, {kNorm, {256}}};
     if (!tied) wanted.push_back({kHead, matrix()});
-    return {model_, wanted, tied, [this](const std::string& line) { notes_.push_back(line); }};
+    return {Shards(model_, Json::parse(config_, "config.json")),
+            wanted,
+            {"model.", "model.embed_tokens", "lm_head", tied},
+            [this](const std::string& line) { notes_.push_back(line); }};
   }
   std::function<void()> opening(bool tied = true) {
     return [this, tied] { open(tied); };
@@ -74,6 +80,7 @@ class HfWeights : public testing::Test {
 
   ScratchFolder scratch_;
   fs::path model_ = scratch_ / "model";
+  std::string config_ = "{}";
   std::vector<std::string> notes_;
 };
 
@@ -124,13 +131,62 @@ TEST_F(HfWeights, ATiedHeadMayBeEqualOrAloneButNotDifferent) {
 TEST_F(HfWeights, TheIndexDecides) {
   save_sharded();
   save("a.safetensors", {embedding(), norm(8)});
-  save("model.safetensors", {embedding(9), norm(9)});
   write_file(model_ / "consolidated.safetensors", "never opened");
   write_file(model_ / "pytorch_model.bin", "never opened");
   const WeightFiles weights = open();
   EXPECT_EQ(first_of(weights, kEmbedding), 1);
   EXPECT_EQ(first_of(weights, kNorm), 2);
-  EXPECT_THAT(notes_, ElementsAre(HasSubstr(kNorm), HasSubstr("ignoring consolidated.safetensors, model.safetensors")));
+  EXPECT_THAT(notes_, ElementsAre(HasSubstr("ignoring consolidated.safetensors")));
+}
+
+TEST_F(HfWeights, AsInTransformersTheConfigComesBeforeTheSingleFileAndThatBeforeTheIndex) {
+  save_sharded();
+  save("model.safetensors", {embedding(9), norm(9)});
+  EXPECT_EQ(first_of(open(), kNorm), 9);
+  EXPECT_THAT(notes_, ElementsAre(HasSubstr("ignoring a.safetensors, b.safetensors")));
+  config_ = R"({"transformers_weights": "model.safetensors.index.json"})";
+  EXPECT_EQ(first_of(open(), kNorm), 2);
+  config_ = R"({"transformers_weights": "../model/model.safetensors"})";
+  EXPECT_THAT(opening(), IsRefused("transformers_weights", "inside the model's folder"));
+}
+
+TEST_F(HfWeights, ASecondCopyOfAWantedTensorDoesNotPassThrough) {
+  save("model.safetensors", {embedding(), norm(), head(1, 1), {{"norm.weight", "F32", {256}}}, {{"mtp", "F32", {1}}}});
+  const WeightFiles weights = open();
+  ASSERT_EQ(weights.unused().size(), 1);
+  EXPECT_EQ(weights.unused()[0].stored->name, "mtp");
+}
+
+TEST_F(HfWeights, OutlivesItsFolderButNotAChangeInPlace) {
+  save("model.safetensors", {embedding(), norm()});
+  fs::last_write_time(model_ / "model.safetensors", fs::file_time_type::clock::now() - std::chrono::hours(1));
+  const WeightFiles weights = open();
+  fs::create_hard_link(model_ / "model.safetensors", scratch_ / "kept");
+  fs::remove_all(model_);
+  EXPECT_EQ(first_of(weights, kNorm), 2);
+  write_file(scratch_ / "kept", read_file(scratch_ / "kept"));
+  EXPECT_THAT([&] { first_of(weights, kNorm); }, Fails("was changed while it was in use"));
+}
+
+TEST_F(HfWeights, OneElementAnywhereTellsModelsApartAndShardingDoesNot) {
+  const auto identity = [&] {
+    const WeightFiles weights = open();
+    return identify(Json::parse("{}", ""), &weights, DType::kFp16);
+  };
+  save_sharded();
+  const Identity sharded = identity();
+  save("model.safetensors", {norm(), embedding()});
+  EXPECT_EQ(identity(), sharded);
+  save("model.safetensors", {norm(), {embedding().tensor, 1, 2}});
+  EXPECT_NE(identity().at(kTensorsIdentity), sharded.at(kTensorsIdentity));
+  save("model.safetensors", {norm(), {embedding().tensor, 1, NAN}});
+  EXPECT_THAT(identity, IsRefused(kEmbedding, "must be finite"));
+  save("model.safetensors", {{norm().tensor, 1, -INFINITY}, embedding()});
+  EXPECT_THAT(identity, IsRefused(kNorm, "must be finite"));
+  save("model.safetensors", {{norm().tensor, 1, -1e5F}, embedding()});
+  EXPECT_THAT(identity, IsRefused(kNorm, "too large for fp16"));
+  save("model.safetensors", {norm(), embedding(), {{"mask", "F32", {1}}, -INFINITY}});
+  EXPECT_NO_THROW(identity());
 }
 
 TEST_F(HfWeights, FollowsLinksAsInTheHubCache) {

@@ -6,6 +6,7 @@
 #include "runtime/kernels/basic.h"
 #include "runtime/ops/ops.h"
 #include "tests/support/backend_test.h"
+#include "tests/support/decoder.h"
 
 namespace spillway::test {
 namespace {

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from .errors import Notify, Refusal, one_line
 
+SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = [
     "config.json",
@@ -80,9 +81,9 @@ def is_in_reach(data_set: str, commit: str) -> bool:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The index decides, because some repositories hold their weights a second time under other names."""
-    if not (folder / INDEX).exists():
-        return ["model.safetensors"]
+    """Those that transformers takes, because some repositories hold their weights a second time under other names."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [SINGLE]
     try:
         names = {str(name) for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()}
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -99,6 +100,8 @@ def download(name: str, revision: str | None, with_weights: bool, notify: Notify
     folder = fetch(name, revision, SMALL_FILES + TERMS + [INDEX] * with_weights, subject, notify)
     if not (folder / "config.json").exists():
         raise Refusal(f"{name} has no config.json; name a model in transformers' format, not GGUF or an adapter")
+    if with_weights and (folder / INDEX).exists() and not (folder / SINGLE).exists():
+        fetch(name, folder.name, [SINGLE], f"the weights of {name}", notify)  # It comes first, if there is one.
     files = weight_files(folder) if with_weights else []
     if all((folder / file).exists() for file in files):
         return folder

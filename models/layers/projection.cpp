@@ -1,0 +1,103 @@
+#include "models/layers/projection.h"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "runtime/ops/lora.h"
+
+namespace spillway {
+
+Projection::Projection(Layers layers, Form form) : layers_(std::move(layers)), form_(std::move(form)) {
+  if (form_.experts > 0) {
+    declare_experts();
+  } else {
+    declare_dense();
+  }
+}
+
+void Projection::declare_dense() {
+  std::vector<TensorInfo> weights;
+  std::vector<TensorInfo> biases;
+  for (const auto& [name, width] : form_.outputs) {
+    const Shape shape = form_.transposed ? Shape{form_.inputs, width} : Shape{width, form_.inputs};
+    weights.push_back({layers_.prefix + name + ".weight", shape});
+    if (form_.bias) biases.push_back({layers_.prefix + name + ".bias", {width}});
+    linear_.name += (linear_.name.empty() ? "" : "+") + name;
+  }
+  const Sharding of_weights = form_.transposed ? ops::transposed(form_.sharding) : form_.sharding;
+  const Sharding of_biases = form_.sharding == Sharding::kRows ? Sharding::kColumns : Sharding::kReplicated;
+  linear_.weights = layers_.graph.fused_parameters(weights, {0, layers_.init_deviation}, {of_weights, form_.segments});
+  linear_.biases = layers_.graph.fused_parameters(biases, {}, {of_biases, form_.segments});
+  linear_.transposed = form_.transposed;
+}
+
+void Projection::declare_experts() {
+  Graph& graph = layers_.graph;
+  std::vector<TensorInfo> weights;
+  for (int expert = 0; expert < form_.experts; ++expert) {
+    for (const auto& [name, width] : form_.outputs) {
+      weights.push_back({fmt::format("{}experts.{}.{}.weight", layers_.prefix, expert, name), {width, form_.inputs}});
+    }
+  }
+  // With expert parallelism a rank holds whole experts. Without it, tensor parallelism cuts each like a dense MLP.
+  const bool whole = graph.mesh().size(Group::kExpert) > 1;
+  if (!whole) graph.share(weights.front().shape[form_.sharding == Sharding::kRows ? 0 : 1], "columns of an expert");
+  linear_.weights = graph.fused_parameters(weights, {0, layers_.init_deviation},
+                                           {form_.sharding, 1, whole ? static_cast<int>(form_.outputs.size()) : 0});
+}
+
+ValueId Projection::apply(ValueId x, Recompute dropped_at) const {
+  Graph& graph = layers_.graph;
+  ops::Linear linear = linear_;
+  linear.dropped_at = dropped_at;
+  const ValueId input = form_.sharding == Sharding::kRows ? graph.redistribute(x, Sharding::kShared) : x;
+  return adapt(x, ops::linear(graph, input, linear));
+}
+
+ValueId Projection::add_to(ValueId residual, ValueId x, float dropout) const {
+  const ValueId out = adapt(x, summed_over_ranks(x, dropout == 0 ? residual : kNoValue));
+  return dropout == 0 ? out : ops::dropout(layers_.graph, out, {layers_.prefix + linear_.name, dropout}, residual);
+}
+
+ValueId Projection::apply(const std::string& name, const ops::HeldSlots& held) const {
+  return ops::grouped_linear(layers_.graph, held.slots, {name, linear_.weights, held.counts, held.slots_a_token});
+}
+
+ValueId Projection::summed_over_ranks(ValueId x, ValueId residual) const {
+  Graph& graph = layers_.graph;
+  ops::Linear linear = linear_;
+  if (graph.mesh().size(Group::kTensor) == 1) {
+    linear.residual = residual;
+    return ops::linear(graph, x, linear);
+  }
+  // The bias and the residual count once, so they wait for the sum over the ranks.
+  const std::vector<ValueId> biases = std::exchange(linear.biases, {});
+  ValueId sum = graph.redistribute(ops::linear(graph, x, linear), Sharding::kReplicated);
+  if (!biases.empty()) sum = ops::add_bias(graph, sum, biases.front());
+  return residual == kNoValue ? sum : ops::add(graph, sum, residual);
+}
+
+// The last node has made `product`, on one tensor rank. All the A's share one product.
+ValueId Projection::adapt(ValueId x, ValueId product) const {
+  if (layers_.tuning == nullptr) return product;
+  Graph& graph = layers_.graph;
+  const Lora& lora = layers_.tuning->lora;
+  const Recompute dropped_at = graph.nodes().back().dropped_at;
+  std::vector<TensorInfo> downs;
+  std::vector<ops::LowRankTerm> terms;
+  int64_t column = 0;
+  for (const Outputs& part : form_.outputs) {
+    if (const std::string name = layers_.prefix + part.name; lora.adapts(name)) {
+      downs.push_back({name + kLoraA, {lora.rank, form_.inputs}});
+      terms.push_back({graph.parameter({name + kLoraB, {part.width, lora.rank}}, {}), column});
+    }
+    column += part.width;
+  }
+  if (terms.empty()) return product;
+  const ValueId down = ops::linear(graph, x, {"lora_A", graph.fused_parameters(downs, {}, {})});
+  const auto scale = static_cast<float>(lora.alpha / static_cast<double>(lora.rank));
+  return ops::add_low_rank(graph, product, down, terms, scale, dropped_at);
+}
+
+}  // namespace spillway
