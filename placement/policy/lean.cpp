@@ -9,6 +9,7 @@ namespace {
 
 constexpr double kPathLength = kMostPressure + 1;  // The pressure, and the share of activations.
 constexpr int kHalvings = 11;
+constexpr int kFewSequences = 4;
 constexpr double kNear = 1.02;
 
 double ratio(int64_t bytes, int64_t limit) { return static_cast<double>(bytes) / static_cast<double>(limit); }
@@ -17,26 +18,33 @@ double ratio(int64_t bytes, int64_t limit) { return static_cast<double>(bytes) /
 
 LeanPlacements::LeanPlacements(const PlacementProblem& problem, const FixedChoices& fixed)
     : problem_(problem), fixed_(fixed) {
-  const std::vector<int> sizes = micro_batch_choices(problem.workload, fixed);
+  const Workload& workload = problem.workload;
   const auto add_paths = [&](int micro_batch) {
-    paths_.push_back({micro_batch, 1, false});
+    paths_.push_back({micro_batch, 1, 0});
     // Weights that leave the device need room there to come back to. State and activations need less.
-    paths_.push_back({micro_batch, 0, true});
+    paths_.push_back({micro_batch, 0, 1});
+    if (micro_batch < workload.batch() || !workload.defers_update()) return;
+    // A lone micro-batch's gradients take the place of its activations, so each side should hold as much of both.
+    for (const double share : {0.25, 0.5, 0.75, 1.0}) {
+      paths_.push_back({micro_batch, 1, share});
+      paths_.push_back({micro_batch, 0, 1 - share});
+    }
   };
+  const std::vector<int> sizes = micro_batch_choices(workload, fixed);
   add_paths(sizes.front());
-  // With one micro-batch and no barrier before the update, gradients need only a small ring.
-  if (sizes.size() > 1 && sizes.back() == problem.workload.batch() && !problem.workload.defers_update()) {
-    add_paths(sizes.back());
-  }
+  // That can pay for a few more sequences at once. With no barrier before the update it can pay for many, since the
+  // gradients then need only a small ring.
+  const bool whole_may_pay = workload.batch() <= kFewSequences || !workload.defers_update();
+  if (sizes.size() > 1 && sizes.back() == workload.batch() && whole_may_pay) add_paths(sizes.back());
 }
 
 Knobs LeanPlacements::knobs_at(const Path& path, double position) const {
-  const double activations = std::clamp(path.activations_first ? position : position - kMostPressure, 0.0, 1.0);
+  const double pressure = std::clamp(position - path.early_activations, 0.0, kMostPressure);
   return {.micro_batch = path.micro_batch,
           .prefetch = fixed_.prefetch.value_or(0),
           .recompute = static_cast<double>(fixed_.recompute.value_or(Recompute::kAll)),
-          .activation_offload = activations,
-          .pressure = position - activations,
+          .activation_offload = position - pressure,
+          .pressure = pressure,
           .on_cpu = position == 0 ? 0 : path.on_cpu};
 }
 

@@ -35,7 +35,7 @@ class LeanPlacements {
   struct Path {
     int micro_batch = 1;
     double on_cpu = 1;
-    bool activations_first = false;
+    double early_activations = 0;  // The share of them that leaves before any state does.
   };
 
   Knobs knobs_at(const Path& path, double position) const;

@@ -197,17 +197,21 @@ TEST_F(Policies, NoBudgetIsOfferedWhereTheMachinesOneMemoryIsTooSmall) {
 TEST_F(Policies, TheSearchFindsNothingInATwentiethLessThanARefusalAsksFor) {
   Recipe unclipped = large();
   unclipped.step.max_grad_norm = 0;
-  for (const Recipe& recipe : {large(), unclipped}) {
+  Recipe one_long_row = large();
+  one_long_row.config.layers = 28;
+  one_long_row.step = {.batch = 1, .sequence_length = 32768};
+  for (const auto& [recipe, budget] : {std::pair(large(), Budget{3 * kGiB, 3 * kGiB}),
+                                       {large(), Budget{6 * kGiB, 2 * kGiB}},
+                                       {unclipped, Budget{3 * kGiB, 3 * kGiB}},
+                                       {one_long_row, Budget{10 * kGiB, 4 * kGiB}}}) {
     step_ = recipe.make_step();
-    for (const Budget& budget : {Budget{3 * kGiB, 3 * kGiB}, Budget{6 * kGiB, 2 * kGiB}}) {
-      const std::string message = refusal_of(AutoPolicy(), within(budget));
-      ASSERT_THAT(message, HasSubstr("on this GPU with --host-memory"));
-      for (Budget less : budgets_offered(message, budget)) {
-        EXPECT_TRUE(AutoPolicy().surely_fits(within(less))) << message;
-        int64_t& asked = less.host != budget.host ? less.host : less.device;
-        asked -= asked / 20;
-        EXPECT_FALSE(search_knobs(within(less), {}).has_value()) << message;
-      }
+    const std::string message = refusal_of(AutoPolicy(), within(budget));
+    ASSERT_THAT(message, HasSubstr("on this GPU with --host-memory"));
+    for (Budget less : budgets_offered(message, budget)) {
+      EXPECT_TRUE(AutoPolicy().surely_fits(within(less))) << message;
+      int64_t& asked = less.host != budget.host ? less.host : less.device;
+      asked -= asked / 20;
+      EXPECT_FALSE(search_knobs(within(less), {}).has_value()) << message;
     }
   }
 }
