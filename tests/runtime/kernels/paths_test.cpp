@@ -2,10 +2,10 @@
 
 #include <gtest/gtest.h>
 
-#include "models/families/decoder.h"
 #include "runtime/graph/autodiff.h"
 #include "runtime/ops/attention_path.h"
 #include "runtime/ops/expert_path.h"
+#include "tests/support/decoder.h"
 
 namespace spillway::test {
 namespace {
