@@ -47,16 +47,17 @@ class Attention final : public Op {
     const double products = backward_ ? 5 : 2;
     const auto tokens = static_cast<double>(task.extent.tokens);
     const auto width = static_cast<double>(shape_.query_width());
-    // What does not grow with the row, in passes over the queries: conversions, and the blocks on the diagonal.
     const bool portable = choice_.path == AttentionPath::kPortable && !trains_plain();
+    // What does not grow with the row, in passes over the queries: conversions, and the blocks on the diagonal.
     const double passes = backward_ ? (portable ? 6 : 19) : 3;
     Cost cost{.attention_flops = 2 * products * keys_a_query * tokens * width,
               .bytes = passes * tokens * width * static_cast<double>(size_of(type_))};
     if (portable) cost.attention_slowdown = portable_slowdown(device_, shape_, backward_);
     // The CPU's rate is that of the plain kernels. On a GPU their scores pass through memory several times, and each
     // block of queries takes several launches for each head of a group.
-    if (trains_plain() && (device_.is_gpu() || dropout_.rate() > 0))
+    if (trains_plain() && (device_.is_gpu() || dropout_.rate() > 0)) {
       cost.bytes += 10 * products * keys_a_query * tokens * shape_.heads;
+    }
     if (trains_plain() && device_.is_gpu()) {
       const double blocks = tokens / std::min<double>(row, kPlainQueriesABlock) * shape_.heads / shape_.kv_heads;
       cost.more_launches = blocks * (backward_ ? 7 : 3) * kLaunchesAPlainKernel;
@@ -95,7 +96,7 @@ class Attention final : public Op {
       if (choice_.path == AttentionPath::kPlain || dropout.rate > 0) {
         (backward_ ? plain_attention_backward : plain_attention)(launch.kernels, piece, dropout);
       } else {
-        FusedAttention& fused = fused_kernels(launch.kernels);
+        FusedAttention& fused = fused_kernels(launch.kernels, piece);
         backward_ ? fused.backward(piece) : fused.forward(piece);
       }
     }
@@ -125,9 +126,12 @@ class Attention final : public Op {
     return round_up(tokens_a_piece(extent) * shape_.heads * PortableAttention::kBackwardBytesAQuery, kAlignment);
   }
 
-  FusedAttention& fused_kernels(Kernels& kernels) const {
-    if (choice_.path == AttentionPath::kCudnn) return kernels.of<CudnnAttention>();
-    return kernels.of<PortableAttention>();
+  FusedAttention& fused_kernels(Kernels& kernels, const AttentionPiece& piece) const {
+    if (choice_.path == AttentionPath::kPortable ||
+        (backward_ && prefers_portable_backward(device_, shape_, piece.row_starts, piece.longest_row))) {
+      return kernels.of<PortableAttention>();
+    }
+    return kernels.of<CudnnAttention>();
   }
 
   AttentionShape shape_;

@@ -32,10 +32,27 @@ AttentionChoice choose_attention(const Abilities& device, bool deterministic, co
   return {kCudnn};
 }
 
+bool prefers_portable_backward(const Abilities& device, const AttentionShape& shape,
+                               std::span<const int32_t> row_starts, int64_t longest_row) {
+  // From an H100. Larger groups of heads leave the keys' gradient too few blocks.
+  constexpr int64_t kLongestMeanRow = 1536;
+  constexpr int kLargestGroup = 4;
+  const int64_t tokens = row_starts.back() - row_starts.front();
+  // Only for packed rows does cuDNN lay the statistics out as the portable kernels do.
+  const bool packed = tokens != (std::ssize(row_starts) - 1) * longest_row;
+  int64_t pairs = 0;
+  for (size_t row = 1; row < row_starts.size(); ++row) {
+    const int64_t length = row_starts[row] - row_starts[row - 1];
+    pairs += shape.causal ? length * length : 2 * length * length;
+  }
+  return device.generation() == 9 && packed && shape.heads <= kLargestGroup * shape.kv_heads &&
+         pairs <= kLongestMeanRow * tokens;
+}
+
 // Measured on an H100. For other cards it is scaled by what the shared instructions reach of their fastest products.
 double portable_slowdown(const Abilities& device, const AttentionShape& shape, bool backward) {
   const auto width = static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(shape.head_size, 64))));
-  const double on_hopper = backward ? (width > 128 ? 3.4 : 2.3) : (width == 128 ? 1.4 : 1.6);
+  const double on_hopper = backward ? (width > 128 ? 3.4 : 2.0) : (width == 128 ? 1.4 : 1.6);
   const double card = device.generation() == 10 ? 2 : (suits_cudnn(device) ? 1 : 0.7);
   return on_hopper * card * width / shape.head_size;
 }

@@ -11,9 +11,12 @@ ExpertChoice choose_experts(const Abilities& device, DType type, int64_t rows, i
   if (rows % 8 != 0 || cols % 8 != 0) {
     return {kApart, "experts take a product each, since their widths are not multiples of 8"};
   }
+  // On 9.x and 10.x the portable kernel reaches too little of cuBLASLt's rate: 0.6 on an H100.
+  if (device.generation() == 10) return {kApart, "experts take a product each, since this GPU has no grouped product"};
   if (device.generation() != 9) return {kPortable};
-  if (type != DType::kBf16) return {kPortable, "experts do without Hopper's grouped product, which takes only bf16"};
-  if (!device.has_cutlass) return {kPortable, "experts do without Hopper's grouped product: this build has no CUTLASS"};
+  if (type != DType::kBf16)
+    return {kApart, "experts take a product each, since Hopper's grouped product takes only bf16"};
+  if (!device.has_cutlass) return {kApart, "experts take a product each, since this build has no CUTLASS"};
   return {kHopper};
 }
 

@@ -4,6 +4,7 @@
 
 #include "runtime/graph/autodiff.h"
 #include "runtime/kernels/basic.h"
+#include "runtime/ops/attention_path.h"
 #include "runtime/ops/ops.h"
 #include "tests/support/backend_test.h"
 #include "tests/support/decoder.h"
@@ -108,7 +109,7 @@ std::array<std::shared_ptr<const Op>, 2> attention_ops(const AttentionShape& sha
   return {find(graph.model.nodes(), "attention"), find(graph.backward, "attention gradient")};
 }
 
-enum class Route : uint8_t { kOp, kPlain, kPortable };  // kOp is the device's own choice.
+enum class Route : uint8_t { kOp, kPlain, kPortable, kCudnn };  // kOp is the device's own choice.
 
 // A micro-batch in buffers of the planned size, with NaN after its last token.
 class Batch {
@@ -133,6 +134,7 @@ class Batch {
     Abilities abilities = device_.backend().device().abilities;
     if (route == Route::kPlain) abilities = {};
     if (route == Route::kPortable) abilities = usual_abilities(80);
+    if (route == Route::kCudnn) abilities = usual_abilities(100);
     const auto ops =
         attention_ops(case_.shape, {.type = qkv.type, .device = abilities, .deterministic = deterministic});
     const Op& op = *ops[backward ? 1 : 0];
@@ -214,6 +216,13 @@ TEST_P(FusedKernels, TakesTheUsualShapesInThePlannedWorkspaceInBf16) {
 
 TEST_P(FusedKernels, TakesTheUsualShapesInThePlannedWorkspaceInFp16) {
   for (const Case& c : usual_cases()) check(device(), c, DType::kFp16, Route::kOp);
+}
+
+TEST_P(FusedKernels, CudnnAloneTakesTheUsualShapes) {
+  if (ops::choose_attention(gpu_abilities(), false, {2, 2, 64}, DType::kBf16).path != ops::AttentionPath::kCudnn) {
+    GTEST_SKIP() << "this GPU does not use cuDNN";
+  }
+  for (const Case& c : usual_cases()) check(device(), c, DType::kBf16, Route::kCudnn);
 }
 
 TEST_P(FusedKernels, ThePortableOnesTakeEveryHeadSizeAndMask) {

@@ -90,6 +90,16 @@ TEST(Paths, PortableAttentionHasItsOwnPriceAndWorkspace) {
   EXPECT_EQ(portable->slow_path(), "");
 }
 
+TEST(Paths, HopperTakesThePortableBackwardPassForShortPackedRows) {
+  const auto prefers = [](const std::vector<int32_t>& starts, int64_t longest, int card = 90) {
+    return ops::prefers_portable_backward(usual_abilities(card), {32, 8, 128}, starts, longest);
+  };
+  EXPECT_TRUE(prefers({100, 600, 1800, 2148}, 2048));
+  EXPECT_FALSE(prefers({100, 600, 1800, 2148}, 2048, 100));
+  EXPECT_FALSE(prefers({0, 2048, 4000}, 2048));
+  EXPECT_FALSE(prefers({256, 512, 768}, 256));  // Full rows' statistics lie otherwise.
+}
+
 TEST(Paths, ExpertsThatRunApartAreNamedAndPriced) {
   GraphOptions options{.type = DType::kBf16, .device = usual_abilities(90)};
   EXPECT_EQ(op_named("experts' linear", options)->slow_path(), "");
@@ -106,15 +116,17 @@ TEST(Paths, ExpertsThatRunApartAreNamedAndPriced) {
   }
 }
 
-TEST(Paths, EveryCardGroupsSmallExperts) {
+TEST(Paths, SmallExpertsAreGrouped) {
   using ops::ExpertPath;
   const auto path = [](const Abilities& device, DType type = DType::kBf16, int64_t rows = 1536) {
     return ops::choose_experts(device, type, rows, 2048).path;
   };
   EXPECT_EQ(path(usual_abilities(90)), ExpertPath::kHopper);
-  for (const int card : {80, 86, 89, 100, 120}) EXPECT_EQ(path(usual_abilities(card)), ExpertPath::kPortable) << card;
-  EXPECT_EQ(path(usual_abilities(90), DType::kFp16), ExpertPath::kPortable);
-  EXPECT_EQ(path({90, 91400, false}), ExpertPath::kPortable);
+  for (const int card : {80, 86, 89, 120}) EXPECT_EQ(path(usual_abilities(card)), ExpertPath::kPortable) << card;
+  EXPECT_EQ(path(usual_abilities(90), DType::kFp16), ExpertPath::kApart);
+  EXPECT_EQ(path(usual_abilities(86), DType::kFp16), ExpertPath::kPortable);
+  EXPECT_EQ(path(usual_abilities(100)), ExpertPath::kApart);
+  EXPECT_EQ(path({90, 91400, false}), ExpertPath::kApart);
   EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 1532), ExpertPath::kApart);
   EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 28672), ExpertPath::kApart);
   EXPECT_EQ(path({}), ExpertPath::kApart);
