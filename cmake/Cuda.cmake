@@ -11,7 +11,17 @@ if(NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPU architectures to compile for")
+# By default every card that nvcc knows gets machine code, since a driver that is older than nvcc cannot compile its PTX.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+  set(architectures)
+  foreach(architecture 80 86 89 90 100 120)
+    if(known MATCHES "sm_${architecture}\n")
+      list(APPEND architectures ${architecture}-real)
+    endif()
+  endforeach()
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures} 90-virtual CACHE STRING "GPU architectures to compile for")
+endif()
 set(CMAKE_CUDA_STANDARD 20)
 if(CMAKE_VERSION VERSION_LESS 3.25.2) # Older CMake does not know nvcc's flag for C++20.
   set(CMAKE_CUDA_STANDARD 17)
@@ -57,8 +67,13 @@ function(find_wheel_headers variable header name version folder severity)
   file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${download} PATTERNS ${folder}/*)
 endfunction()
 find_wheel_headers(CUDNN_FRONTEND_DIR cudnn_frontend.h cudnn-frontend 1.18.0 include FATAL_ERROR)
-# Without CUTLASS, experts run one product at a time.
-find_wheel_headers(CUTLASS_DIR cutlass/cutlass.h cutlass 4.2.0.0 cutlass_library/source/include WARNING)
+# CUTLASS makes experts faster on Hopper GPUs alone, and takes over a minute to compile.
+string(REPLACE native "${CMAKE_CUDA_ARCHITECTURES_NATIVE}" architectures "${CMAKE_CUDA_ARCHITECTURES}")
+if(architectures MATCHES "90|all")
+  find_wheel_headers(CUTLASS_DIR cutlass/cutlass.h cutlass 4.2.0.0 cutlass_library/source/include WARNING)
+else()
+  set(CUTLASS_DIR "")
+endif()
 
 add_library(spillway_cuda_libraries INTERFACE)
 target_include_directories(spillway_cuda_libraries SYSTEM INTERFACE

@@ -5,6 +5,10 @@
 namespace spillway {
 
 void check(cudaError_t status, std::string_view action) {
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    fail("this build has no code for this GPU ({}); build in a new folder with CUDAARCHS=native",
+         cudaGetErrorString(status));
+  }
   if (status != cudaSuccess) fail("CUDA failed in {}: {}", action, cudaGetErrorString(status));
 }
 
