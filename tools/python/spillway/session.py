@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._caller import Caller, to_stderr
-from ._chats import Encoder, Row
 from ._hosts import Host, Listener, OwnThread, Workers
 from ._settings import words_of
 from .datum import Datum, Rows, join
@@ -21,9 +20,11 @@ if TYPE_CHECKING:
     import torch
     from typing_extensions import Self, Unpack
 
+    from ._chats import Encoder
     from ._keywords import SessionKeywords
 
 AnyPath = str | os.PathLike[str]
+Row = Mapping[str, Any]
 CustomLoss = Callable[[Sequence[Datum], "list[torch.Tensor]"], "tuple[torch.Tensor, Mapping[str, Any]]"]
 
 
@@ -57,8 +58,8 @@ class Session:
         try:
             chat_tokens: tuple[list[int], list[int]] = [], []
             if chats is not None:
-                folder, template = self._caller.call_or_abandon("find_tokenizer", words)
-                chat_tokens = Encoder(folder, template, notify).chat_tokens(chats)
+                encoder = self._open_encoder(self._caller.call_or_abandon("find_tokenizer", words))
+                chat_tokens = encoder.chat_tokens(chats)
             self._caller.call_or_abandon("open", words, *chat_tokens)
         except BaseException:
             if self._caller.is_open:
@@ -146,9 +147,13 @@ class Session:
         return self._encoder.datums(rows, self.seq_len)
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        folder, template = self._ask("find_tokenizer")
-        return Encoder(folder, template, self._notify)
+    def _encoder(self) -> "Encoder":
+        return self._open_encoder(self._ask("find_tokenizer"))
+
+    def _open_encoder(self, files: tuple[str, str]) -> "Encoder":
+        from ._chats import Encoder  # The command and every rank import this module, and need no tokenizer.
+
+        return Encoder(*files, self._notify)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         return self._caller.call("ask", method, *arguments)
