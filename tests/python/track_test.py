@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -64,6 +65,32 @@ def test_train_reports_once_for_two_ranks_and_a_new_run_is_tracked_anew():
     for overwrite in (False, True):
         spillway.train(LLAMA, **RUN, out="run", steps=2, track="mlflow", nproc=2, overwrite=overwrite)
     assert [history for _, history in mlflow_runs()] == [losses()] * 2
+
+
+def test_a_callback_can_log_into_runs_of_the_users_own():
+    import mlflow
+    import wandb
+
+    def log(line):
+        run.log(line)
+        mlflow.log_metrics({key: value for key, value in line.items() if value is not None}, step=line["step"])
+
+    with wandb.init(project="chat") as run, mlflow.start_run():
+        spillway.train(LLAMA, **RUN, out="run", steps=2, callback=log)
+        assert run.summary["loss"] == losses()[-1][1]
+    wandb.teardown()
+    assert [history for _, history in mlflow_runs()] == [losses()]
+
+
+def test_wandb_without_a_key_is_refused_before_training(monkeypatch):
+    with socket.socket() as closed:  # It takes the place of the service, should the client try to reach that.
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.delenv("NETRC", raising=False)
+        done = program(*TRAIN, "--track=wandb")
+    assert (done.returncode, "wandb login" in done.stderr) == (2, True), done.stderr
+    assert not Path("run").exists()
 
 
 def test_a_tracker_that_fails_later_costs_only_a_warning(monkeypatch):

@@ -6,6 +6,8 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from . import _native
 from ._caller import Caller, to_stderr
 from ._hosts import Workers
@@ -36,7 +38,8 @@ def train(
 
     def observe(line: str) -> None:
         lines.append(json.loads(line))
-        caller.host.post(Verdict(stop=callback is not None and callback(json.loads(line)) is True))
+        answer = None if callback is None else callback(json.loads(line))
+        caller.host.post(Verdict(stop=answer is True or answer is np.True_))
 
     def stop_as_the_program_would() -> None:
         caller.host.send_signal(signal.SIGTERM)
