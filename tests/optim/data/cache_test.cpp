@@ -1,5 +1,6 @@
 #include <future>
 
+#include "optim/data/token_cache.h"
 #include "tests/optim/data/support.h"
 
 namespace spillway::test {
@@ -54,6 +55,46 @@ TEST_F(Cache, LiesUnderXdgCacheHomeAndIsSharedByRanksThatStartTogether) {
   const std::string ours = rank();
   EXPECT_EQ(ours, other.get());
   EXPECT_EQ(files_in(folder / "xdg/spillway", ".tokens").size(), 1u);
+}
+
+TEST_F(Cache, IsPrivateToItsUser) {
+  fs::create_directories(folder / "cache/tokens");
+  fs::permissions(folder / "cache/tokens", fs::perms::all);
+  open(large);
+  for (const fs::path& path : {folder / "cache/tokens", files_in(folder / "cache", ".tokens").at(0)}) {
+    EXPECT_EQ(fs::status(path).permissions() & ~fs::perms::owner_all, fs::perms::none) << path;
+  }
+}
+
+TEST_F(Cache, DropsWhatWasUsedLongestAgoButNothingThatIsHeld) {
+  const auto entry = [&](int key, size_t tokens) {
+    const auto write = [&](File& out) {
+      const Ids ids(tokens, 1);
+      data::TokenWriter writer(out);
+      writer.add({ids, ids});
+      writer.finish({});
+    };
+    return data::through_cache(fmt::format("{:016x}-0", key), "rows", write, notify);
+  };
+  const auto path = [&](int key) { return folder / fmt::format("cache/tokens/{:016x}-0.tokens", key); };
+  const auto present = [&] {
+    std::string keys;
+    for (int key = 0; key < 4; ++key) keys += fs::exists(path(key)) ? std::to_string(key) : "";
+    return keys;
+  };
+  const ScopedVariable limit("SPILLWAY_CACHE_LIMIT", "14MiB");
+  std::optional held = entry(0, 3 << 20);
+  for (const int key : {1, 2}) entry(key, 200'000);
+  for (const int key : {0, 1, 2})
+    fs::last_write_time(path(key), fs::last_write_time(path(key)) - std::chrono::hours(9 - key));
+  write_file(folder / "cache/tokens/notes.txt", "not ours");
+  entry(1, 200'000);
+  entry(3, 200'000);
+  EXPECT_EQ(present(), "013");
+  held.reset();
+  entry(2, 200'000);
+  EXPECT_EQ(present(), "123");
+  EXPECT_TRUE(fs::exists(folder / "cache/tokens/notes.txt"));
 }
 
 using TokenizerCache = TokenizerTest;

@@ -1,5 +1,12 @@
 #include "optim/data/python.h"
 
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "optim/data/hub.h"
 #include "tests/optim/data/support.h"
 
@@ -42,6 +49,26 @@ TEST_F(Packages, ThatAreMissingComeWithARemedy) {
   write_program(folder / "bare", R"(exec "$REAL_PYTHON" -I -S "$@")");
   const ScopedVariable chosen("SPILLWAY_PYTHON", (folder / "bare").c_str());
   EXPECT_THAT(refusal("words", "book.txt"), AllOf(HasSubstr("lacks tokenizers"), HasSubstr("-m pip install")));
+}
+
+TEST_F(Packages, EndWithTheProgramEvenWhileTheyWait) {
+  // The helper inherits a pipe, which closes when it ends. It waits for ever to read a template that nobody writes.
+  ASSERT_EQ(mkfifo((options.chat_template = folder / "template").c_str(), 0600), 0);
+  int ends[2];
+  ASSERT_EQ(pipe(ends), 0);
+  const pid_t program = fork();
+  if (program == 0) {
+    data::Python python(options, nullptr);
+    python.send("rows", {"rows", R"([[1, {"instruction": "a", "output": "b"}]])"});
+    pause();
+  }
+  close(ends[1]);
+  const File lifeline(ends[0], "pipe");
+  const File writer(::open(options.chat_template.c_str(), O_WRONLY), "template");  // Returns once the helper reads.
+  kill(program, SIGKILL);
+  waitpid(program, nullptr, 0);
+  pollfd closed{.fd = lifeline.descriptor(), .events = POLLIN};
+  EXPECT_EQ(poll(&closed, 1, 60'000), 1);
 }
 
 TEST(Hub, IsNotAskedAboutPaths) {

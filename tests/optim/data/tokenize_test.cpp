@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "optim/data/python.h"
+#include "optim/data/shuffle.h"
 #include "optim/data/tokenizer_pool.h"
 #include "tests/optim/data/support.h"
 
@@ -147,6 +148,43 @@ TEST_F(Tokenizing, LosesNothingOfATextWithNowhereToCut) {
   options.seq_len = 1 << 20;
   open(text, "book.txt");
   EXPECT_TRUE(shown_rows() == std::vector{"<s>⟦" + text + "</s>⟧"});
+}
+
+TEST_F(Tokenizing, GivesALongRowTheIdsOfTheWholeText) {
+  // The row is tokenized in windows. The file is too, but in other ones and by other code.
+  std::string text;
+  for (uint64_t i = 0; text.size() < 300'000; ++i) {
+    constexpr const char* kPieces[] = {" the", " spillway", "水", "  ", "<|end|>", "aaaaaaaaa", "😀", " river"};
+    text += kPieces[data::random_bits(0, i) % std::size(kPieces)];
+  }
+  options.seq_len = 1 << 20;
+  const Ids whole = ids_of(open(text + " a", "book.txt")).at(0);
+  const Dataset row = open(nlohmann::json{{"prompt", text}, {"completion", " a"}}.dump());
+  EXPECT_TRUE(ids_of(row).at(0) == whole);
+  EXPECT_EQ(row.stats().targets, 3);
+}
+
+TEST_F(Tokenizing, FollowsTheTokenizersFileWhateverClassIsNamed) {
+  const std::string row = R"({"text": "the lake\n\n12 is full"})";
+  const std::vector<Ids> rows = ids_of(open(row));
+  write_file(options.model_folder / "tokenizer_config.json",
+             R"({"tokenizer_class": "LlamaTokenizerFast", "eos_token": "</s>"})");
+  std::filesystem::copy(fixture("data/tekken.json"), options.model_folder);
+  EXPECT_EQ(ids_of(open(row)), rows);
+}
+
+TEST_F(Tokenizing, ConvertsSentencePieceAndTekken) {
+  std::filesystem::remove(options.model_folder / "tokenizer.json");
+  write_file(options.model_folder / "tokenizer_config.json",
+             R"({"tokenizer_class": "LlamaTokenizer", "add_bos_token": true})");
+  std::filesystem::copy(fixture("data/tekken.json"), options.model_folder);
+  EXPECT_THAT(ids_of(open("the", "book.txt")), ElementsAre(Ids{1, 261, 2}));
+  std::filesystem::remove(options.model_folder / "tekken.json");
+  std::filesystem::copy(fixture("data/tokenizer.model"), options.model_folder);
+  Ids ids = expected("sentencepiece");
+  ids.insert(ids.begin(), 1);
+  ids.push_back(2);
+  EXPECT_THAT(ids_of(open(expected("words").get<std::string>(), "book.txt")), ElementsAre(ids));
 }
 
 TEST_F(Tokenizing, NeverRunsCodeFromTheModelFolder) {

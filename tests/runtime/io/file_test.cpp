@@ -89,6 +89,15 @@ TEST(StagedFolder, RefusesASecondWriterAndLeavesTheFirstAlone) {
   EXPECT_EQ(read_file(folder / "out/new"), "new");
 }
 
+TEST(StagedFolder, LocksARegularFileAndTakesOverOneThatWasLeft) {
+  const ScratchFolder folder;
+  write_file(folder / ".out.spillway-lock", "");
+  StagedFolder staged(folder / "out");
+  EXPECT_FALSE(LockFile::try_take(folder / ".out.spillway-lock"));
+  staged.commit();
+  EXPECT_EQ(entries_in(folder.path()), 1);
+}
+
 TEST(StagedFolder, RecoversFromAProcessKilledBetweenTwoRenames) {
   const ScratchFolder folder;
   write_file(folder / ".out.spillway-partial/stale", "stale");

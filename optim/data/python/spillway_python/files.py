@@ -38,7 +38,7 @@ def decompressed(file: io.BufferedReader) -> io.BufferedReader:
         stream = gzip.GzipFile(fileobj=file)
     elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
         require("pyarrow")
-        import pyarrow
+        import pyarrow  # type: ignore[import-untyped]
 
         stream = pyarrow.CompressedInputStream(file, "zstd")
     elif start.startswith(b"\xfd7zXZ"):

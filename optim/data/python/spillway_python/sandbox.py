@@ -144,7 +144,8 @@ class Program:
             tree = sandbox.parse(source)
             for loop in list(tree.find_all(nodes.For)):
                 loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
-            self.compiled = sandbox.from_string(tree.set_environment(sandbox))
+            tree.set_environment(sandbox)
+            self.compiled = sandbox.from_string(tree)
         except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
             line = f" on its line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise Refusal(f"the chat template is not valid Jinja{line}: {one_line(error)}; mend it") from error

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ class Choice(NamedTuple):
 def datasets_package() -> Any:
     """Importing it takes seconds, so a plain folder of shards does without."""
     require("datasets")
-    import datasets
+    import datasets  # type: ignore[import-untyped]
 
     return datasets
 
@@ -46,10 +47,32 @@ def has_card(folder: Path) -> bool:
     return card.is_file() and bool(re.search(rb"^configs:", card.read_bytes(), re.MULTILINE))
 
 
+def resolve(folder: Path, patterns: Any) -> Splits:
+    """Without patterns, by the files' names. A split may have no files here, as in the hub's cache."""
+    data_files = datasets_package().data_files
+    base = str(folder.absolute())
+    splits: Splits = {}
+    for split, listed in data_files.sanitize_patterns(patterns or data_files.get_data_patterns(base)).items():
+        with suppress(FileNotFoundError):
+            files = data_files.DataFilesList.from_patterns(listed, base)
+            splits[str(split)] = [Path(file) for file in files if is_data(Path(file))]
+    return splits
+
+
+def splits_by_card(folder: Path, name: str | None) -> Splits:
+    from huggingface_hub import DatasetCard
+
+    configs = {entry["config_name"]: entry for entry in DatasetCard.load(folder / "README.md").data["configs"]}
+    usual = [key for key, entry in configs.items() if key == "default" or entry.get("default") or len(configs) == 1]
+    config = configs.get(name or next(iter(usual), None))
+    if config is None:
+        raise Refusal(f"the data set has the configs {', '.join(configs)[:600]}; choose one by adding ,config=NAME")
+    return resolve(folder / config.get("data_dir", ""), config.get("data_files"))
+
+
 def splits_of_folder(folder: Path, config: str | None, notify: Notify) -> Splits:
     if has_card(folder):
-        listed = datasets_package().load_dataset_builder(str(folder.absolute()), config).config.data_files
-        return {str(split): [Path(file) for file in files] for split, files in listed.items()}
+        return splits_by_card(folder, config)
     if config:
         raise Refusal(f"{folder} has no README.md that lists configs; leave config= out")
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
@@ -62,10 +85,7 @@ def splits_of_folder(folder: Path, config: str | None, notify: Notify) -> Splits
     shards = in_order([folder / name for name in names if is_data(Path(name))])
     splits = {"train": shards}
     if shards and any(SPLIT_WORD.search(name) for name in names):
-        data_files = datasets_package().data_files
-        base = str(folder.absolute())
-        listed = data_files.DataFilesDict.from_patterns(data_files.get_data_patterns(base), base)
-        chosen = {str(split): {Path(file).resolve() for file in files} for split, files in listed.items()}
+        chosen = {split: {file.resolve() for file in files} for split, files in resolve(folder, None).items()}
         splits = {split: [path for path in shards if path.resolve() in files] for split, files in chosen.items()}
     if unused := sorted({folder / name for name in names}.difference(*splits.values())):
         notify(f"warning: left out for its format, or for being in no split: {unused[0]} ({len(unused)} in all)")
@@ -108,7 +128,9 @@ def download(choice: Choice, notify: Notify) -> list[Path]:
         cached = choose(splits_of_folder(snapshot, choice.config, notify), choice)
         require_whole(cached, name)
         return cached
-    builder = datasets_package().load_dataset_builder(name, choice.config, revision=commit)
+    datasets = datasets_package()
+    datasets.config.USE_PARQUET_EXPORT = False  # It would ask another service for sizes and types, which are not used.
+    builder = datasets.load_dataset_builder(name, choice.config, revision=commit)
     files = [address.partition(f"@{commit}/")[2] for address in choose(builder.config.data_files, choice)]
     if not all(is_data(Path(file)) for file in files):
         raise Refusal(f"{name} is not made of JSONL, JSON, Parquet, Arrow, CSV, TSV or .txt files of its own")

@@ -32,8 +32,8 @@ def column_name(header: str) -> str:
 
 def columnar_rows(stream: io.BufferedReader) -> Iterator[NumberedRow]:
     require("pyarrow")
-    import pyarrow.ipc
-    import pyarrow.parquet
+    import pyarrow.ipc  # type: ignore[import-untyped]
+    import pyarrow.parquet  # type: ignore[import-untyped]
 
     start = stream.peek(8)
     if start.startswith(b"PAR1"):
@@ -116,6 +116,14 @@ def cell_value(name: str, cell: str) -> Any:
     return cell or None
 
 
+def row_of(names: list[str], cells: list[str]) -> Json:
+    """An empty cell is an absent one, so that a table can mix shapes."""
+    row = {name: cell_value(name, cell) for name, cell in zip(names, cells, strict=False)}
+    if "instruction" in row and row.get("input"):  # The whole question may stand in the input.
+        row["instruction"] = row["instruction"] or ""
+    return row
+
+
 def separated_rows(lines: Iterator[str], path: Path, notify: Notify) -> Iterator[NumberedRow]:
     csv.field_size_limit(MOST_ROW_BYTES)
     header_number, header = find_header(lines, path, notify)
@@ -137,7 +145,7 @@ def separated_rows(lines: Iterator[str], path: Path, notify: Notify) -> Iterator
                 )
             # Joining files leaves their headers between the rows.
             if any(cell.strip() for cell in cells) and [cells[0].lstrip("\ufeff"), *cells[1:]] != heading:
-                yield number, {name: cell_value(name, cell) for name, cell in zip(names, cells, strict=False)}
+                yield number, row_of(names, cells)
             number = header_number + reader.line_num
     except csv.Error as error:
         raise Refusal(

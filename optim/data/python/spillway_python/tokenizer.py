@@ -1,5 +1,6 @@
 """A model's own tokenizer."""
 
+import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from . import tokenizer_files
-from .errors import Refusal
+from .errors import BadRow, Refusal, one_line
 
 IGNORED = -100
 # Tokenizing takes some hundreds of bytes a character, so a long text goes a window at a time.
@@ -36,6 +37,13 @@ class Tokenizer:
     def id_of(self, name: str) -> int | None:
         return self.backend.token_to_id(self.named[name]) if name in self.named else None
 
+    def tokenize(self, text: str) -> Any:
+        try:
+            return self.backend.encode(text, add_special_tokens=False)
+        except Exception as error:
+            reason = "it has half of a surrogate pair" if re.search("[\ud800-\udfff]", text) else one_line(error)
+            raise BadRow(f"the text cannot be tokenized: {reason}; mend or remove it") from error
+
     def windows(self, text: str) -> Iterator[tuple[list[int], list[Span], int]]:
         """The ids of the whole text in pieces, with their offsets and the place in the text that those count from.
 
@@ -43,7 +51,7 @@ class Tokenizer:
         origin = begin = 0
         while begin < len(text):
             stop = begin + WINDOW + CONTEXT
-            encoding = self.backend.encode(text[origin:stop], add_special_tokens=False)
+            encoding = self.tokenize(text[origin:stop])
             offsets: list[Span] = encoding.offsets
             first = bisect_left(offsets, (begin - origin, 0))
             if first > 0 and offsets[first - 1][1] > begin - origin:  # A token that spans the edge would repeat text.
@@ -62,7 +70,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> Ids:
         if len(text) <= WINDOW:
-            return array("i", self.backend.encode(text, add_special_tokens=False).ids)
+            return array("i", self.tokenize(text).ids)
         return self.encode_with_targets(text, [])[0]
 
     def encode_with_targets(self, text: str, spans: list[Span]) -> tuple[Ids, Ids]:
@@ -94,7 +102,7 @@ class Tokenizer:
         return ids if after else ids + self.missing_end(ids)
 
     def between(self, before: str, text: str, after: str) -> Ids:
-        encoding = self.backend.encode(before + text + after, add_special_tokens=False)
+        encoding = self.tokenize(before + text + after)
         offsets: list[Span] = encoding.offsets
         begin, end = len(before), len(before) + len(text)
         first = bisect_left(offsets, (begin, 0))

@@ -51,13 +51,15 @@ def named_tokens(config: Json) -> Json:
 def by_transformers(folder: Path) -> Any:
     require("transformers")
     if not (folder / "tokenizer.json").is_file():
-        if any(folder.glob("*.model")):
-            require("sentencepiece")
-        elif (folder / "tekken.json").is_file():
+        if (folder / "tekken.json").is_file():
             from transformers.integrations import mistral
 
-            convert: Any = mistral.convert_tekken_tokenizer
-            return convert(str(folder / "tekken.json"))
+            convert: Any = mistral.convert_tekken_tokenizer  # type: ignore[attr-defined]
+            converted = convert(str(folder / "tekken.json"))
+            converted.add_bos_token = True  # The file has no such setting, and Mistral's models always get one.
+            return converted
+        if any(folder.glob("*.model")):
+            require("sentencepiece")
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)

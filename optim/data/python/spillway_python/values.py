@@ -33,7 +33,7 @@ def string(value: Any, name: str) -> str:
 
 def objects(value: Any, name: str) -> list[Json]:
     value = unpacked(value)
-    entries = [unpacked(entry) for entry in value] if isinstance(value, list) else [None]
+    entries: list[Any] = [unpacked(entry) for entry in value] if isinstance(value, list) else [None]
     if not all(isinstance(entry, dict) for entry in entries):
         raise BadRow(f"{name} is {brief(value)}, but must be a list of objects, in JSON")
     return entries
