@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,3 +39,13 @@ def test_chats_show_the_templates_own_tokens(chat_model):
     start, turn, end = 0, 2, 3
     rows = [*lines_of(CHATS), {"text": "it ends with a token that no chat has"}]
     assert Encoder(str(chat_model), "", None).chat_tokens(rows) == ([end], [start, turn, end])
+
+
+def test_an_export_stops_at_the_end_of_the_turns_that_it_learned(chat_model):
+    settings = {"seq_len": 256, "device": "cpu"}
+    spillway.train(chat_model, **settings, data=CHATS, steps=1, out="run", notify=None)
+    with opened(chat_model, **settings, chats=lines_of(CHATS)) as session:
+        session.export("out")
+    ours, programs = (json.loads(Path(out, "generation_config.json").read_text()) for out in ("out", "run/final"))
+    assert ours == programs
+    assert 3 in np.ravel(ours["eos_token_id"])

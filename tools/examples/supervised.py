@@ -20,7 +20,7 @@ LEARNING_RATE = 1e-4
 model, chats_file, out = sys.argv[1:]
 chats = [json.loads(line) for line in Path(chats_file).read_text(encoding="utf-8").splitlines()]
 
-with spillway.Session(model, chats=chats, lora_rank=16) as session:
+with spillway.Session(model, chats=chats, lora_rank=16, batch=BATCH) as session:
     data = session.datums(chats)  # The weight is 1 on the assistant's tokens, and 0 on the rest.
     for epoch in range(EPOCHS):
         random.Random(epoch).shuffle(data)
