@@ -139,11 +139,12 @@ float SourceModel::balance_weight(const Settings& settings) const {
 }
 
 Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abilities& device) const {
-  if (adapted_ && !config_.takes_adapters) {
+  const bool adapted = settings.lora_rank > 0;  // A plan also tries other settings than the run's.
+  if (adapted && !config_.takes_adapters) {
     refuse("--lora-rank works with Llama-like decoders, not with {}; --freeze trains part of any model",
            config_.architecture);
   }
-  const auto is_frozen = [globs = settings.freeze, adapted = adapted_](const std::string& name) {
+  const auto is_frozen = [globs = settings.freeze, adapted](const std::string& name) {
     return (adapted && !is_adapter(name)) || is_named(globs, name);
   };
   const GraphOptions options{.type = *settings.precision,

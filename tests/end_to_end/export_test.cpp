@@ -182,6 +182,36 @@ TEST_F(Exports, TheBalanceLossIsAddedOnlyWhereTransformersOrAFlagAddsIt) {
   EXPECT_THAT(run(brief("dense", "--balance-loss 1"), 2), HasSubstr("this model has none"));
 }
 
+TEST_F(Exports, OfChatsStopAtTheEndOfTurnAndLoraLearnsIt) {
+  write_file(scratch_ / "base/config.json",
+             R"({"model_type": "llama", "vocab_size": 300, "hidden_size": 16, "intermediate_size": 16,
+      "num_hidden_layers": 1, "num_attention_heads": 2, "eos_token_id": 1})");
+  run(brief("random", "--from-scratch --lr 0", "base"));
+  fs::copy(scratch_ / "random/final/model.safetensors", scratch_ / "base");
+  fs::copy(fixture("data/model"), scratch_ / "base");
+  // <|end|>, which is 3, has the head's row of <s>.
+  edit("base", [](Model& model) {
+    std::vector<float>& head = model.at("lm_head.weight").values;
+    std::copy_n(head.begin(), 16, head.begin() + 48);
+  });
+  const std::string chat_template =
+      "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+      "{% if add_generation_prompt %}<|turn|>assistant: {% endif %}";
+  write_file(scratch_ / "chat.jinja", chat_template);
+  write_file(scratch_ / "rows.jsonl",
+             R"({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]})");
+  run(brief("run", "--lora-rank 2 --chat-template chat.jinja", "base"));
+
+  const std::vector<Json> stops = Json::read(scratch_ / "run/final/generation_config.json")["eos_token_id"].items(2);
+  EXPECT_EQ(stops.front().number(), 1);
+  EXPECT_EQ(stops.back().number(), 3);
+  EXPECT_EQ(read_file(scratch_ / "run/final/chat_template.jinja"), chat_template);
+  const Json adapter = Json::read(scratch_ / "run/adapter/adapter_config.json");
+  EXPECT_EQ(adapter["trainable_token_indices"]["lm_head"].items(2).back().number(), 3);
+  EXPECT_FALSE(read("run/final").at("lm_head.weight") == read("base").at("lm_head.weight"));
+  expect_export_like_final("run");
+}
+
 // The tiny models have 96 rows.
 class AddedTokens : public Exports {
  protected:

@@ -173,11 +173,12 @@ TEST_F(Resume, ExportAndInspectNeedOnlyTheCheckpoint) {
 
 TEST_F(Resume, ExportReplacesAModelOnlyOnRequest) {
   run(train("run"));
-  const Files original = files("model");
-  EXPECT_THAT(run("export run --out model", 2), HasSubstr("--overwrite"));
-  EXPECT_TRUE(files("model") == original);
-  run("export run --out model --overwrite");
-  EXPECT_TRUE(files("model") == files("run/final"));
+  run("export run --out earlier --export-dtype bf16");
+  const Files original = files("earlier");
+  EXPECT_THAT(run("export run --out earlier", 2), HasSubstr("--overwrite"));
+  EXPECT_TRUE(files("earlier") == original);
+  run("export run --out earlier --overwrite");
+  EXPECT_TRUE(files("earlier") == files("run/final"));
 }
 
 // Every later release must pass this with the fixture as it is.
