@@ -1,7 +1,9 @@
 #include "runtime/ranks/communicator.h"
 
 #include <array>
+#include <atomic>
 #include <future>
+#include <thread>
 
 #include "runtime/base/units.h"
 #include "tests/support/backend_test.h"
@@ -159,10 +161,18 @@ TEST_P(CommunicatorTest, GroupsFollowColorsAndKeysAndRunAtOnce) {
     std::byte* gathered = blank(members.size());
     std::byte* addend = upload(stored(pattern(world.rank(), 100), DType::kFp32));
     std::byte* sums = blank(400);
+    // As in the executor, threads issue NCCL's calls in one order, and only the calls themselves overlap.
+    std::atomic<int> issued = 0;
+    const auto in_turn = [&](int turn, const auto& call) {
+      while (on_gpu() && issued != turn) std::this_thread::yield();
+      call();
+      ++issued;
+    };
     auto other_thread = std::async(std::launch::async, [&] {
-      for (int i = 0; i < 10; ++i) half->all_gather(mine, gathered, 1, nullptr);
+      for (int i = 0; i < 10; ++i) in_turn(2 * i, [&] { half->all_gather(mine, gathered, 1, nullptr); });
     });
-    for (int i = 0; i < 10; ++i) everyone.all_reduce(addend, sums, DType::kFp32, 100, nullptr);
+    for (int i = 0; i < 10; ++i)
+      in_turn(2 * i + 1, [&] { everyone.all_reduce(addend, sums, DType::kFp32, 100, nullptr); });
     other_thread.get();
     EXPECT_TRUE(holds(gathered, members));
     EXPECT_TRUE(holds(sums, summed_pattern(world.size(), DType::kFp32, 100)));
