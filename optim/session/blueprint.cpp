@@ -132,8 +132,7 @@ void Blueprint::choose_machine(Purpose purpose) {
     if (!reason.empty()) notify_(fmt::format("Using the CPU: {}.", reason));
   }
   const bool on_gpu = options_.device == DeviceKind::kCuda;
-  backend_ =
-      on_gpu ? make_cuda_backend(options_.deterministic, world_.local_rank(), cache_folder()) : make_cpu_backend();
+  backend_ = on_gpu ? make_cuda_backend(options_.deterministic, cache_folder()) : make_cpu_backend();
   const bool has_room =
       std::min(options_.gpu_memory.value_or(kProbeBytes), options_.host_memory.value_or(kProbeBytes)) >= kProbeBytes;
   const bool measures = on_gpu && has_room && purpose == Purpose::kRun && world_.rank() == 0;

@@ -142,8 +142,7 @@ std::string why_no_gpu() {
   return device_attribute(cudaDevAttrComputeCapabilityMajor) < 8 ? "the GPU's compute capability is below 8.0" : "";
 }
 
-std::unique_ptr<Backend> make_cuda_backend(bool deterministic, int local_rank, const std::string& cache_folder) {
-  choose_gpu(local_rank);
+std::unique_ptr<Backend> make_cuda_backend(bool deterministic, const std::string& cache_folder) {
   if (const std::string reason = why_no_gpu(); !reason.empty()) refuse("no GPU can be used: {}", reason);
   return std::make_unique<CudaBackend>(deterministic, cache_folder);
 }

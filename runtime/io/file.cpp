@@ -73,12 +73,6 @@ File File::create(const fs::path& path) {
   return {descriptor, path};
 }
 
-File File::open_lock(const fs::path& path) {
-  const int descriptor = ::open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
-  if (descriptor < 0) fail_with_errno("create", path);
-  return {descriptor, path};
-}
-
 File File::open_folder(const fs::path& path) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) fail_with_errno("open", path);

@@ -16,8 +16,6 @@ class File {
   static File open(const std::filesystem::path& path);
   // For writing, and reading back. Empties a file that exists.
   static File create(const std::filesystem::path& path);
-  // A regular file for `try_lock`, made if it is missing. Unlike a folder's, its lock crosses NFS clients.
-  static File open_lock(const std::filesystem::path& path);
   // Only for `sync`.
   static File open_folder(const std::filesystem::path& path);
   // Both have no name, so they vanish when closed, and no other process can change them.

@@ -76,7 +76,6 @@ std::string choose_gpu(int local_rank);
 
 // `deterministic` keeps to kernels that give the same bits on every run. Otherwise the fastest are found by
 // measuring, and remembered in `cache_folder` if there is one.
-std::unique_ptr<Backend> make_cuda_backend(bool deterministic, int local_rank = 0,
-                                           const std::string& cache_folder = "");
+std::unique_ptr<Backend> make_cuda_backend(bool deterministic, const std::string& cache_folder = "");
 
 }  // namespace spillway

@@ -12,8 +12,7 @@ Abilities gpu_abilities() { refuse("{}", why_no_gpu()); }
 
 std::string choose_gpu(int /*local_rank*/) { return ""; }
 
-std::unique_ptr<Backend> make_cuda_backend(bool /*deterministic*/, int /*local_rank*/,
-                                           const std::string& /*cache_folder*/) {
+std::unique_ptr<Backend> make_cuda_backend(bool /*deterministic*/, const std::string& /*cache_folder*/) {
   refuse("{}", why_no_gpu());
 }
 

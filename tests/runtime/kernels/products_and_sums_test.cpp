@@ -123,7 +123,7 @@ TEST_P(GpuOnly, ALaterRunTakesTheKernelThatWasChosen) {
   const Matrix a = device().upload(random_table(2560, 2048, DType::kBf16, 1), DType::kBf16);
   const Matrix out = device().blank(DType::kBf16, 2560, 2560);
   const auto run = [&](bool deterministic) {
-    const auto kernels = make_cuda_backend(deterministic, 0, cache.path())->make_kernels(device().stream());
+    const auto kernels = make_cuda_backend(deterministic, cache.path())->make_kernels(device().stream());
     for (int i = 0; i < 40; ++i) {
       kernels->of<ProductKernels>().multiply({.a = a, .b = a, .out = out, .transpose_b = true});
       device().stream().synchronize();
