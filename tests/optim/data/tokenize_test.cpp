@@ -9,7 +9,6 @@
 namespace spillway::test {
 namespace {
 
-using testing::Contains;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -55,8 +54,7 @@ TEST_F(Tokenizing, FindsTurnsUnderATemplateThatDropsOldReasoning) {
 
 TEST_F(Tokenizing, FindsTurnsUnderATemplateThatMovesTheSystemPrompt) {
   EXPECT_EQ(chat_through("moving_system", 2),
-            R"(<s>[Q]How deep?[A]⟦depth{"of": "lake"}</s>⟧[R]9[/R]⟦9 m</s>⟧[Q]Thanks[A]⟦Sure</s>⟧)");
-  EXPECT_THAT(notes, Contains(HasSubstr("does not use `tools`")));
+            R"(<s>[T]depth[Q]How deep?[A]⟦depth{"of": "lake"}</s>⟧[R]9[/R]⟦9 m</s>⟧[Q]Thanks[A]⟦Sure</s>⟧)");
   const std::string chats = read_file(fixture("data/chats.jsonl"));
   EXPECT_THAT(refusal(chats), HasSubstr("rows.jsonl:2: the model's chat template leaves out the reasoning 'new'"));
   open(chats.substr(0, chats.find('\n')));

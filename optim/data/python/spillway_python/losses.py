@@ -5,10 +5,13 @@ is rendered once more, with a number at both ends of every text.
 """
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
+from . import tools
 from .errors import BadRow, brief
 from .messages import REASONING, split_reasoning
+from .sandbox import Rejected
 from .template import Chat, Template
 from .values import Json
 
@@ -16,6 +19,7 @@ MARK = "90417{:07d}"
 MARKS = re.compile(r"90417\d{7}")
 LEADING_TAG = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z]+\])?\s*")
 TAGS = re.compile(r"<[^<>\s]+>|\[/?[A-Z]+\]|\s+")
+EARLIER_REASONING = "the earlier reasoning"
 
 
 class LostText(BadRow):
@@ -27,14 +31,16 @@ class LostText(BadRow):
 
 
 class MarkedChat:
-    """The messages through the answer at `last`. The reasoning of those before it is not marked, since the model does
-    not see that at inference either."""
+    """The tools, and the messages through the answer at `last`. The reasoning of those before it may be left out where
+    the model does not see it at inference either."""
 
     def __init__(self, chat: Chat, last: int) -> None:
         self.texts: dict[str, tuple[int, str, str]] = {}  # For each mark: its message, what it marks, and the text.
         marked = [self.marked(turn, i, i == last) for i, turn in enumerate(chat.messages[: last + 1])]
-        self.chat = replace(chat, messages=marked + chat.messages[last + 1 :])
+        defined = chat.tools and [self.marked_tool(tool, chat.messages[:last]) for tool in chat.tools]
+        self.chat = replace(chat, messages=marked + chat.messages[last + 1 :], tools=defined)
         self.original = chat
+        self.last = last
 
     def mark(self, index: int, what: str, text: str) -> str:
         mark = MARK.format(len(self.texts))
@@ -50,16 +56,25 @@ class MarkedChat:
         first, second = (self.mark(index, what, text) if wanted else "" for wanted in (start, end))
         return text[:begin] + first + text[begin:stop] + second + text[stop:]
 
+    def marked_tool(self, tool: Json, turns: list[Json]) -> Json:
+        """It counts as part of the first message."""
+        function = tool.get("function")
+        if not isinstance(function, dict) or not function.get("name") or tools.is_described(function, turns):
+            return tool
+        name = str(function["name"])
+        return {**tool, "function": {**function, "name": name + self.mark(0, "the definition of the tool", name)}}
+
     def marked(self, turn: Json, index: int, is_last: bool) -> Json:
         if turn["role"] != "assistant":
             return {**turn, "content": self.around(turn["content"], index, f"the {turn['role']} message")}
         reasoning, answer = split_reasoning(turn["content"])
-        if is_last and TAGS.sub("", reasoning):
-            reasoning = self.around(reasoning, index, "the reasoning", end=False)
+        thought = "the reasoning" if is_last else EARLIER_REASONING
+        if TAGS.sub("", reasoning):
+            reasoning = self.around(reasoning, index, thought, end=False)
         what = "the text beside a tool call," if "tool_calls" in turn else "the answer"
         result = {**turn, "content": reasoning + self.around(answer, index, what, start=is_last)}
-        if is_last and turn.get(REASONING[0]):
-            result |= dict.fromkeys(REASONING, self.around(turn[REASONING[0]], index, "the reasoning"))
+        if turn.get(REASONING[0]):
+            result |= dict.fromkeys(REASONING, self.around(turn[REASONING[0]], index, thought))
         if "tool_calls" in turn:
             result["tool_calls"] = []
             for call in turn["tool_calls"]:
@@ -81,5 +96,12 @@ class MarkedChat:
                 own := [mark for mark in found if wanted.get(mark, (-1,))[0] == messages[-1]]
             ):
                 found = found[: len(found) - found[::-1].index(own[-1])]
-        for mark in sorted(wanted.keys() - set(found)):
-            raise LostText(*wanted[mark][1:])
+        lost = sorted(wanted.keys() - set(found))
+        for mark in lost:
+            if wanted[mark][1] != EARLIER_REASONING:
+                raise LostText(*wanted[mark][1:])
+        if lost and not prompt:
+            with suppress(Rejected):
+                for mark in MARKS.findall(template.render(self.chat, self.last, prompt=True)):
+                    if mark in lost:
+                        raise LostText(*wanted[mark][1:])

@@ -23,9 +23,13 @@ KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 CALL_ROLES = ("function_call", "tool_call")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 SWITCHES = ("weight", "loss", "train", "training", "loss_mask", "label")  # Any that is off makes a turn context.
-MEDIA = [
-    kind + ending for kind in ("image", "video", "audio") for ending in ("", "s", "_url", "_urls", "_path", "_paths")
-]
+MEDIA = re.compile(
+    r"(decoded_|input_)?(image|img|picture|photo|screenshot|video|audio)s?"
+    r"(_?(url|uri|path|file|filename|name|base64|b64|bytes|data|\d+)s?)?|pixel_values",
+    re.IGNORECASE,
+)
+TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "reasoning")
+SYSTEM = ("system", "system_prompt", "system_message")
 END_OF_REASONING = re.compile(r"</[\w:]*(?:think|thought|reason)\w*>|\[/THINK\]|<channel\|>")
 
 
@@ -36,8 +40,8 @@ def split_reasoning(content: str) -> tuple[str, str]:
 
 
 def refuse_media(value: Json, name: str) -> None:
-    for key in MEDIA:
-        if value.get(key) and unpacked(value[key]):
+    for key, entry in value.items():
+        if MEDIA.fullmatch(str(key)) and entry and unpacked(entry):
             raise BadRow(
                 f"{name} has `{key}` attached, which the model cannot see, so it would learn to make up descriptions; "
                 f"remove such rows, or the key if the text does not depend on it"
@@ -46,6 +50,12 @@ def refuse_media(value: Json, name: str) -> None:
 
 def is_context(value: Json) -> bool:
     return any(is_off(value[key]) for key in SWITCHES if key in value)
+
+
+def is_part(value: Any) -> bool:
+    """A tool's result may have a `type` of its own."""
+    kind = str(value.get("type")) if isinstance(value, dict) else ""
+    return kind in TEXT_PARTS or bool(MEDIA.fullmatch(kind))
 
 
 def read_parts(parts: list[Any], name: str) -> Json:
@@ -59,7 +69,7 @@ def read_parts(parts: list[Any], name: str) -> Json:
         part = present(objects([raw], name)[0])
         kind = part.get("type", "text")
         keys = [key for key in ("text", "value", "content", "thinking") if key in part]
-        if kind not in ("text", "input_text", "output_text", "thinking", "reasoning") or not keys:
+        if kind not in TEXT_PARTS or not keys:
             raise BadRow(f"{name} has a part of type {brief(part.get('type'))}, but only text can be trained on")
         refuse_media(part, name)
         texts["reasoning_content" if kind in REASONING else "content"].append(string(part[keys[0]], name))
@@ -93,8 +103,8 @@ def message(given: Json, name: str, defined: list[Json], is_padded: bool) -> Jso
     elif content is None:
         raise BadRow(f"{name} has no content; its keys are {brief(list(raw))}")
 
-    has_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if role in ("tool", "ipython") and isinstance(content, dict | list) and not (content and has_parts):
+    has_parts = isinstance(content, list) and any(map(is_part, content))
+    if role in ("tool", "ipython") and isinstance(content, dict | list) and not has_parts:
         content = json.dumps(content, ensure_ascii=False)
     if isinstance(content, list):
         result |= read_parts(content, f"{name}.content")
@@ -138,9 +148,17 @@ def as_context(turns: list[Json]) -> list[Json]:
 
 
 def with_system(row: Json, messages: list[Json]) -> list[Json]:
-    if not row.get("system") or any(turn["role"] == "system" for turn in messages[:1]):
+    key = next((key for key in SYSTEM if row.get(key)), None)
+    if not key or any(turn["role"] == "system" for turn in messages[:1]):
         return messages
-    return [{"role": "system", "content": string(row["system"], "system")}, *messages]
+    return [{"role": "system", "content": string(row[key], key)}, *messages]
+
+
+def has_setting(row: Json) -> bool:
+    """Whether the row has more for the model to see than its prompt holds, so that it needs a chat."""
+    prompt = str(row.get("prompt", ""))
+    lacks_system = any(str(row[key]).strip() not in prompt for key in SYSTEM if row.get(key))
+    return lacks_system or any(unpacked(row.get(key)) for key in ("history", "tools"))
 
 
 def alpaca_question(row: Json, keys: tuple[str, ...] = ("instruction", "input", "context")) -> list[Json]:

@@ -1,4 +1,6 @@
-"""Reads a row of preferences as two chats or two texts that differ in their last answer."""
+"""Reads a row of preferences as two chats or two texts that start alike."""
+
+from itertools import takewhile
 
 from . import messages
 from .errors import BadRow
@@ -15,7 +17,7 @@ def is_pair(row: Json) -> bool:
 
 def is_plain(row: Json) -> bool:
     """Whether the row is text to be joined as it is, with no chat template."""
-    is_chat = any(key in row for key in ("messages", "conversations", "system", "history"))
+    is_chat = any(key in row for key in ("messages", "conversations", "system", "history")) or messages.has_setting(row)
     has_question = "prompt" not in row and any(key in row for key in QUESTION)
     return not (is_chat or has_question or any(isinstance(row.get(key), list | dict) for key in ("prompt", *SIDES)))
 
@@ -44,8 +46,14 @@ def question(row: Json) -> list[Json]:
     return messages.alpaca_question(row, keys)
 
 
+def said(turn: Json) -> tuple[object, ...]:
+    """A turn without its ids and notes."""
+    calls = [call["function"] for call in turn.get("tool_calls", ())]
+    return turn["role"], turn["content"], turn.get(messages.REASONING[0]), calls
+
+
 def chat(row: Json, side: str) -> list[Json]:
-    """Only its last turn is a target."""
+    """With the prompt."""
     turns = messages.text_or_chat(row, side, "assistant")
     if not turns or turns[-1]["role"] != "assistant":
         raise BadRow(f"{side} must end in the assistant's answer")
@@ -55,4 +63,12 @@ def chat(row: Json, side: str) -> list[Json]:
     elif isinstance(row.get("prompt"), list) and turns[: len(asked := question(row))] != asked:
         # The side may repeat the prompt's questions without its system message.
         turns = [turn for turn in asked if turn not in turns] + turns
-    return [*messages.as_context(turns[:-1]), {key: value for key, value in turns[-1].items() if key != "weight"}]
+    return [*turns[:-1], {key: value for key, value in turns[-1].items() if key != "weight"}]
+
+
+def chats(row: Json) -> list[list[Json]]:
+    """The turns that both sides start with are context. Most sides differ only in their last answer."""
+    sides = [chat(row, side) for side in SIDES]
+    pairs = zip(*(turns[:-1] for turns in sides), strict=False)
+    shared = sum(1 for _ in takewhile(lambda pair: said(pair[0]) == said(pair[1]), pairs))
+    return [messages.as_context(turns[:shared]) + turns[shared:] for turns in sides]

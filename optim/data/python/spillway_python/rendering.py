@@ -6,6 +6,7 @@ forms that templates expect, and then with its last answer after the prompt that
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
@@ -42,6 +43,12 @@ def with_reasoning_apart(turn: Json) -> Json:
 
 def forms(template: Template, chat: Chat, last: int) -> Iterator[Chat]:
     """The usual one first."""
+    if template.holds_reasoning and not template.has_think_tags:  # To its model, the tags would be part of the answer.
+        turns = [
+            with_reasoning_apart(turn) if turn["content"].lstrip().startswith("<think>") else turn
+            for turn in chat.messages
+        ]
+        chat = replace(chat, messages=turns)
     calls = [call for turn in chat.messages for call in turn.get("tool_calls", ())]
     answer = chat.messages[last]
     choices = (
@@ -117,6 +124,18 @@ def reasons_twice(turn: Json, answer: str) -> bool:
     return bool(0 < turn["content"].count("</think>") < answer.count("</think>"))
 
 
+def closed(template: Template, chat: Chat, last: int, rendered: Rendered) -> Rendered:
+    """With a last target that stops generation. Some templates leave that to the next turn's header, or have none."""
+    text, spans = rendered
+    if not template.ends_in_stop(text, spans[-1]) and last + 1 < len(chat.messages):
+        with suppress(BadRow):
+            text, spans = through_last_answer(template, chat, last)
+    if template.ends_in_stop(text, spans[-1]) or not (stop := template.missing_stop(chat, last)):
+        return text, spans
+    begin, end = spans[-1]
+    return text[:end] + stop, [*spans[:-1], (begin, end + len(stop))]
+
+
 def render(template: Template, chat: Chat) -> Rendered:
     """The chat as text, and the spans of its targets."""
     last = max((i for i, turn in enumerate(chat.messages) if is_target(turn)), default=None)
@@ -131,7 +150,7 @@ def render(template: Template, chat: Chat) -> Rendered:
     for form in forms(template, chat, last):
         for way in ways:
             try:
-                text, spans = way(template, form, last)
+                text, spans = closed(template, form, last, way(template, form, last))
             except BadRow as failure:
                 failures.append(failure)
                 if not isinstance(failure, LostText):  # Only a loss is mended by the other ways.

@@ -20,7 +20,8 @@ from .values import Json, first_key, is_off, present, string, unpacked
 
 HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
 VERDICTS = ("label", "kto_tag", "desirable", "correct", "is_correct")
-BAD = ("false", "bad", "rejected", "undesirable")
+BAD = ("false", "bad", "rejected", "undesirable", "incorrect", "wrong")
+ANSWERS = ("completion", "response", "output")
 
 
 class Kind(IntFlag):
@@ -40,8 +41,17 @@ class Encoded(NamedTuple):
     kind: Kind = Kind.PLAIN
 
 
+def without_targets(ids: Ids) -> Encoded:
+    return Encoded(ids, array("i", [IGNORED]) * len(ids))
+
+
+def is_switched_off(row: Json) -> bool:
+    """A loss of 0 may be a measurement."""
+    return str(row.get("loss")).strip().lower() == "false" or any(is_off(row.get(key)) for key in ("train", "weight"))
+
+
 def is_called_bad(row: Json) -> bool:
-    if any(str(row.get(key)).strip().lower() == "false" for key in ("loss", "train")):
+    if is_switched_off(row):
         return True
     for key in VERDICTS:
         if key in row and str(row[key]).strip().lower() in BAD:
@@ -71,26 +81,27 @@ class RowEncoder:
             raise Refusal(f"the template's date is {brief(date)}, but must be written like 2025-01-31") from error
         self.today = datetime.datetime.combine(day, datetime.time())
         self.notify = notify
-        self.has_warned = False
         self.templates: dict[str, Template] = {}
 
     def encode(self, row: Json) -> Encoded:
         """A row that is not to be trained on has no target. Raises `Refusal` for one that cannot be read."""
         given, row = row, present(row)
         messages.refuse_media(row, "the row")
-        has_answer = any(key in row for key in ("completion", "response", "output"))
+        answer = next((key for key in ANSWERS if key in row), None)
         # Structured keys come first, because many data sets carry a ready-made `text` beside them.
         key = next((key for key in ("messages", "conversations") if key in row), None)
         turns = messages.chat(row, key) if key else []
+        if answer and turns and turns[-1]["role"] != "assistant":  # The chat is only the prompt.
+            turns = messages.as_context(turns) + messages.text_or_chat(row, answer, "assistant")
         if pairs.is_pair(row):
-            is_answered = turns[-1]["role"] == "assistant" if turns else has_answer or "text" in row
+            is_answered = turns[-1]["role"] == "assistant" if turns else answer or "text" in row
             if not is_answered:
                 raise BadRow("the row has a chosen and a rejected answer; train on such pairs with --loss dpo")
         if key:
             return self.unless_bad(row, self.chat(row, turns), turns[-1]["content"] if turns else None)
         if "prompt" in row and ("completion" in row or "response" in row):
             return self.unless_bad(row, self.completion(row), row.get("completion", row.get("response")))
-        if "instruction" in row and (has_answer or "text" not in row):
+        if "instruction" in row and (answer or "text" not in row):
             return self.unless_bad(row, self.alpaca(row, messages.alpaca(row)), row.get("output", row.get("response")))
         if "prompt" in row and "text" not in row:
             return self.completion(row)
@@ -98,10 +109,10 @@ class RowEncoder:
             raise BadRow(f"the row has the keys {brief(list(row))}, but needs text, messages, prompt or instruction")
         ids = self.tokenizer.encode(string(row.get("text", ""), "text"))
         ids = self.tokenizer.missing_start(ids) + ids + self.tokenizer.missing_end(ids) if ids else ids
-        return Encoded(ids, ids, Kind.TEXT)
+        return without_targets(ids) if is_switched_off(row) else Encoded(ids, ids, Kind.TEXT)
 
     def encode_pair(self, row: Json) -> tuple[Encoded, Encoded]:
-        """The chosen side and the rejected one, each with the prompt, and with targets only in its last answer."""
+        """The chosen side and the rejected one, each with the prompt, and with targets only in what follows that."""
         row = present(row)
         messages.refuse_media(row, "the row")
         for side in pairs.SIDES:
@@ -114,7 +125,7 @@ class RowEncoder:
                 isinstance(row.get(key), list | dict) for key in ("prompt", "conversations", *pairs.SIDES)
             )
             encode = self.alpaca if is_alpaca and "messages" not in row else self.chat
-            chosen, rejected = (encode(row, pairs.chat(row, side)) for side in pairs.SIDES)
+            chosen, rejected = (encode(row, turns) for turns in pairs.chats(row))
         return chosen, rejected
 
     @staticmethod
@@ -124,7 +135,7 @@ class RowEncoder:
             return row[side] == answer or [turn["content"] for turn in last] == [answer]
 
         if is_called_bad(row) or (pairs.is_pair(row) and is_answer("rejected") and not is_answer("chosen")):
-            return Encoded(encoded.ids, array("i", [IGNORED]) * len(encoded.ids))
+            return without_targets(encoded.ids)
         return encoded
 
     def completion(self, row: Json) -> Encoded:
@@ -133,10 +144,13 @@ class RowEncoder:
             prompt = messages.as_context(messages.text_or_chat(row, "prompt", "user"))
             return self.chat(row, prompt + messages.text_or_chat(row, key, "assistant"))
         question, answer = string(row["prompt"], "prompt"), string(row[key], key)
+        if messages.has_setting(row):
+            asked = messages.as_context(messages.alpaca_question(row, ("prompt",)))
+            return self.alpaca(row, [*asked, {"role": "assistant", "content": answer}])
         return self.plain(question + answer, [(len(question), len(question) + len(answer))])
 
     def alpaca(self, row: Json, turns: list[Json]) -> Encoded:
-        if self.sources:
+        if self.sources or tools.definitions(row):
             return self.chat(row, turns)
         text, spans = "", []
         for turn in messages.with_system(row, turns):
@@ -173,11 +187,8 @@ class RowEncoder:
         options = unpacked(row.get("chat_template_kwargs") or {})
         if not isinstance(options, dict):
             raise BadRow(f"chat_template_kwargs is {brief(options)}, but must be an object")
-        defined = tools.definitions(row)
+        defined = tools.definitions(row) or tools.definitions(options)
         template = self.template(bool(defined))
-        if defined and "tools" not in template.source and not self.has_warned:
-            self.has_warned = True
-            self.notify("warning: the model's chat template does not use `tools`, so the rows are without it")
         text, spans = render(template, Chat(messages.with_system(row, turns), defined or None, present(options)))
         ends_turn = Kind.ENDS_TURN if spans and template.ends_in_stop(text, spans[-1]) else Kind.PLAIN
         # The template writes the start token if the model wants one, so the tokenizer adds nothing.

@@ -1,9 +1,11 @@
 """The rows of Parquet, Arrow, CSV and TSV files, a few at a time. No cell's type is ever guessed."""
 
+import ast
 import csv
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -15,6 +17,7 @@ from .values import Json, unpacked
 NumberedRow = tuple[int, Json]
 
 MOST_ROW_BYTES = 64 << 20
+MOST_LITERAL_BYTES = 1 << 20  # Parsing Python takes hundreds of bytes a character.
 MOST_LINES_ABOVE_HEADER = 50
 ROWS_AT_ONCE = 64
 NUMBER_LISTS = {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "token_type_ids"}
@@ -107,12 +110,27 @@ def find_header(lines: Iterator[str], path: Path, notify: Notify) -> tuple[int, 
     )
 
 
+def as_chat(cell: str) -> Any:
+    """Messages as JSON, or as Python prints them, which is how pandas and datasets save them. None for other text."""
+    if not re.match(r"""\[?\s*\{\s*["']""", cell):
+        return None
+    value = unpacked(cell)
+    if isinstance(value, str) and len(cell) <= MOST_LITERAL_BYTES:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(re.sub(r"\}\n\s*\{", "}, {", cell))  # NumPy writes no commas.
+    if isinstance(value, str):  # As a list, it is refused by line.
+        return [cell] if re.match(r"\[\{'(role|from|content|value)': ", cell) else None
+    turns = value if isinstance(value, list) else [value]
+    has_roles = all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
+    # One object may also be an answer in JSON.
+    return value if has_roles and (value is turns or not {"content", "value"}.isdisjoint(value)) else None
+
+
 def cell_value(name: str, cell: str) -> Any:
     if name in NUMBER_LISTS:
         return unpacked(cell) if cell else None
-    if name in TEXT_OR_CHAT and cell.startswith("[") and isinstance(turns := unpacked(cell), list):
-        is_chat = turns and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
-        return turns if is_chat else cell
+    if name in TEXT_OR_CHAT or name in ("messages", "conversations"):
+        return as_chat(cell) or cell or None
     return cell or None
 
 

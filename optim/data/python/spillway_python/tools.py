@@ -1,6 +1,7 @@
 """Brings tool definitions and calls into the form that templates get at inference."""
 
 import json
+import re
 from typing import Any
 
 from .errors import BadRow, brief
@@ -35,6 +36,15 @@ def definitions(row: Json) -> list[Json]:
             tool = {**tool, "function": {**function, "parameters": unpacked(function["parameters"])}}
         result.append(tool)
     return result
+
+
+def is_described(function: Json, turns: list[Json]) -> bool:
+    """Data for templates that know no tools has their definitions in a prompt, and often beside it too."""
+    name, description = str(function["name"]), str(function.get("description") or "").strip()
+    named = rf"(?<!\w){re.escape(name)}(?!\w)" if description else rf"[\"'`]{re.escape(name)}[\"'`]"
+    spellings = (description, *(json.dumps(description, ensure_ascii=plain)[1:-1] for plain in (False, True)))
+    prompts = (turn["content"] for turn in turns if turn["role"] in ("system", "developer", "user"))
+    return any(re.search(named, text) and any(one in text for one in spellings) for text in prompts)
 
 
 def parameters_of(name: Any, tools: list[Json]) -> Json:

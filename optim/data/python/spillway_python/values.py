@@ -1,6 +1,7 @@
 """Reads the values of a row, however a table or an export has bent them."""
 
 import json
+import math
 from typing import Any
 
 from .errors import BadRow, brief
@@ -9,8 +10,12 @@ Json = dict[str, Any]
 
 
 def present(value: Json) -> Json:
-    """Tables exported to JSON give null for what a row lacks, and templates test only whether a key is there."""
-    return {key: entry for key, entry in value.items() if entry is not None}
+    """Tables give null or NaN for what a row lacks, and templates test only whether a key is there."""
+    return {
+        key: entry
+        for key, entry in value.items()
+        if entry is not None and not (isinstance(entry, float) and math.isnan(entry))
+    }
 
 
 def unpacked(value: Any) -> Any:
