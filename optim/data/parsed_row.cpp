@@ -81,6 +81,23 @@ std::vector<int32_t> numbers(const json& row, const char* key, const char* expec
 
 bool is_id(double value) { return value >= 0 && value <= kLargestId; }
 
+// Rows that were tokenized in a table often keep its other columns.
+bool is_called_bad(const json& row) {
+  const auto is = [&](const char* key, const json& value) { return has(row, key) && row[key] == value; };
+  const auto is_off = [&](const char* key) { return is(key, false) || is(key, 0); };
+  return is("label", false) || is("kto_tag", false) || is("loss", false) || is_off("train") || is_off("weight");
+}
+
+void refuse_media(const json& row, const Place& place) {
+  for (const char* key : {"image", "images", "pixel_values", "video", "videos", "audio", "audios"}) {
+    if (!has(row, key) || row[key].empty() || row[key] == "") continue;
+    place.reject(
+        fmt::format("the row has `{}` attached, which the model cannot see; remove such rows, or the key if the "
+                    "text does not depend on it",
+                    key));
+  }
+}
+
 IdRow token_row(const json& row, const Place& place) {
   const auto is_label = [](double value) { return is_id(value) || value == kIgnoredLabel; };
   const auto mask = [&](const char* key) {
@@ -90,6 +107,7 @@ IdRow token_row(const json& row, const Place& place) {
 
   IdRow parsed{.ids = numbers(row, "input_ids", "a token id", is_id, place)};
   parsed.labels = has(row, "labels") ? numbers(row, "labels", "a token id or -100", is_label, place) : parsed.ids;
+  if (is_called_bad(row)) std::ranges::fill(parsed.labels, kIgnoredLabel);
   for (const char* key : {"completion_mask", "assistant_masks"}) {
     if (!has(row, key)) continue;
     const std::vector<int32_t> is_target = mask(key);
@@ -146,6 +164,7 @@ std::vector<IdRow> parse_row(const JsonRow& text, const std::string& file, bool 
   json row = parse(text, place);
   const bool has_id_pair = has(row, "chosen_ids") && has(row, "rejected_ids");
   const bool has_text_pair = has(row, "chosen") && has(row, "rejected");
+  if (has(row, "input_ids") || has_id_pair) refuse_media(row, place);
   if (is_pair) {
     if (has_id_pair) return token_pair(std::move(row), place);
     if (has_text_pair) return {};

@@ -31,6 +31,15 @@ TEST_F(TokenRows, NeedNoPythonAndLeaveNoCache) {
   EXPECT_FALSE(std::filesystem::exists(folder / "cache"));
 }
 
+TEST_F(TokenRows, ThatAreCalledBadOrDescribeAPictureAreNotTrainedOn) {
+  for (const std::string mark : {R"("label": false)", R"("train": false)", R"("weight": 0)"}) {
+    EXPECT_THAT(ids_of(open(R"({"input_ids": [7, 8], )" + mark + "}\n" + kFirst)), ElementsAre(Ids{1, 2, 3}));
+  }
+  EXPECT_EQ(open(R"({"input_ids": [7, 8], "label": true, "images": []})").stats().targets, 1);
+  EXPECT_THAT([&] { open(R"({"input_ids": [7, 8], "images": ["door.jpg"]})"); },
+              testing::ThrowsMessage<Refusal>(HasSubstr("`images`")));
+}
+
 TEST_F(TokenRows, AreTheSameHoweverTheFileWasSaved) {
   const std::string zero(1, '\0');
   const std::string variants[] = {

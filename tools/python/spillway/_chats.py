@@ -19,7 +19,7 @@ class Encoder:
     def __init__(self, model_folder: str, template_file: str, notify: Callable[[str], object] | None) -> None:
         self._notify = notify
         try:
-            self._encoder = RowEncoder(model_folder, template_file, notify=self._tell)
+            self._encoder = RowEncoder(model_folder, template_file)
         except errors.Refusal as error:
             raise Refusal(str(error)) from None
 

@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import warnings
 from array import array
 from enum import IntFlag
 from functools import cached_property
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import messages, pairs, tools
-from .errors import BadRow, Notify, Refusal, brief
+from .errors import BadRow, Refusal, brief
 from .rendering import render
 from .template import Chat, Template
 from .text import read_text
@@ -70,7 +69,6 @@ class RowEncoder:
         folder: str | os.PathLike[str],
         template_file: str | os.PathLike[str] | None = None,
         date: str | None = None,
-        notify: Notify = warnings.warn,
     ) -> None:
         """`template_file` takes the place of the model's templates, and `date`, as YYYY-MM-DD, that of today."""
         self.tokenizer = Tokenizer(Path(folder))
@@ -80,7 +78,6 @@ class RowEncoder:
         except ValueError as error:
             raise Refusal(f"the template's date is {brief(date)}, but must be written like 2025-01-31") from error
         self.today = datetime.datetime.combine(day, datetime.time())
-        self.notify = notify
         self.templates: dict[str, Template] = {}
 
     def encode(self, row: Json) -> Encoded:

@@ -54,7 +54,7 @@ class Service:
         require("tokenizers", "jinja2")
         from .rows import RowEncoder
 
-        return RowEncoder(self.model, self.template_file, self.date, self.notify)
+        return RowEncoder(self.model, self.template_file, self.date)
 
     def versions(self) -> bytes:
         require(*PACKAGES)
