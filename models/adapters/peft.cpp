@@ -96,6 +96,14 @@ void export_adapter(const ModelFiles& files, const fs::path& out, const std::vec
   companions.write_to(partial);
   write_text(partial / kAdapterConfigFile, config_text(tensors, lora, base));
 
+  // A tokenizer that came with an earlier adapter would make PEFT resize the base.
+  if (fs::exists(out / kAdapterConfigFile) &&
+      Json::read(out / kAdapterConfigFile)["trainable_token_indices"].is_set()) {
+    for (const fs::path& entry : std::vector<fs::path>(fs::directory_iterator(out), {})) {
+      if (is_companion(entry.filename()) && !states_terms(entry.filename())) fs::remove_all(entry);
+    }
+  }
+
   // Renaming replaces a link, and never writes to the file behind it. The config comes last, since it makes the folder
   // an adapter.
   std::vector<std::string> names = companions.names();

@@ -26,6 +26,11 @@ std::vector<int64_t> ids_of(const Json& one_or_list) {
 
 }  // namespace
 
+std::vector<int32_t> stop_tokens(const ModelFiles& files) {
+  const std::vector<int64_t> ids = ids_of(files.json(kGenerationFile)["eos_token_id"]);
+  return {ids.begin(), ids.end()};
+}
+
 void add_stop_tokens(ModelFiles& files, std::span<const int32_t> tokens) {
   if (tokens.empty()) return;
   const Json config = files.config();

@@ -8,6 +8,9 @@
 
 namespace spillway {
 
+// Those of its generation config.
+std::vector<int32_t> stop_tokens(const ModelFiles& files);
+
 // Makes generation stop at these tokens too.
 void add_stop_tokens(ModelFiles& files, std::span<const int32_t> tokens);
 

@@ -90,7 +90,7 @@ TokenFile copy_of(const File& original, const std::string& name, const Notify& n
   return through_cache(fmt::format("{:016x}-{:016x}", header, original.size()), name, write, notify);
 }
 
-void check_origin(const TokenFile& tokens, const std::string& name, const DataOptions& options, const Notify& notify) {
+void check_origin(const TokenFile& tokens, const std::string& name, const DataOptions& options) {
   const TokenOrigin& theirs = tokens.origin();
   if (theirs.tokenizer == 0 || !has_tokenizer(options.model_folder)) return;
   if (tokens.version() == 1) {
@@ -105,11 +105,11 @@ void check_origin(const TokenFile& tokens, const std::string& name, const DataOp
         "`spillway data`",
         name);
   }
-  if (theirs.chat_template != 0 && theirs.chat_template != ours.chat_template && notify) {
-    notify(
-        fmt::format("warning: the chats in {} were made with another chat template than the export will have; give "
-                    "that one with --chat-template",
-                    name));
+  if (theirs.chat_template != 0 && theirs.chat_template != ours.chat_template && !options.for_evaluation) {
+    refuse(
+        "the chats in {} were made with another chat template than the export would have; give that one with "
+        "--chat-template, or make the file again with `spillway data`",
+        name);
   }
 }
 
@@ -124,7 +124,7 @@ TokenFile load_tokens(const Source& source, const DataOptions& options, const No
   const File first = File::open(source.files.at(0));
   if (source.files.size() > 1 || !is_token_file(first)) return from_rows(source, options, notify);
   TokenFile tokens = copy_of(first, source.name, notify);
-  check_origin(tokens, source.name, options, notify);
+  check_origin(tokens, source.name, options);
   return tokens;
 }
 

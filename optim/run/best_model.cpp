@@ -27,12 +27,12 @@ void BestModel::consider(Session& session, double loss) {
   const int64_t step = session.progress().steps;
   if (!blueprint_.options().keep_best || step == 0 || !(loss < least_loss_)) return;
   least_loss_ = loss;
-  on_first_rank(blueprint_.world(), [&] { folder_.record_results({folder_.best_model()}, false); });
+  on_first_rank(blueprint_.world(), [&] { folder_.make_way_for({folder_.best_model()}, blueprint_.notify()); });
   exporter_.write(session, folders(blueprint_.options(), folder_));
   on_first_rank(blueprint_.world(), [&] {
     replace_file(folder_.best_record(), fmt::format(R"({{"step": {}, "eval_loss": {}, "eval_data": "{}"}}{})", step,
                                                     loss, evaluation_data_, '\n'));
-    folder_.record_results({folder_.best_model()}, true);
+    folder_.record_results({folder_.best_model()});
   });
 }
 

@@ -3,30 +3,37 @@
 #include <optional>
 
 #include "optim/data/dataset.h"
-#include "optim/run/data_position.h"
-#include "optim/run/objective.h"
+#include "optim/run/run_record.h"
 
 namespace spillway {
 
-// Tells a model that training has ruined from one that is worth saving, by its loss on rows that it was trained on.
+// Tells a model that training has ruined from one that is worth saving, by its cross-entropy on rows that it was
+// trained on. All ranks make the same calls, and get the same answers.
 class Health {
  public:
-  // All must outlive it.
-  Health(Session& session, const Objective& objective, const Dataset& data, int64_t vocabulary)
-      : session_(session), objective_(objective), data_(data), vocabulary_(vocabulary) {}
+  // Both must outlive it.
+  Health(Session& session, const Dataset& data, int64_t vocabulary);
 
-  // Why the present weights count as diverged, if they do. All ranks call it, and get the same answer. It runs a short
-  // forward pass, since no step has seen the last update.
-  std::optional<std::string> divergence(const DataPosition& position, std::optional<double> first_loss) const;
+  void before_first_step(LoopState& state) const;
+  void after_step(const StepResult& result, LoopState& state);
 
-  // The same for a run that has reached its end without learning to the end.
+  // Why the present weights count as diverged, if they do. It runs a short forward pass, since no step has seen the
+  // last update.
+  std::optional<std::string> divergence(const LoopState& state);
+
+  // Why a run that has reached its end did not learn up to there.
   std::optional<std::string> stall() const;
 
  private:
+  double loss_at(DataPosition position) const;
+  int sequences() const;
+  double limit(const LoopState& state) const;
+
   Session& session_;
-  const Objective& objective_;
   const Dataset& data_;
-  int64_t vocabulary_;
+  double guessing_;  // The loss of a model that knows nothing.
+  Progress start_;
+  double spike_ = 0;  // The highest loss over the limit since the weights were last found well.
 };
 
 }  // namespace spillway

@@ -24,12 +24,12 @@ void Loop::take_step(bool is_last) {
   const int batch = *blueprint.options().batch;
   const Objective::Step taken =
       objective.step(session, data.batch(state.position.epoch, state.position.sequence, batch));
-  if (step() == 1 && std::isfinite(taken.result.loss)) state.first_loss = taken.result.loss;
+  health.after_step(taken.result, state);
   const double seconds = log.add_step(step(), state.position.epoch + 1, taken);
   state.position.advance(batch, data.sequences());
   if (is_last || stopped() || !checkpoints.is_due(seconds)) return;
   // A spike may pass, so the run goes on. But a checkpoint of it would push out a good one.
-  if (const std::optional<std::string> reason = health.divergence(state.position, state.first_loss)) {
+  if (const std::optional<std::string> reason = health.divergence(state)) {
     blueprint.notify()(
         fmt::format("warning: step {} is not saved, since the run may have diverged: {}", step(), *reason));
     return checkpoints.skip();
@@ -41,15 +41,26 @@ std::string Loop::last_good_checkpoint() const {
   checkpoints.wait();
   const std::vector<int64_t> steps = folder.saved_steps();
   if (steps.empty()) return "Start again with a lower --lr and --overwrite";
-  return fmt::format("Its last good checkpoint is {}; go on from there with a lower --lr and --allow-change lr",
-                     folder.checkpoints().path_of(steps.front()).string());
+  return fmt::format("Its last good checkpoint is {}; go on from there with a lower --lr and --allow-change lr{}",
+                     folder.checkpoints().path_of(steps.front()).string(),
+                     blueprint.options().overwrite ? ", and without --overwrite" : "");
+}
+
+std::string Loop::how_to_resume() const {
+  const Settings& options = blueprint.options();
+  if (options.no_save) return "under --no-save nothing was saved";
+  std::string flags = options.overwrite ? "--overwrite" : "";
+  if (step() >= options.stop_after.value_or(INT64_MAX))
+    flags += fmt::format("{}--stop-after {}", flags.empty() ? "" : " and ", *options.stop_after);
+  return flags.empty() ? "the same command resumes it" : fmt::format("without {} the run goes on", flags);
 }
 
 void Loop::require_health(bool at_end) const {
   if (step() == 0) return;
   const std::optional<std::string> stall = at_end ? health.stall() : std::nullopt;
-  if (stall && session.progress().updates == 0) fail("nothing was trained: {}", *stall);
-  const std::optional<std::string> divergence = health.divergence(state.position, state.first_loss);
+  if (stall && session.progress().updates == 0)
+    fail("nothing was trained: {}, and start again with --overwrite", *stall);
+  const std::optional<std::string> divergence = health.divergence(state);
   if (!divergence && !stall) return;
   const std::string advice = last_good_checkpoint();
   try {
@@ -68,6 +79,7 @@ bool Loop::advance() {
   std::optional<StopSignal> signal;
   if (saves_regularly(options) && observer.handles_signals) signal.emplace();
   const int64_t last = std::min(total_steps, options.stop_after.value_or(total_steps));
+  if (step() == 0) health.before_first_step(state);
   for (evaluate_if_due(); step() < last && !stopped(); evaluate_if_due()) take_step(step() + 1 == last);
   const bool ended = step() == total_steps && !stopped();
   require_health(ended);
@@ -81,11 +93,8 @@ bool Loop::advance() {
     return true;
   }
   if (!options.no_save) checkpoints.save_now(state);
-  if (signalled()) fail("a signal stopped the run after step {}; the same command resumes it", step());
-  blueprint.notify()(fmt::format("Stopped after step {} of {}; {} the run goes on.", step(), total_steps,
-                                 step() >= options.stop_after.value_or(INT64_MAX)
-                                     ? fmt::format("without --stop-after {}", *options.stop_after)
-                                     : "started again,"));
+  if (signalled()) fail("a signal stopped the run after step {}; {}", step(), how_to_resume());
+  blueprint.notify()(fmt::format("Stopped after step {} of {}; {}.", step(), total_steps, how_to_resume()));
   return false;
 }
 

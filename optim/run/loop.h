@@ -21,7 +21,7 @@ struct Loop {
   const Dataset& data;
   const Objective& objective;
   const Evaluator& evaluator;
-  const Health& health;
+  Health& health;
   Session& session;
   RunLog& log;
   Checkpointing& checkpoints;
@@ -37,6 +37,7 @@ struct Loop {
   void take_step(bool is_last);
   void require_health(bool at_end) const;
   std::string last_good_checkpoint() const;
+  std::string how_to_resume() const;
 };
 
 }  // namespace spillway

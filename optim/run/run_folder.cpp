@@ -15,7 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// In the ledger, beside the settings: for each folder of results, this or a digest of what was written.
+// In the ledger, beside the settings: for each folder of results, a digest of what was written, or one of these.
+constexpr const char* kOfUnknownOrigin = "unknown";  // From a release that kept no ledger.
 constexpr const char* kBeingWritten = "being written";
 
 std::string ledger_key(const fs::path& result) { return "wrote " + result.filename().string(); }
@@ -60,6 +61,14 @@ std::string digest_of(const fs::path& folder) {
     digest += hash.value();
   }
   return digest == 0 ? "" : fmt::format("{:016x}", digest);
+}
+
+// A folder with no weights has nothing to lose, since an export keeps other files.
+bool is_recorded(const RunSettings& known, const fs::path& result) {
+  const auto written = known.find(ledger_key(result));
+  if (written == known.end()) return false;
+  const std::string present = digest_of(result);
+  return written->second == kBeingWritten || present.empty() || written->second == present;
 }
 
 bool lies_within(const fs::path& inner, const fs::path& outer) {
@@ -112,7 +121,11 @@ bool RunFolder::holds_finished(const RunSettings& request) const {
         "--overwrite",
         path_.string(), describe_change(changed.front(), before, request));
   }
-  return changed.empty();
+  const RunSettings known = read_settings(ledger());
+  const auto is_as_written = [&](const fs::path& result) {
+    return !known.contains(ledger_key(result)) || known.at(ledger_key(result)) == digest_of(result);
+  };
+  return changed.empty() && holds_something(final_model()) && is_as_written(final_model()) && is_as_written(adapter());
 }
 
 std::vector<fs::path> RunFolder::all_results() const {
@@ -126,6 +139,10 @@ void RunFolder::require_inputs_outside(const Settings& options) const {
   inputs.insert(inputs.end(), options.data.begin(), options.data.end());
   inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
   if (!options.init_from.empty()) inputs.push_back(find_checkpoint(options.init_from));
+  std::error_code no_folder;
+  for (const fs::directory_entry& file : fs::directory_iterator(options.model, no_folder)) {
+    if (file.is_symlink()) inputs.push_back(file);
+  }
   const fs::path root = fs::canonical(path_);
   for (const fs::path& input : inputs) {
     std::error_code no_path;
@@ -146,14 +163,15 @@ void RunFolder::require_own_results(const RunSettings& request, const Settings& 
   const auto is_own = [&](const fs::path& result) {
     if (result == finished()) return same_run && has_ended();
     if (!same_run || known.empty() || result.has_extension()) return same_run;
-    const auto written = known.find(ledger_key(result));
-    const std::string present = digest_of(result);
-    return written != known.end() &&
-           (written->second == kBeingWritten || present.empty() || written->second == present);
+    return is_recorded(known, result) ||
+           (known.contains(ledger_key(result)) && known.at(ledger_key(result)) == kOfUnknownOrigin);
   };
   std::vector<fs::path> results = {final_model(), adapter(), metrics(), finished()};
   if (options.keep_best) results.insert(results.end(), {best_model(), best_record()});
   for (const fs::path& result : results) {
+    if (std::error_code absent; fs::is_symlink(result, absent) && !fs::exists(result, absent)) {
+      refuse("{} is a link to nothing; make what it points to, or remove it", result.string());
+    }
     if (!holds_something(result) || is_own(result)) continue;
     const std::vector<std::string> changed = same_run ? std::vector<std::string>() : changed_settings(before, request);
     refuse("{} was not written by this run{}; move it, choose another --out, or start afresh with --overwrite",
@@ -185,19 +203,39 @@ void RunFolder::begin(const RunSettings& request) {
     for (const fs::path& result : all_results()) fs::remove_all(result);
   }
   RunSettings known = read_settings(ledger());
-  // What is there has passed as the run's own.
   for (const fs::path& result : {final_model(), adapter()}) {
-    known.erase(ledger_key(result));
-    if (holds_something(result)) known[ledger_key(result)] = digest_of(result);
+    if (!holds_something(result)) {
+      known.erase(ledger_key(result));
+    } else if (!known.contains(ledger_key(result))) {
+      known[ledger_key(result)] = has_ended() ? digest_of(result) : kOfUnknownOrigin;
+    }
   }
   for (const auto& [name, value] : request) known[name] = value;
   write_settings(ledger(), known);
   fs::remove(finished());
 }
 
-void RunFolder::record_results(const std::vector<fs::path>& results, bool written) const {
+void RunFolder::make_way_for(const std::vector<fs::path>& results, const Notify& notify) const {
   RunSettings known = read_settings(ledger());
-  for (const fs::path& result : results) known[ledger_key(result)] = written ? digest_of(result) : kBeingWritten;
+  for (const fs::path& result : results) {
+    if (result.empty()) continue;
+    if (holds_something(result) && !is_recorded(known, result)) {
+      fs::path aside = fs::path(result) += ".kept";
+      for (int copy = 2; fs::exists(fs::symlink_status(aside)); ++copy)
+        aside = fs::path(result) += fmt::format(".kept-{}", copy);
+      fs::rename(result, aside);
+      notify(fmt::format("{} is not known to be this run's, so it is kept as {}.", result.string(), aside.string()));
+    }
+    known[ledger_key(result)] = kBeingWritten;
+  }
+  write_settings(ledger(), known);
+}
+
+void RunFolder::record_results(const std::vector<fs::path>& results) const {
+  RunSettings known = read_settings(ledger());
+  for (const fs::path& result : results) {
+    if (!result.empty()) known[ledger_key(result)] = digest_of(result);
+  }
   write_settings(ledger(), known);
 }
 

@@ -49,8 +49,10 @@ class RunFolder {
   // From here on the folder is this run's.
   void begin(const RunSettings& request);
 
-  // Call it before and after these folders are written, so that they are known as the run's own.
-  void record_results(const std::vector<std::filesystem::path>& results, bool written) const;
+  // Call the first before these folders are written, and the second after. What has appeared there that is not known as
+  // the run's own is moved aside. An empty path stands for none.
+  void make_way_for(const std::vector<std::filesystem::path>& results, const Notify& notify) const;
+  void record_results(const std::vector<std::filesystem::path>& results) const;
   void mark_finished(const RunSettings& recorded) const;
 
  private:

@@ -88,8 +88,13 @@ void RunStart::check_settings() {
 
 void RunStart::load_first_model(Session& session, const TensorSource& model_weights) const {
   const std::filesystem::path& start = blueprint_.options().init_from;
-  if (!start.empty()) return load_on_all_ranks(CheckpointReader(find_checkpoint(start), kWeightsOnly), session);
-  session.state().load(Field::kWeight, model_weights);
+  const std::string& first = settings_.at("init-from");
+  if (start.empty() && first == kLeftOut) return session.state().load(Field::kWeight, model_weights);
+  std::optional<CheckpointReader> checkpoint;
+  if (start.empty() || identity_of(checkpoint.emplace(find_checkpoint(start), kWeightsOnly)) != first) {
+    refuse("the new pairs need the model that this run started from; name that, {}, as --init-from", first);
+  }
+  load_on_all_ranks(*checkpoint, session);
 }
 
 LoopState RunStart::load(Session& session, const TensorSource& model_weights) {

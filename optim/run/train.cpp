@@ -6,7 +6,6 @@
 #include "optim/run/prepared_run.h"
 #include "optim/run/run_memory.h"
 #include "optim/run/run_start.h"
-#include "runtime/base/option.h"
 #include "runtime/base/units.h"
 
 namespace spillway {
@@ -18,15 +17,14 @@ void note_short_run(const Blueprint& blueprint, const Dataset& data, int64_t ste
   if (steps > kFewSteps || options.steps) return;
   blueprint.notify()(fmt::format(
       "warning: this run has only {}, since the data fills {} and a step takes up to {}. To learn from so little, "
-      "raise "
-      "--epochs or --steps, or lower --batch",
+      "raise --epochs or --steps, or lower --batch",
       steps == 1 ? "one step" : "two steps",
       data.sequences() == 1 ? "one sequence" : fmt::format("{} sequences", data.sequences()), *options.batch));
 }
 
 // Loads the state that the run goes on from. Under DPO the first model scores every pair that has no score yet.
 LoopState load_state(const PreparedRun& run, RunStart& start, Session& session, const TensorSource& weights,
-                     const RunSettings& settings, Reference& reference) {
+                     Reference& reference) {
   const Blueprint& blueprint = *run.blueprint;
   if (blueprint.options().loss != LossKind::kDpo) return start.load(session, weights);
   const auto score = [&] {
@@ -41,9 +39,6 @@ LoopState load_state(const PreparedRun& run, RunStart& start, Session& session, 
   }
   reference.read(start.resumed()->folder());
   if (!reference.covers(run.data->training) || (run.data->evaluation && !reference.covers(*run.data->evaluation))) {
-    if (blueprint.options().init_from.empty() && settings.at("init-from") != kLeftOut) {
-      refuse("the new pairs need the model that this run started from; give its --init-from again");
-    }
     start.load_first_model(session, weights);
     score();
   }
@@ -77,7 +72,12 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
   fail_together(world, [&] { settings["init-from"] = start_identity(given, earlier, folder.has_ended()); });
   const RunSettings request = whole_request(settings, options);
   bool finished = false;
-  on_first_rank(world, [&] { finished = folder.holds_finished(request); });
+  on_first_rank(world, [&] {
+    finished = folder.holds_finished(request);
+    if (finished && options.keep_best && !std::filesystem::exists(folder.best_record())) {
+      refuse("this run has finished without --keep-best; leave it out, or start afresh with --overwrite");
+    }
+  });
   if (on_any_rank(world, finished)) {
     notify(fmt::format("This run has finished already; its model is {}.", folder.final_model().string()));
     return true;
@@ -109,7 +109,7 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
 
   const std::unique_ptr<Session> session = blueprint.make_session(std::move(plan), steps);
   Reference reference;
-  const LoopState state = load_state(run, start, *session, *weights.source, settings, reference);
+  const LoopState state = load_state(run, start, *session, *weights.source, reference);
   on_first_rank(world, [&] {
     start.set_damaged_aside();
     folder.begin(request);
@@ -124,21 +124,22 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
     return recorded;
   };
   const std::unique_ptr<Objective> objective = objective_of(options, reference);
-  const Health health(*session, *objective, data, blueprint.config().vocabulary);
+  Health health(*session, data, blueprint.config().vocabulary);
   Checkpointing checkpoints(blueprint, *session, folder, exporter, reference,
                             with_choices(with_length(settings, options, steps)), steps);
   RunLog log(blueprint, folder, start.step(), steps, observer.on_metrics);
-  BestModel best(blueprint, exporter, folder, evaluator.data_name());
+  BestModel best(blueprint, exporter, folder,
+                 evaluator.data_name() + (options.dpo_beta ? fmt::format(" at beta {}", *options.dpo_beta) : ""));
   if (!Loop{blueprint, folder, observer, data, *objective, evaluator, health, *session, log, checkpoints, best, steps,
             state}
            .advance()) {
     return false;
   }
   if (options.no_save) return true;
-  on_first_rank(world, [&] { folder.record_results({folder.final_model(), folder.adapter()}, false); });
+  on_first_rank(world, [&] { folder.make_way_for({results.model, results.adapter}, notify); });
   exporter.write(*session, results);
   on_first_rank(world, [&] {
-    folder.record_results({folder.final_model(), folder.adapter()}, true);
+    folder.record_results({results.model, results.adapter});
     folder.mark_finished(with_choices(request));
   });
   return true;

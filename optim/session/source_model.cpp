@@ -39,6 +39,15 @@ Json recorded_value(const Identity& recorded, const std::string& key) {
   return Json::parse(recorded.at(key), fmt::format("the run's recorded {}", key));
 }
 
+// Weights from a checkpoint have learned to stop where its chats ended, whatever this run's data is.
+std::vector<int32_t> learned_stop_tokens(const std::filesystem::path& start) {
+  try {
+    return stop_tokens(ModelFiles(find_checkpoint(start) / "model"));
+  } catch (const Refusal&) {
+    return {};  // There is no checkpoint yet, or the resume will say what is wrong with it.
+  }
+}
+
 }  // namespace
 
 std::vector<int32_t> recorded_lora_tokens(const Identity& recorded) {
@@ -70,6 +79,9 @@ SourceModel::SourceModel(const Settings& settings, bool with_weights, Notify not
   rows_are_settled_ = starts_from_checkpoint || !earlier.empty();
   choose_rows(starts_from_checkpoint ? CheckpointReader(find_checkpoint(settings.init_from), {}).record().settings
                                      : earlier);
+  if (with_weights && rows_are_settled_) {
+    add_stop_tokens(*files_, learned_stop_tokens(starts_from_checkpoint ? settings.init_from : settings.out));
+  }
   if (!settings.chat_template.empty()) set_chat_template(*files_, read_text(settings.chat_template, kMaxJsonBytes));
 }
 

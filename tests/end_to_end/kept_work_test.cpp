@@ -1,5 +1,6 @@
 // A run replaces only what it wrote, and calls no failure a success.
 
+#include "runtime/base/error.h"
 #include "tests/end_to_end/resume_support.h"
 
 namespace spillway::test {
@@ -87,6 +88,48 @@ TEST_F(KeptWork, AFinishedRunKnowsWhatItStartedFrom) {
   EXPECT_THAT(run(train("stopped", "--init-from start2")), HasSubstr("Resuming"));
 }
 
+TEST_F(KeptWork, WhatAppearsDuringARunOrBesideAnOldOneIsMovedAside) {
+  run(train("other", "--steps 1 --seed 1"));
+  run(train("run", "--stop-after 2"));
+  fs::remove(scratch_ / "run/.spillway-run.json");
+  fs::copy(scratch_ / "other/final", scratch_ / "run/final");
+  run(train("run", "--stop-after 3"));
+  run(train("run"));
+  EXPECT_TRUE(files("run/final.kept") == files("other/final"));
+}
+
+TEST_F(KeptWork, LinksThatWouldLoseWorkAreRefusedAtTheStart) {
+  run(train("run", "--steps 1"));
+  fs::create_directory(scratch_ / "linked");
+  for (const char* name : {"config.json", "model.safetensors"})
+    fs::create_symlink(scratch_ / "run/final" / name, scratch_ / "linked" / name);
+  EXPECT_THAT(run(train("run", "--model linked --overwrite"), 2), HasSubstr("would delete"));
+  fs::create_directory(scratch_ / "dangling");
+  fs::create_symlink("../absent", scratch_ / "dangling/final");
+  EXPECT_THAT(run(train("dangling"), 2), HasSubstr("link to nothing"));
+}
+
+TEST_F(KeptWork, AFinishedRunWritesALostAdapterAgain) {
+  run(train("run", "--steps 2 --lora-rank 2"));
+  const Files adapter = files("run/adapter");
+  fs::remove_all(scratch_ / "run/adapter");
+  run(train("run", "--steps 2 --lora-rank 2"));
+  EXPECT_TRUE(files("run/adapter") == adapter);
+}
+
+TEST_F(KeptWork, ALaterStageKeepsTheStopTokensOfAnEarlierOne) {
+  write_file(scratch_ / "model/generation_config.json", R"({"eos_token_id": [2, 7]})");
+  run(train("first", "--steps 1"));
+  fs::remove(scratch_ / "model/generation_config.json");
+  run(train("second", "--init-from first --stop-after 1"));
+  run(train("second"));
+  EXPECT_THAT(read_file(scratch_ / "second/final/generation_config.json"), HasSubstr("7"));
+}
+
+TEST_F(KeptWork, AdviceToResumeLeavesOutOverwrite) {
+  EXPECT_THAT(run(train("run", "--overwrite --stop-after 1")), HasSubstr("without --overwrite and --stop-after 1"));
+}
+
 TEST_F(KeptWork, StopEndsOneRunWithACheckpoint) {
   EXPECT_THAT(run("stop run", 2), HasSubstr("no run is using"));
   LiveProgram program(scratch_.path(), train("run", "--steps 1000000"));
@@ -101,7 +144,7 @@ using Failures = RunFolderTest;
 TEST_F(Failures, ADivergedRunSaysSoAndKeepsItsLastGoodCheckpoint) {
   const std::string saving =
       "--optimizer sgd --lr-schedule constant --warmup 0 --save-every 1 --keep-last 1 --steps 8 ";
-  for (const std::string rate : {"1000", "1e30"}) {  // A loss that is large, and one that is not finite.
+  for (const std::string rate : {"1000", "1e6", "1e30"}) {  // A loss that is large, that of guessing, and not finite.
     run(train(rate, saving + "--stop-after 3"));
     for (int attempt = 0; attempt < 2; ++attempt) {
       EXPECT_THAT(run(train(rate, saving + "--allow-change lr --lr " + rate), 1),
@@ -117,6 +160,12 @@ TEST_F(Failures, ADivergedRunSaysSoAndKeepsItsLastGoodCheckpoint) {
 TEST_F(Failures, ALastUpdateThatRuinsTheModelIsNoticed) {
   EXPECT_THAT(run(train("run", "--steps 1 --warmup 0 --lr 100"), 1), HasSubstr("diverged"));
   run("inspect run/diverged --verify");
+}
+
+TEST_F(Failures, WeightsThatBlewUpAndSettledAtGuessingAreNoSuccess) {
+  for (const std::string flags : {"--lr 1000", "--lr 1e4 --from-scratch", "--lr 100 --lora-rank 4"}) {
+    EXPECT_THAT(run(train("run", "--overwrite --steps 10 --warmup 0 " + flags), 1), HasSubstr("diverged"));
+  }
 }
 
 TEST_F(Failures, ARunThatSkipsEveryStepHasFailed) {

@@ -90,6 +90,18 @@ TEST_F(Dpo, AResumeStillComparesWithTheFirstModelAlsoOnNewPairs) {
   }
 }
 
+TEST_F(Dpo, ARuinedModelIsNoSuccessHoweverItRanksThePairs) {
+  EXPECT_THAT(run(dpo("run", "--lr 100"), 1), HasSubstr("diverged"));
+}
+
+TEST_F(Dpo, NewPairsAreRefusedOnceTheFirstModelIsGone) {
+  run(train("start", "--stop-after 1"));
+  run(dpo("run", "--init-from start --stop-after 1"));
+  run(train("start"));
+  EXPECT_THAT(run(dpo("run", "--init-from start --eval-data others.jsonl"), 2), HasSubstr("started from"));
+  run(dpo("run", "--init-from start"));
+}
+
 TEST_F(Dpo, ItsFlagsNeedEachOther) {
   EXPECT_THAT(run(train("run", "--dpo-beta 0.3"), 2), HasSubstr("--loss dpo"));
   EXPECT_THAT(run(train("run", "--data pairs.jsonl"), 2), HasSubstr("--loss dpo"));

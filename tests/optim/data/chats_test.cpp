@@ -199,7 +199,7 @@ TEST_F(Pairs, AndSingleAnswersAreNotTakenForEachOther) {
 
 using TokenFileOfChats = Chats;
 
-TEST_F(TokenFileOfChats, OutlivesAnotherTemplateButNotAnotherTokenizer) {
+TEST_F(TokenFileOfChats, OutlivesItsTokenizersSpellingButNotAnotherTemplateOrTokenizer) {
   use(kPlain);
   const std::vector<Ids> rows = ids_of(open(chat(kExchange)));
   write_token_file(data::Corpus(options, notify), options, folder / "rows.tokens");
@@ -210,8 +210,7 @@ TEST_F(TokenFileOfChats, OutlivesAnotherTemplateButNotAnotherTokenizer) {
   EXPECT_EQ(ids_of(Dataset::open(options, notify)), rows);
   EXPECT_TRUE(notes.empty());
   use("x" + kPlain);
-  EXPECT_EQ(ids_of(Dataset::open(options, notify)), rows);
-  EXPECT_THAT(notes, Contains(HasSubstr("another chat template")));
+  EXPECT_THAT(refusal_of([&] { Dataset::open(options, notify); }), HasSubstr("another chat template"));
   std::swap(tokenizer[tokenizer.find("\"A\":") + 1], tokenizer[tokenizer.find("\"B\":") + 1]);
   write_file(options.model_folder / "tokenizer.json", tokenizer);
   EXPECT_THAT(refusal_of([&] { Dataset::open(options, notify); }), HasSubstr("made with another tokenizer"));
