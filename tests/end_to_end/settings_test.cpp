@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/base/error.h"
 #include "runtime/io/json.h"
 #include "tests/end_to_end/resume_support.h"
 
