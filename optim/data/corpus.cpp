@@ -26,7 +26,8 @@ void visit_rows(const TokenFile& tokens, const Visit& visit) {
     const bool is_second = record.is(TokenRecord::kRejected);
     sides[is_second] = record;
     if (!record.is(TokenRecord::kChosen)) visit(std::span(sides).first(1 + is_second));
-    if ((unreleased += record.ids.size()) < kTokensBetweenReleases) return;
+    unreleased += record.ids.size();
+    if (unreleased < kTokensBetweenReleases) return;
     tokens.release_pages();
     unreleased = 0;
   });

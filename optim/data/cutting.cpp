@@ -112,7 +112,8 @@ class Cutter {
     for (const int32_t label : record.labels) {
       if (label != kIgnoredLabel) require_known("label", label);
     }
-    if ((unreleased_ += record.ids.size()) < kTokensBetweenReleases) return;
+    unreleased_ += record.ids.size();
+    if (unreleased_ < kTokensBetweenReleases) return;
     part_.tokens.release_pages();
     unreleased_ = 0;
   }

@@ -91,6 +91,8 @@ TEST_F(Dpo, AResumeStillComparesWithTheFirstModelAlsoOnNewPairs) {
 }
 
 TEST_F(Dpo, ARuinedModelIsNoSuccessHoweverItRanksThePairs) {
+  write_file(scratch_ / "pairs.jsonl",
+             R"({"prompt_ids": [20, 3], "chosen_ids": [5, 11, 40, 8], "rejected_ids": [9, 9, 9, 9, 9, 9, 9, 9]})");
   EXPECT_THAT(run(dpo("run", "--lr 100"), 1), HasSubstr("diverged"));
 }
 
