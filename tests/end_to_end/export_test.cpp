@@ -126,7 +126,7 @@ TEST_F(Exports, DoNotDependOnWhatHappensToTheSourceDuringTheRun) {
   for (const char* name : {"config.json", "model.safetensors", "LICENSE"}) write_file(scratch_ / "model" / name, "{}");
   fs::rename(scratch_ / "model", scratch_ / "moved");
   program.send(SIGCONT);
-  EXPECT_EQ(program.wait(), 0) << program.output();
+  EXPECT_EQ(program.exit_status(), 0) << program.output();
   expect_same_result("run", "calm");
 }
 

@@ -136,7 +136,7 @@ TEST_F(KeptWork, StopEndsOneRunWithACheckpoint) {
   ASSERT_TRUE(program.run_until([&] { return program.output().find("step 1/") != std::string::npos; }));
   run("stop run");
   EXPECT_THAT(checkpoints("run"), ElementsAre(std::ssize(history("run"))));
-  EXPECT_EQ(program.wait(), 1);
+  EXPECT_EQ(program.exit_status(), 1);
 }
 
 using Failures = RunFolderTest;

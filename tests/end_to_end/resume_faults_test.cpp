@@ -99,7 +99,7 @@ TEST_F(ResumeFaults, ASignalSavesTheStepAndExits) {
     LiveProgram program(scratch_.path(), train("run", flags));
     ASSERT_TRUE(program.run_until([&] { return has_stepped(program); })) << program.output();
     program.send(signal);
-    EXPECT_EQ(program.wait(), 1);
+    EXPECT_EQ(program.exit_status(), 1);
     EXPECT_THAT(program.output(), HasSubstr(fmt::format("stopped the run after step {};", newest())));
     EXPECT_EQ(std::ssize(history("run")), newest());
   }
@@ -167,7 +167,7 @@ TEST_F(ResumeFaults, AHundredKillsLoseNoCommittedStep) {
     std::this_thread::sleep_for(std::chrono::microseconds(random() % (stage.empty() ? 60'000 : 1500)));
     const int64_t seen = newest();
     program.send(SIGKILL);
-    ASSERT_EQ(program.wait(), -SIGKILL) << program.output();
+    ASSERT_EQ(program.exit_status(), -SIGKILL) << program.output();
     ASSERT_GE(newest(), std::max(seen, committed));
     ASSERT_THAT(program.output(), testing::Not(HasSubstr("passing over")));
     for (const int64_t number : checkpoints("run")) CheckpointReader(step(number)).verify();
@@ -198,7 +198,7 @@ TEST_F(ResumeFaults, LoadingSavingAndExportingStayWithinBudgetsThatAreNearlyFull
   for (const std::string flags : {"", " --allow-change steps --steps 3"}) {
     if (!flags.empty()) command.erase(command.find("--steps 2"), 9);
     LiveProgram program(scratch_.path(), command + flags);
-    ASSERT_EQ(program.wait(), 0) << program.output();
+    ASSERT_EQ(program.exit_status(), 0) << program.output();
     EXPECT_LE(program.peak_bytes(), device + host);
   }
   EXPECT_THAT(column("run", "device_peak_bytes"), AllOf(testing::SizeIs(3), testing::Each(testing::Le(device))));

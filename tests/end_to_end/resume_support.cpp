@@ -50,7 +50,7 @@ std::string RunFolderTest::train(const std::string& out, const std::string& flag
 
 std::string RunFolderTest::run(const std::string& arguments, int expected_status) const {
   LiveProgram program(scratch_.path(), arguments);
-  EXPECT_EQ(program.wait(), expected_status) << arguments << "\n" << program.output();
+  EXPECT_EQ(program.exit_status(), expected_status) << arguments << "\n" << program.output();
   return program.output();
 }
 

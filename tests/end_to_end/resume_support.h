@@ -16,8 +16,8 @@ class LiveProgram : public Command {
   // `arguments` are cut at spaces, and paths in them start from `folder`.
   LiveProgram(const std::filesystem::path& folder, const std::string& arguments);
 
-  int wait() { return Command::wait().status; }
-  int64_t peak_bytes() { return Command::wait().peak_bytes; }
+  int exit_status() { return wait().status; }
+  int64_t peak_bytes() { return wait().peak_bytes; }
 };
 
 // Runs in a folder that has the tiny Llama as `model` and its eight rows as `rows.jsonl`.

@@ -33,6 +33,7 @@ struct OpenMpi {
   MPI_Errhandler errors_return = library.find<ompi_errhandler_t>("ompi_mpi_errors_return");
   MPI_Request no_request = library.find<ompi_request_t>("ompi_request_null");
 
+// NOLINTBEGIN(bugprone-macro-parentheses,readability-identifier-naming): it declares members under MPI's names.
 #define SPILLWAY_MPI(name) decltype(MPI_##name)* name = library.find<decltype(MPI_##name)>("MPI_" #name)
   SPILLWAY_MPI(Abort);
   SPILLWAY_MPI(Comm_set_errhandler);
@@ -49,6 +50,7 @@ struct OpenMpi {
   SPILLWAY_MPI(Request_free);
   SPILLWAY_MPI(Testsome);
 #undef SPILLWAY_MPI
+  // NOLINTEND(bugprone-macro-parentheses,readability-identifier-naming)
 };
 
 // It uses only non-blocking messages between two ranks, since MPI's own waits spin, and cannot be given up.

@@ -187,7 +187,7 @@ TEST_F(HfExport, AChangeBelowTheLastPlaceSurvivesInTheMeanAndOtherValuesKeepThei
       wrong += bits_of(rounded[index + 1]) != bits_of(index % 4 == 0 ? -0.0F : 0x1p-20F);
     }
     EXPECT_EQ(wrong, 0);
-    EXPECT_NEAR(up, kCount / 2 / 16, 4 * std::sqrt(kCount / 2 / 16));
+    EXPECT_NEAR(up, kCount / 2.0 / 16, 4 * std::sqrt(kCount / 2.0 / 16));
     EXPECT_TRUE(exported(1, "w") == rounded);
     EXPECT_FALSE(exported(2, "w") == rounded);
     EXPECT_FALSE(exported(1, "v") == rounded);
