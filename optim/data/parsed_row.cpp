@@ -90,7 +90,9 @@ bool is_called_bad(const json& row) {
 
 void refuse_media(const json& row, const Place& place) {
   for (const char* key : {"image", "images", "pixel_values", "video", "videos", "audio", "audios"}) {
-    if (!has(row, key) || row[key].empty() || row[key] == "") continue;
+    if (!has(row, key)) continue;
+    const json& value = row[key];
+    if (value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty()) continue;
     place.reject(
         fmt::format("the row has `{}` attached, which the model cannot see; remove such rows, or the key if the "
                     "text does not depend on it",

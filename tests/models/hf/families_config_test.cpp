@@ -6,6 +6,7 @@
 #include "models/hf/weights.h"
 #include "tests/runtime/io/refusal.h"
 #include "tests/support/files.h"
+#include "tests/support/training.h"
 
 namespace spillway::test {
 namespace {
@@ -78,6 +79,20 @@ TEST_F(FamilyFolders, DefaultsAreThoseOfTransformers) {
   const Graph plain = bert(R"("use_cache": true)");
   EXPECT_EQ(plain.parameters().front().initializer.zero_row, 0);
   EXPECT_GT(plain.nodes().size(), bert(R"("hidden_dropout_prob": 0)").nodes().size());
+}
+
+TEST_F(FamilyFolders, BertDropsATenthOfItsAttentionByDefault) {
+  const auto loss = [&](const std::string& more) {
+    const ModelConfig config = families::bert(
+        config_of("bert", R"("vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, )"
+                          R"("num_attention_heads": 2, "initializer_range": 0.5)" +
+                              more));
+    Recipe recipe;
+    recipe.model = [&](const GraphOptions& options) { return config.graph(options, {}); };
+    return Training(recipe)->step(Rows::random({20}, 1).unpacked()).loss;
+  };
+  EXPECT_EQ(loss(""), loss(R"(, "attention_probs_dropout_prob": 0.1)"));
+  EXPECT_NE(loss(""), loss(R"(, "attention_probs_dropout_prob": 0.11)"));
 }
 
 TEST_F(FamilyFolders, QwenMixesDenseLayersIn) {
