@@ -7,6 +7,7 @@
 namespace spillway {
 
 constexpr const char* kSeriesFolder = "checkpoints";  // Within a run's folder.
+constexpr const char* kModelFolder = "model";         // Within a checkpoint: the model's config and tokenizer.
 
 // A folder of checkpoints named step-N. Only the run that owns it may change it.
 class CheckpointSeries {

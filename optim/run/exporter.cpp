@@ -13,8 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Within a checkpoint: the model's config and tokenizer, and beside them the two files, where they are not empty.
-constexpr const char* kModelFolder = "model";
+// In a checkpoint's model folder, where they are not empty.
 constexpr const char* kUnusedFile = "unused.safetensors";
 constexpr const char* kOtherTypesFile = "export_types.json";
 

@@ -117,8 +117,7 @@ bool RunFolder::holds_finished(const RunSettings& request) const {
   if (!changed.empty() && saved_steps().empty()) {
     refuse(
         "{} holds a finished run, where {}, and no checkpoint to go on from; choose another --out, or start afresh "
-        "with "
-        "--overwrite",
+        "with --overwrite",
         path_.string(), describe_change(changed.front(), before, request));
   }
   const RunSettings known = read_settings(ledger());

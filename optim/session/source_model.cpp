@@ -42,7 +42,7 @@ Json recorded_value(const Identity& recorded, const std::string& key) {
 // Weights from a checkpoint have learned to stop where its chats ended, whatever this run's data is.
 std::vector<int32_t> learned_stop_tokens(const std::filesystem::path& start) {
   try {
-    return stop_tokens(ModelFiles(find_checkpoint(start) / "model"));
+    return stop_tokens(ModelFiles(find_checkpoint(start) / kModelFolder));
   } catch (const Refusal&) {
     return {};  // There is no checkpoint yet, or the resume will say what is wrong with it.
   }
