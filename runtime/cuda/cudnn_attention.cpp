@@ -1,7 +1,6 @@
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
 
-#include <cmath>
 #include <map>
 
 #include "runtime/base/error.h"
@@ -50,6 +49,7 @@ struct Layout {
   int window = 0;
   DType type = DType::kBf16;
   bool causal = true;
+  float scale = 1;
 
   auto operator<=>(const Layout&) const = default;
   bool packed() const { return packed_tokens > 0; }
@@ -77,7 +77,8 @@ Layout layout_of(const AttentionPiece& piece) {
                 shape.head_size,
                 window,
                 piece.qkv.type,
-                shape.causal};
+                shape.causal,
+                shape.score_scale()};
   if (piece.qkv.rows != layout.rows * piece.longest_row || piece.longest_row % 128 != 0) {
     layout.rows = layout.rows <= kMostRowsAPiece / 4 ? kMostRowsAPiece / 4 : kMostRowsAPiece;
     layout.length = round_up(piece.longest_row, 128);
@@ -127,7 +128,7 @@ class GraphBuilder {
 
   template <class Attributes>
   void configure(Attributes& attributes) {
-    attributes.set_attn_scale(1 / std::sqrt(static_cast<float>(layout_.head_size))).set_causal_mask(layout_.causal);
+    attributes.set_attn_scale(layout_.scale).set_causal_mask(layout_.causal);
     if (layout_.window > 0) attributes.set_diagonal_band_left_bound(layout_.window);
     if (!layout_.packed()) return;
     attributes.set_padding_mask(true)

@@ -144,7 +144,8 @@ class Attention final : public Op {
 
 }  // namespace
 
-ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const DropoutSite& dropout) {
+ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const DropoutSite& dropout, ValueId sinks) {
+  if (sinks != kNoValue) fail("no kernel takes attention sinks");
   if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || graph.value(qkv).cols != shape.qkv_width()) {
     fail("{} columns do not make {} query heads and {} key and value heads of size {}", graph.value(qkv).cols,
          shape.heads, shape.kv_heads, shape.head_size);

@@ -43,8 +43,10 @@ ValueId add_bias(Graph& graph, ValueId x, ValueId bias);
 // Rotates queries and keys in place, so `qkv` must be the result of the node just before.
 ValueId rope(Graph& graph, ValueId qkv, const AttentionShape& shape, std::vector<float> frequencies, float scale);
 
-// Attention within each row.
-ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const DropoutSite& dropout = {});
+// Attention within each row. `sinks` is a weight with a value for each of this rank's query heads: the score of one
+// more key, which is not scaled and whose value is zero.
+ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const DropoutSite& dropout = {},
+                  ValueId sinks = kNoValue);
 
 // silu(gate) * up, where the two stand side by side.
 ValueId swiglu(Graph& graph, ValueId gate_up);

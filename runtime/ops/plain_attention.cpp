@@ -1,7 +1,6 @@
 #include "runtime/ops/plain_attention.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "runtime/kernels/basic.h"
 #include "runtime/kernels/dropout.h"
@@ -47,7 +46,7 @@ class Block {
     return dropout_.rate > 0;
   }
 
-  float scale() const { return 1 / std::sqrt(static_cast<float>(shape_.head_size)); }
+  float scale() const { return shape_.score_scale(); }
 
   Matrix query_heads(Matrix all) const {
     return all.row_range(query_row_, queries_).columns(int64_t{member_} * shape_.head_size, shape_.head_size);

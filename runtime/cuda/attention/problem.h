@@ -6,7 +6,6 @@
 // pass through its shared memory. Nothing is added from two blocks, so the bits depend on the row alone.
 
 #include <algorithm>
-#include <cmath>
 #include <functional>
 
 #include "runtime/kernels/attention.h"
@@ -46,7 +45,7 @@ struct Problem {
         head_size(piece.shape.head_size),
         ahead(piece.shape.causal ? 0 : kUnbounded),
         behind(piece.shape.window > 0 ? std::min(piece.shape.window - 1, kUnbounded) : kUnbounded),
-        scale(1 / std::sqrt(static_cast<float>(head_size))),
+        scale(piece.shape.score_scale()),
         row_count(static_cast<int>(piece.row_starts.size() - 1)) {
     const auto from = [](const Matrix& matrix, int64_t column) {
       return Heads{matrix.columns(column, 0).row<uint16_t>(0), matrix.stride};
