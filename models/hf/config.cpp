@@ -58,6 +58,8 @@ ModelConfig read_model_config(const std::filesystem::path& folder) {
   return read_model_config(with_vocabulary(files, stored, vocabulary_for(added_token_ids(files), stored)).config());
 }
 
+Json text_config(const Json& config) { return config["text_config"].is_set() ? config["text_config"] : config; }
+
 DType configured_dtype(const Json& config) {
   const Json name = config[config["dtype"].is_set() ? "dtype" : "torch_dtype"];
   if (!name.is_set()) return DType::kFp32;

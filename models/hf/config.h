@@ -13,6 +13,9 @@ ModelConfig read_model_config(const Json& config);
 // As training sees the folder, with rows for the tokens that were added to its tokenizer.
 ModelConfig read_model_config(const std::filesystem::path& folder);
 
+// The language model's settings: those under text_config where it lies inside a model that also sees.
+Json text_config(const Json& config);
+
 // The type that config.json gives the weights; fp32 if it names none.
 DType configured_dtype(const Json& config);
 

@@ -12,6 +12,7 @@ namespace spillway {
 struct Outputs {
   std::string name;
   int64_t width = 0;
+  std::vector<int64_t> segments;  // If it is itself fused: the widths of its runs, which tensor ranks each cut alike.
 };
 
 // The layers that model families share. Each declares its tensors below `prefix`, with their sharding, and applies

@@ -4,8 +4,6 @@
 
 #include <utility>
 
-#include "runtime/ops/lora.h"
-
 namespace spillway {
 
 Projection::Projection(Layers layers, Form form) : layers_(std::move(layers)), form_(std::move(form)) {
@@ -19,15 +17,16 @@ Projection::Projection(Layers layers, Form form) : layers_(std::move(layers)), f
 void Projection::declare_dense() {
   std::vector<TensorInfo> weights;
   std::vector<TensorInfo> biases;
-  for (const auto& [name, width] : form_.outputs) {
+  Split split{form_.transposed ? ops::transposed(form_.sharding) : form_.sharding, form_.segments};
+  for (const auto& [name, width, segments] : form_.outputs) {
+    split.row_segments.push_back(segments);
     const Shape shape = form_.transposed ? Shape{form_.inputs, width} : Shape{width, form_.inputs};
     weights.push_back({layers_.prefix + name + ".weight", shape});
     if (form_.bias) biases.push_back({layers_.prefix + name + ".bias", {width}});
     linear_.name += (linear_.name.empty() ? "" : "+") + name;
   }
-  const Sharding of_weights = form_.transposed ? ops::transposed(form_.sharding) : form_.sharding;
   const Sharding of_biases = form_.sharding == Sharding::kRows ? Sharding::kColumns : Sharding::kReplicated;
-  linear_.weights = layers_.graph.fused_parameters(weights, {0, layers_.init_deviation}, {of_weights, form_.segments});
+  linear_.weights = layers_.graph.fused_parameters(weights, {0, layers_.init_deviation}, split);
   linear_.biases = layers_.graph.fused_parameters(biases, {}, {of_biases, form_.segments});
   linear_.transposed = form_.transposed;
 }
@@ -36,7 +35,7 @@ void Projection::declare_experts() {
   Graph& graph = layers_.graph;
   std::vector<TensorInfo> weights;
   for (int expert = 0; expert < form_.experts; ++expert) {
-    for (const auto& [name, width] : form_.outputs) {
+    for (const auto& [name, width, segments] : form_.outputs) {
       weights.push_back({fmt::format("{}experts.{}.{}.weight", layers_.prefix, expert, name), {width, form_.inputs}});
     }
   }
@@ -76,28 +75,6 @@ ValueId Projection::summed_over_ranks(ValueId x, ValueId residual) const {
   ValueId sum = graph.redistribute(ops::linear(graph, x, linear), Sharding::kReplicated);
   if (!biases.empty()) sum = ops::add_bias(graph, sum, biases.front());
   return residual == kNoValue ? sum : ops::add(graph, sum, residual);
-}
-
-// The last node has made `product`, on one tensor rank. All the A's share one product.
-ValueId Projection::adapt(ValueId x, ValueId product) const {
-  if (layers_.tuning == nullptr) return product;
-  Graph& graph = layers_.graph;
-  const Lora& lora = layers_.tuning->lora;
-  const Recompute dropped_at = graph.nodes().back().dropped_at;
-  std::vector<TensorInfo> downs;
-  std::vector<ops::LowRankTerm> terms;
-  int64_t column = 0;
-  for (const Outputs& part : form_.outputs) {
-    if (const std::string name = layers_.prefix + part.name; lora.adapts(name)) {
-      downs.push_back({name + kLoraA, {lora.rank, form_.inputs}});
-      terms.push_back({graph.parameter({name + kLoraB, {part.width, lora.rank}}, {}), column});
-    }
-    column += part.width;
-  }
-  if (terms.empty()) return product;
-  const ValueId down = ops::linear(graph, x, {"lora_A", graph.fused_parameters(downs, {}, {})});
-  const auto scale = static_cast<float>(lora.alpha / static_cast<double>(lora.rank));
-  return ops::add_low_rank(graph, product, down, terms, scale, dropped_at);
 }
 
 }  // namespace spillway

@@ -142,14 +142,17 @@ Dataset Dataset::hold_out(double share, uint64_t seed) {
 void Dataset::arrange() {
   std::vector<int32_t> lengths(entries_.size() / sides());
   stats_.tokens = stats_.targets = longest_row_ = longest_sequence_ = 0;
+  double squares = 0;
   for (size_t i = 0; i < entries_.size(); ++i) {
     const Entry& entry = entries_[i];
     const int32_t length = masking_ && entry.is_piece ? masking_->framed_length(stored_row(entry)) : entry.length;
     lengths[i / sides()] += length;
     longest_row_ = std::max<int64_t>(longest_row_, length);
+    squares += static_cast<double>(length) * length;
     stats_.tokens += length;
     stats_.targets += entry.targets;
   }
+  typical_row_ = static_cast<int64_t>(squares / static_cast<double>(std::max<int64_t>(stats_.tokens, 1)));
   stats_.rows = std::ssize(lengths);
   if (!options_.pack || options_.pairs) {
     packing_ = one_row_each(stats_.rows);

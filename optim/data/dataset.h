@@ -67,6 +67,7 @@ class Dataset {
   // The tokens of the fullest sequence of any epoch, and of the longest row or side of a pair.
   int64_t longest_sequence() const { return longest_sequence_; }
   int64_t longest_row() const { return longest_row_; }
+  int64_t typical_row() const { return typical_row_; }  // The mean, over tokens, of their row's length.
 
   // Of the ids and labels trained on, in file order. How the file was saved does not change it.
   std::string fingerprint() const;
@@ -97,6 +98,7 @@ class Dataset {
   DataStats stats_;
   int64_t longest_sequence_ = 0;
   int64_t longest_row_ = 0;
+  int64_t typical_row_ = 0;
   uint64_t fingerprint_ = 0;
 };
 

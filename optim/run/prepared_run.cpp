@@ -23,13 +23,15 @@ StepSize step_size_of(const Settings& settings, const std::optional<RunData>& da
   StepSize size{settings.batch.value_or(0), settings.loss == LossKind::kDpo ? 2 * length : length, length};
   if (!data) return size;
   size.sequences = static_cast<int>(std::min<int64_t>(size.sequences, data->training.sequences()));
+  const DataStats& stats = data->training.stats();
+  size.mix = {static_cast<double>(stats.targets) / static_cast<double>(stats.tokens), data->training.typical_row()};
   if (settings.deterministic) return size;
   const auto most = [&](int64_t (Dataset::*tokens)() const) {
     return round_up(std::max((data->training.*tokens)(), data->evaluation ? (*data->evaluation.*tokens)() : 0),
                     kTokens);
   };
   return {size.sequences, std::min(size.sequence_tokens, most(&Dataset::longest_sequence)),
-          std::min(length, most(&Dataset::longest_row))};
+          std::min(length, most(&Dataset::longest_row)), size.mix};
 }
 
 }  // namespace

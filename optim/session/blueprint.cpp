@@ -194,7 +194,7 @@ std::unique_ptr<TrainingStep> Blueprint::build_step(const Settings& options, int
       std::move(graph), StepOptions{size.sequences, size.sequence_tokens, !options.no_master_weights,
                                     options.optimizer == OptimizerKind::kSgd ? Moments::kNone : options.moments,
                                     options.max_grad_norm, options.norm_type, options.chunk_size, options.chunk_search,
-                                    options.zero, size.row_tokens, options.open_ended});
+                                    options.zero, size.row_tokens, options.open_ended, size.mix});
 }
 
 FixedChoices Blueprint::fixed_choices() const { return choices_fixed_by(options_, *step_); }

@@ -72,6 +72,10 @@ void MicroBatchInputs::fill(std::span<const Sequence> sequences) {
   real_tokens_ = tokens();
   for (const int32_t filler = 0; rows_ == 0 || tokens() % token_multiple_ != 0;)
     append({{&filler, 1}, {&kIgnoredLabel, 1}});
+  targets_ = 0;
+  for (int32_t token = 0; token < tokens(); ++token) {
+    if (array(Input::kLabels)[token] != kIgnoredLabel) array(Input::kTargets)[targets_++] = token;
+  }
   int32_t* order = array(Input::kOrder);
   std::iota(order, order + tokens(), 0);
   std::sort(order, order + tokens(), [&](int32_t a, int32_t b) { return std::pair(ids[a], a) < std::pair(ids[b], b); });

@@ -33,6 +33,7 @@ class MicroBatchInputs {
     return std::bit_cast<float>(words_[static_cast<int>(Input::kWeights) * stride_ + token]);
   }
   int64_t real_tokens() const { return real_tokens_; }
+  int64_t targets() const { return targets_; }
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(words_)); }
   int64_t tokens() const { return row_starts().back(); }
   std::span<const int32_t> row_starts() const;
@@ -46,6 +47,7 @@ class MicroBatchInputs {
   bool masked_lm_;
   size_t rows_ = 0;
   int64_t real_tokens_ = 0;
+  int64_t targets_ = 0;
 };
 
 }  // namespace spillway

@@ -47,6 +47,7 @@ void PassRunner::run(int section, Phases phases) {
     MicroBatch& batch = batches_[slot] = common_;
     batch.tokens = inputs.tokens();
     batch.filler_tokens = inputs.tokens() - inputs.real_tokens();
+    batch.targets = inputs.targets();
     batch.row_starts = inputs.row_starts();
     batch.key = common_.key.with((start_.micro_batches + next_ + slot) * mesh.size(Group::kData) +
                                  mesh.coordinate(Group::kData));

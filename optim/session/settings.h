@@ -25,6 +25,7 @@ struct StepSize {
   int sequences = 0;
   int64_t sequence_tokens = 0;
   int64_t row_tokens = 0;
+  RowMix mix;
 };
 
 // The flags of train, plan, tune and trace, as setting_table.cpp describes them. What is left out has a default that

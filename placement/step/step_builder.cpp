@@ -19,7 +19,7 @@ StepBuilder::StepBuilder(const TrainingStep& step, const Placement& placement)
     refuse("a placement takes 1 or more micro-batches through a block together, and in a pipeline only 1");
   }
   program_.extent = {round_up(placement.micro_batch * step.sequence_length(), step.token_multiple()),
-                     step.longest_row()};
+                     step.longest_row(), step.options().mix};
 }
 
 void StepBuilder::declare_buffers(bool training) {

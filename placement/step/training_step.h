@@ -22,6 +22,7 @@ struct StepOptions {
   std::optional<int> zero;  // The ZeRO stage. Left out, gradients are sharded and the placement decides the weights.
   std::optional<int64_t> longest_row;  // Left out, a row may fill its sequence.
   bool open_ended = false;  // A step takes any number of passes, each of any size, and `batch` only guides the plan.
+  RowMix mix;
 };
 
 // Forward, backward, norm and update over all micro-batches, as a program for any placement.

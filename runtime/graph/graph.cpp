@@ -40,17 +40,35 @@ void add_tiles(Parameter& parameter, const Mesh& mesh, int segments) {
     parameter.tiles.push_back(tile);
 }
 
+// As add_tiles, for a matrix whose rows are runs of these lengths.
+void add_row_segments(Parameter& parameter, const Mesh& mesh, const std::vector<int64_t>& lengths) {
+  const TensorInfo& tensor = parameter.parts.back();
+  const int64_t ranks = mesh.size(Group::kTensor);
+  const int64_t cols = parameter.cols = element_count(tensor.shape) / tensor.shape[0];
+  int64_t first = 0;
+  for (const int64_t length : lengths) {
+    if (length % ranks != 0)
+      throw Indivisible(fmt::format("--tp {} does not divide a run of {} rows of {}", ranks, length, tensor.name));
+    const int64_t rows = length / ranks;
+    parameter.tiles.push_back({static_cast<int>(parameter.parts.size()) - 1, cols,
+                               first + rows * mesh.coordinate(Group::kTensor), rows, 0, cols, parameter.elements(),
+                               cols});
+    parameter.rows += rows;
+    first += length;
+  }
+}
+
 }  // namespace
 
 Graph::Graph(GraphOptions options) : options_(std::move(options)) {
-  for (const char* name : {"ids", "positions", "labels", "order", "row starts", "token weights"}) {
+  for (const char* name : {"ids", "positions", "labels", "order", "row starts", "token weights", "targets"}) {
     add_value({.name = name, .kind = Value::Kind::kInput, .index = static_cast<int>(values_.size())});
   }
   add_value({.name = "losses", .kind = Value::Kind::kLosses});
 }
 
 std::vector<ValueId> Graph::fused_parameters(const std::vector<TensorInfo>& parts, Initializer initializer,
-                                             Split split) {
+                                             const Split& split) {
   const bool experts = split.parts_an_expert > 0;
   const int holders = experts ? mesh().size(Group::kExpert) : 1;
   if (const int64_t count = experts ? std::ssize(parts) / split.parts_an_expert : 1; count % holders != 0) {
@@ -74,14 +92,24 @@ std::vector<ValueId> Graph::fused_parameters(const std::vector<TensorInfo>& part
     }
     parameters_.back().parts.push_back(part);
     if (holders > 1 && static_cast<int>(index * holders / parts.size()) != mesh().coordinate(Group::kExpert)) continue;
-    add_tiles(parameters_.back(), mesh(), split.segments);
+    if (sharding == Sharding::kRows && index < split.row_segments.size() && !split.row_segments[index].empty()) {
+      add_row_segments(parameters_.back(), mesh(), split.row_segments[index]);
+    } else {
+      add_tiles(parameters_.back(), mesh(), split.segments);
+    }
     values_.back().cols = parameters_.back().cols;
   }
   return weights;
 }
 
-ValueId Graph::parameter(const TensorInfo& tensor, Initializer initializer, Split split) {
+ValueId Graph::parameter(const TensorInfo& tensor, Initializer initializer, const Split& split) {
   return fused_parameters({tensor}, initializer, split).front();
+}
+
+ValueId Graph::constant(const TensorInfo& tensor, Initializer initializer) {
+  const ValueId weight = parameter(tensor, initializer);
+  parameters_.back().trainable = false;
+  return weight;
 }
 
 ValueId Graph::add_value(Value value) {

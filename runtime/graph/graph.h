@@ -18,9 +18,9 @@ using ValueId = int32_t;
 constexpr ValueId kNoValue = -1;
 
 // The arrays that describe a micro-batch, all int32 but the float weights of the tokens' losses. Labels are already
-// shifted, and kOrder lists the tokens sorted by id.
-enum class Input : uint8_t { kIds, kPositions, kLabels, kOrder, kRowStarts, kWeights };
-constexpr int kInputs = 6;
+// shifted, kOrder lists the tokens sorted by id, and kTargets those that have a label.
+enum class Input : uint8_t { kIds, kPositions, kLabels, kOrder, kRowStarts, kWeights, kTargets };
+constexpr int kInputs = 7;
 
 // How a tensor starts in a model that is trained from scratch.
 struct Initializer {
@@ -45,7 +45,7 @@ struct Parameter {
 
   int64_t elements() const { return rows * cols; }
   int64_t reserved_elements() const { return elements() + spare_elements; }
-  bool decays() const { return parts.front().shape.size() > 1; }
+  bool decays() const { return parts.front().shape.size() > 1 && !parts.front().name.ends_with("bias"); }
 };
 
 // How a tensor is cut over the ranks.
@@ -58,6 +58,8 @@ struct Split {
   int segments;         // Equal runs of columns that are each cut alike, as in a fused QKV.
   int parts_an_expert;  // If not 0, the parts are experts' tensors, and each rank of the expert group takes whole
                         // experts.
+  // For each part, the lengths of runs of its rows that are each cut alike, as in a fused QKV. None is one run.
+  std::vector<std::vector<int64_t>> row_segments;
 };
 
 struct Value {
@@ -103,8 +105,11 @@ class Graph {
   explicit Graph(GraphOptions options);
 
   // Declares tensors of equal width. They become one parameter, or one for each run of frozen or trainable tensors.
-  std::vector<ValueId> fused_parameters(const std::vector<TensorInfo>& parts, Initializer initializer, Split split);
-  ValueId parameter(const TensorInfo& tensor, Initializer initializer, Split split = {});
+  std::vector<ValueId> fused_parameters(const std::vector<TensorInfo>& parts, Initializer initializer,
+                                        const Split& split);
+  ValueId parameter(const TensorInfo& tensor, Initializer initializer, const Split& split = {});
+  // A tensor that the model stores and nothing trains.
+  ValueId constant(const TensorInfo& tensor, Initializer initializer);
 
   ValueId input(Input input) const { return static_cast<ValueId>(input); }
   ValueId losses() const { return kInputs; }

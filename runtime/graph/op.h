@@ -16,10 +16,21 @@ namespace spillway {
 class Backward;
 struct Node;
 
+// What the data's rows are like on average. It decides prices, and never room.
+struct RowMix {
+  double target_share = 1;  // Of the tokens.
+  int64_t typical_row = 0;  // The length of the row that a token lies in. 0 is the longest.
+};
+
 // The most that a micro-batch can hold. Plans are made for this, so they are upper bounds.
 struct Extent {
   int64_t tokens = 0;
   int64_t longest_row = 0;
+  RowMix mix;
+
+  int64_t typical_row() const {
+    return mix.typical_row > 0 && mix.typical_row < longest_row ? mix.typical_row : longest_row;
+  }
 };
 
 // Work by the unit that does it. The cost model turns it into time.
@@ -46,6 +57,7 @@ struct MicroBatch {
   RandomKey dropout_key;                // Of this seed and step.
   int64_t first_token = 0;              // Among the step's, so that no way of cutting the step changes its dropout.
   int64_t filler_tokens = 0;            // The last tokens, a row each, which count for nothing.
+  int64_t targets = 0;                  // The tokens that have a label.
 };
 
 // An operand with its address.
