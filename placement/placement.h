@@ -20,11 +20,22 @@ struct ChunkPlacement {
 
 // Where a slice's optimizer state lives, and who updates it.
 enum class UpdatePath : uint8_t {
-  kResident,  // On the device.
-  kCarried,   // On the host. Uploaded during the backward pass, into the memory that activations leave.
-  kStreamed,  // On the host. Passes through the device while the update runs.
-  kHost,      // On the host, and updated by the CPU.
+  kResident,      // On the device.
+  kCarried,       // On the host. Uploaded during the backward pass, into the memory that activations leave.
+  kStreamed,      // On the host. Passes through the device while the update runs.
+  kHost,          // On the host, and updated by the CPU.
+  kDiskStreamed,  // On the disk, and otherwise as kStreamed.
+  kDiskHost,      // On the disk. Passes through the host while the CPU updates it.
 };
+
+constexpr Space home_of(UpdatePath path) {
+  if (path == UpdatePath::kDiskStreamed || path == UpdatePath::kDiskHost) return Space::kDisk;
+  return path == UpdatePath::kResident ? Space::kDevice : Space::kHost;
+}
+
+constexpr Space site_of(UpdatePath path) {
+  return path == UpdatePath::kHost || path == UpdatePath::kDiskHost ? Space::kHost : Space::kDevice;
+}
 
 // Of the micro-batches through the blocks. One at a time is micro-batch-major, and in a pipeline 1F1B. Several together
 // is layer-major: a block's weights then come once for all of them, and all their activations are held at once.

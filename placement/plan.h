@@ -10,16 +10,19 @@ struct Footprint {
   int64_t device = 0;
   int64_t host = 0;
   int64_t pinned = 0;  // The part of that which is not reserve.
+  int64_t disk = 0;
 
   // By how many bytes the worst of the limits is passed; at most 0 if it fits.
   int64_t excess(const Budget& budget) const {
-    return std::max({device - budget.device, host - budget.host, device + host - budget.together});
+    const int64_t in_memory = std::max({device - budget.device, host - budget.host, device + host - budget.together});
+    return disk > budget.disk ? std::max(in_memory, disk - budget.disk) : in_memory;
   }
   bool fits(const Budget& budget) const { return excess(budget) <= 0; }
 
   // Grows until it holds the other too.
   void cover(const Footprint& other) {
-    *this = {std::max(device, other.device), std::max(host, other.host), std::max(pinned, other.pinned)};
+    *this = {std::max(device, other.device), std::max(host, other.host), std::max(pinned, other.pinned),
+             std::max(disk, other.disk)};
   }
 };
 

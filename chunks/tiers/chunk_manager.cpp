@@ -5,6 +5,7 @@
 
 #include "chunks/state/state_codec.h"
 #include "runtime/host/parallel.h"
+#include "runtime/io/spill_file.h"
 
 namespace spillway {
 namespace {
@@ -139,11 +140,15 @@ class ChunkManager::Window {
 };
 
 ChunkManager::ChunkManager(Backend& backend, std::span<const Parameter> parameters, const ChunkLayout& layout,
-                           const Schedule& schedule, const StateFormat& format, const Notify& notify)
+                           const Schedule& schedule, const StateFormat& format, const Notify& notify,
+                           const std::filesystem::path& offload_dir)
     : parameters_(parameters),
       layout_(layout),
       schedule_(schedule),
       format_(format),
+      disk_(schedule.bytes_in(Space::kDisk) > 0
+                ? std::make_unique<SpillFile>(offload_dir, schedule.bytes_in(Space::kDisk))
+                : nullptr),
       arena_(backend.allocate(schedule.bytes_in(Space::kDevice))),
       pool_(backend, round_up(schedule.bytes_in(Space::kHost), kAlignment) + transfer_bytes(layout), notify),
       stream_(pool_.make_copy_stream()) {
@@ -159,6 +164,8 @@ ChunkManager::ChunkManager(Backend& backend, std::span<const Parameter> paramete
     }
   }
 }
+
+ChunkManager::~ChunkManager() = default;
 
 int64_t ChunkManager::transfer_bytes(const ChunkLayout& layout) {
   return window_elements(layout) * kMostBytesAnElement + 2 * kAlignment;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <filesystem>
+#include <memory>
 #include <mutex>
 #include <unordered_map>
 
@@ -9,6 +11,8 @@
 #include "runtime/schedule/schedule.h"
 
 namespace spillway {
+
+class SpillFile;
 
 // What there is of a tensor. Frozen tensors have only a weight, and SGD has no moments.
 enum class Field : uint8_t { kWeight, kFirstMoment, kSecondMoment, kGradient };
@@ -22,19 +26,22 @@ struct HeldRun {
   int64_t count = 0;
 };
 
-// Owns the device arena and the pinned pool, and reads and writes tensors by name wherever a schedule put their homes.
-// It must not be used while that schedule runs.
+// Owns the device arena, the pinned pool and the spill file, and reads and writes tensors by name wherever a schedule
+// put their homes. It must not be used while that schedule runs.
 class ChunkManager {
  public:
   // The first four must outlive it.
   ChunkManager(Backend& backend, std::span<const Parameter> parameters, const ChunkLayout& layout,
-               const Schedule& schedule, const StateFormat& format, const Notify& notify);
+               const Schedule& schedule, const StateFormat& format, const Notify& notify,
+               const std::filesystem::path& offload_dir = {});
+  ~ChunkManager();
 
-  // Pinned bytes beyond the schedule's, through which tensors pass to and from the device.
+  // Pinned bytes beyond the schedule's, through which tensors pass to and from the device and the disk.
   static int64_t transfer_bytes(const ChunkLayout& layout);
 
   std::byte* base(Space space) const { return space == Space::kDevice ? arena_.get() : pool_.data(); }
-  std::byte* home(BufferId buffer) const;
+  std::byte* home(BufferId buffer) const;          // Of one that is not on the disk.
+  SpillFile* disk() const { return disk_.get(); }  // Null if the schedule has nothing there.
   const PinnedPool& pool() const { return pool_; }
 
   // Sets that field of every tensor that `wanted` accepts (all, if it is empty) from `source`, a piece at a time.
@@ -72,6 +79,7 @@ class ChunkManager {
   const Schedule& schedule_;
   StateFormat format_;
   std::unordered_map<std::string, Part> parts_;
+  std::unique_ptr<SpillFile> disk_;  // First, since a lack of room should be found before memory is pinned.
   MemoryHold arena_;
   PinnedPool pool_;
   std::unique_ptr<Stream> stream_;

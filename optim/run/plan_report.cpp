@@ -13,11 +13,11 @@
 namespace spillway {
 namespace {
 
-constexpr std::array kPathNames = {"resident", "carried", "streamed", "cpu"};
+constexpr std::array kPathNames = {"resident", "carried", "streamed", "cpu", "disk_streamed", "disk_cpu"};
 constexpr std::array kRecomputeNames = {"nothing", "norms and gating", "those and the MLP's first product",
                                         "those and the attention's first product", "everything"};
-constexpr std::array kStreamRoles = {"compute",          "uploads",     "downloads",
-                                     "the CPU's update", "collectives", "layer collectives"};
+constexpr std::array kStreamRoles = {"compute",     "uploads",           "downloads",  "the CPU's update",
+                                     "collectives", "layer collectives", "disk reads", "disk writes"};
 
 // What the reports say, worked out once.
 struct Figures {
@@ -104,7 +104,7 @@ std::string describe_slow_paths(const Graph& graph) {
 
 std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
   const Settings& options = blueprint.options();
-  const auto& [resident, carried, streamed, on_cpu] = figures.path_shares;
+  const auto& [resident, carried, streamed, on_cpu, disk_streamed, disk_on_cpu] = figures.path_shares;
   return describe_mesh(blueprint) + describe_slow_paths(blueprint.step().graph()) +
          fmt::format(
              "Model: {} parameters, {} trainable; {} weights, {} gradients\n"
@@ -119,8 +119,8 @@ std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures&
              format_bytes(plan.footprint.device), format_bytes(plan.footprint.host), blueprint.step().options().batch,
              blueprint.step().sequence_length(), plan.placement.micro_batch, format_seconds(plan.step_seconds),
              with_commas(std::llround(figures.tokens_a_second)), figures.bound_by,
-             options.placement == PolicyKind::kAuto ? "auto" : "static", 100 * resident, 100 * (carried + streamed),
-             100 * on_cpu,
+             options.placement == PolicyKind::kAuto ? "auto" : "static", 100 * resident,
+             100 * (carried + streamed + disk_streamed), 100 * (on_cpu + disk_on_cpu),
              options.keep_gathered
                  ? "all weights stay on the device (--keep-gathered), whatever the weight fractions say"
                  : fmt::format("{} of weights on the host", format_bytes(figures.homes[1][0])));

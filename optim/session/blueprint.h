@@ -51,12 +51,14 @@ class Blueprint {
 
  private:
   void choose_machine(Purpose purpose);
+  void choose_disk();
   void share_machine();
   void choose_budget();
   void complete_precision(Settings& options) const;
   std::unique_ptr<TrainingStep> build_step(const Settings& options, int rank) const;
   bool surely_fits(Settings changed) const;
   std::string advice() const;
+  std::string disk_offer() const;
   template <class Policy>
   Placement choose_placement(const Policy& policy) const;
 

@@ -42,12 +42,14 @@ Session::Session(Backend& backend, TrainingStep& step, const Machine& machine, P
       vocabulary_(vocabulary_of(step.graph())),
       // Where closing can be done again, each pass closes in case it is the last, and so hides that work.
       closes_each_pass_(!step.options().open_ended || !on_any_rank(world_, !plan_.schedule.program.can_reopen())),
-      chunks_(backend, step.graph().parameters(), step.layout(), plan_.schedule, step.format(), options_.notify),
+      chunks_(backend, step.graph().parameters(), step.layout(), plan_.schedule, step.format(), options_.notify,
+              options_.offload_dir),
       executor_(backend,
                 {{chunks_.base(Space::kDevice), chunks_.base(Space::kHost)},
                  {chunks_.pool().make_copy_stream(), chunks_.pool().make_copy_stream()},
                  plan_.schedule.instructions.size(),
-                 groups_.communicators()},
+                 groups_.communicators(),
+                 chunks_.disk()},
                 options_.executor),
       inputs_(2 * static_cast<size_t>(plan_.schedule.program.slots),
               MicroBatchInputs(plan_.schedule.program.extent, step.graph().masked_lm(), step.token_multiple())) {

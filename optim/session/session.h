@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
 
 #include "chunks/tiers/chunk_manager.h"
@@ -16,7 +17,8 @@ struct SessionOptions {
   uint64_t seed = 0;
   ExecutorOptions executor;
   Notify notify;
-  World* world = nullptr;  // Needed if the mesh has several ranks. It must outlive the session.
+  World* world = nullptr;             // Needed if the mesh has several ranks. It must outlive the session.
+  std::filesystem::path offload_dir;  // Needed if the plan uses the disk.
 };
 
 // With the tensors, all that a run needs to go on. Random numbers follow from the seed and the step.

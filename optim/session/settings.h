@@ -112,6 +112,11 @@ struct Settings {
   std::optional<double> shard_param_frac;
   std::optional<double> offload_optim_frac;
   std::optional<double> offload_param_frac;
+  std::filesystem::path offload_dir;
+  std::optional<double> offload_disk_frac;
+  std::optional<int64_t> disk_space;
+  std::optional<int64_t> disk_read_rate;  // Bytes a second.
+  std::optional<int64_t> disk_write_rate;
   std::optional<int> micro_batch;
   std::optional<int> prefetch;
   RecomputeChoice recompute = RecomputeChoice::kAuto;

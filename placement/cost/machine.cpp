@@ -7,13 +7,12 @@
 namespace spillway {
 
 LinkRates rates_of(const Link& link, const Rates& rates) {
-  using Row = std::array<double Rates::*, 3>;
-  static constexpr std::array kRows = {
-      Row{&Rates::upload_bytes, &Rates::duplex_bytes, &Rates::contended_duplex_bytes},
-      Row{&Rates::download_bytes, &Rates::duplex_bytes, &Rates::contended_duplex_bytes}};
-  static_assert(kRows.size() == kLinks.size());
-  const auto [alone, duplex, contended] = kRows[link_on(link.stream) - kLinks.data()];
-  return {rates.*alone, rates.*duplex, rates.*contended};
+  if (link.from == Space::kDisk || link.to == Space::kDisk) {
+    const double alone = link.from == Space::kDisk ? rates.disk.read_bytes : rates.disk.write_bytes;
+    return {alone, alone * rates.disk.duplex_share, alone * rates.disk.duplex_share};
+  }
+  return {link.to == Space::kDevice ? rates.upload_bytes : rates.download_bytes, rates.duplex_bytes,
+          rates.contended_duplex_bytes};
 }
 
 Machine reference_machine() {

@@ -9,6 +9,13 @@
 
 namespace spillway {
 
+// Bytes a second of direct I/O. Until a disk is measured, it is taken for a modest one.
+struct DiskRates {
+  double read_bytes = 1e9;
+  double write_bytes = 1e9;
+  double duplex_share = 0.5;  // What each direction keeps of its rate while both are in use.
+};
+
 // What a machine does in a second.
 struct Rates {
   double product_flops = 0;  // In 16 bits.
@@ -32,6 +39,8 @@ struct Rates {
   double near_rank_bytes = 300e9;
   double far_rank_bytes = 40e9;
   int ranks_a_machine = 8;
+
+  DiskRates disk;
 };
 
 // Bytes a second over one link.
@@ -52,6 +61,7 @@ struct Machine {
   Rates rates;
   std::optional<Abilities> found_abilities;  // Where the device itself was asked.
   bool estimated = false;                    // From a data sheet, and never measured.
+  int64_t disk_bytes = 0;                    // Free where state may be put. 0 if no disk is known.
 
   Abilities abilities() const { return found_abilities.value_or(has_gpu ? abilities_by_name(name) : Abilities{}); }
 };
@@ -67,6 +77,7 @@ struct Budget {
   int64_t device = INT64_MAX;
   int64_t host = INT64_MAX;
   int64_t together = INT64_MAX;  // On the CPU backend both come out of the same memory.
+  int64_t disk = 0;
 };
 
 // The CUDA context, cuBLASLt's and cuDNN's code and workspace, the GPU's page tables for the pinned pool, and

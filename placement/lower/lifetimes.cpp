@@ -23,10 +23,9 @@ class Lengthener {
   void run() {
     for (const Section& section : lowered_.program.sections) {
       for (const Link& link : kLinks) {
-        const bool leads_to_device = link.from != Space::kDevice && &first_hop(link.from, Space::kDevice) == &link;
-        if (leads_to_device) {
+        if (link.to == Space::kDevice) {
           load_ahead(link, section);
-        } else {
+        } else if (link.from == Space::kDevice) {
           end_late(queue_of(link, section, &Transfer::from), rates_of(link, rates_).alone, section);
         }
       }

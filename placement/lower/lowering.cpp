@@ -20,8 +20,7 @@ struct Moment {
 
 class Lowering {
  public:
-  Lowering(Lowered& out, std::span<const Link> links)
-      : out_(out), links_(links), program_(out.program), sections_(program_.tasks.size()) {
+  explicit Lowering(Lowered& out) : out_(out), program_(out.program), sections_(program_.tasks.size()) {
     for (int section = 0; section < std::ssize(program_.sections); ++section) {
       std::fill(&sections_[program_.sections[section].begin], sections_.data() + program_.sections[section].end,
                 section);
@@ -87,7 +86,7 @@ class Lowering {
   void move(Moment when, Location from, Location to, int64_t bytes) {
     const Space goal = out_.storages[to.storage].space;
     for (Space here = out_.storages[from.storage].space; here != goal;) {
-      const Link& hop = first_hop(here, goal, links_);
+      const Link& hop = first_hop(here, goal);
       const Location next = hop.to == goal ? to : Location{add_storage(hop.to, bytes, when.task, when.task)};
       out_.transfers.push_back({when.task, when.after, hop.stream, when.phases, from, next, bytes});
       from = next;
@@ -166,7 +165,6 @@ class Lowering {
   }
 
   Lowered& out_;
-  std::span<const Link> links_;
   const Program& program_;
   std::vector<int> sections_;  // Of each task.
   std::vector<int> first_use_;
@@ -177,9 +175,9 @@ class Lowering {
 
 }  // namespace
 
-Lowered lower(Program program, std::span<const Link> links) {
+Lowered lower(Program program) {
   Lowered lowered{.program = std::move(program)};
-  Lowering(lowered, links).run();
+  Lowering(lowered).run();
   return lowered;
 }
 

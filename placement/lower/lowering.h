@@ -18,6 +18,8 @@ struct Storage {
   int end = 0;         // Before `begin`, if it lives across the end of the step.
   bool fixed = false;  // It lives for the whole run.
   int64_t address = kNoAddress;
+  int64_t in_ring =
+      kNoAddress;  // Its offset in the ring, if bytes only pass through it on their way to or from the disk.
 
   bool wraps() const { return end < begin; }
 };
@@ -48,6 +50,7 @@ struct Lowered {
   std::vector<int> homes;  // For each buffer, its storage at home, or -1.
   std::vector<double> task_seconds;
   ByTier<int64_t> space_bytes{};
+  int64_t ring_bytes = 0;     // Of the host's.
   int64_t packing_steps = 0;  // The work that finding the addresses took.
 
   int64_t address(Location location) const { return storages[location.storage].address + location.offset; }
@@ -56,10 +59,13 @@ struct Lowered {
 // A task on the device uses a whole copy of a buffer from the host, which stays while the step is in that block or the
 // next. A task on the host gets a copy of just its range. Where no link joins the two memories, the bytes pass
 // through a short-lived copy in each memory on the way.
-Lowered lower(Program program, std::span<const Link> links = kLinks);
+Lowered lower(Program program);
 
 // Makes copies live long enough that their transfers can hide behind other work.
 void lengthen_lifetimes(Lowered& lowered, const Rates& rates, int prefetch);
+
+// Cuts the copies between the disk and the device into pieces, which take turns in a small ring on the host.
+void pass_through_ring(Lowered& lowered, int prefetch);
 
 // Gives each storage an address, and each space its size.
 void assign_addresses(Lowered& lowered);

@@ -11,6 +11,7 @@ struct Fractions {
   double shard_param = 0;    // Of the offloaded or sharded weights' bytes, those that leave the device after each use.
   double offload_optim = 0;  // Of the optimizer's bytes, those that live on the host and are updated by the CPU.
   double offload_param = 0;  // Of the weights' bytes, those whose home is the host.
+  double offload_disk = 0;   // Of the bytes that those two offload, those whose home is the disk instead.
 
   std::string flags() const;
 };

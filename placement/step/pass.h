@@ -13,7 +13,9 @@ namespace spillway {
 // What becomes of one block's activations between its forward and its backward pass.
 struct ActivationPlan {
   Recompute recompute = Recompute::kNone;
-  bool offload = false;  // What is kept waits on the host.
+  bool offload = false;       // What is kept waits on the host.
+  int64_t slice_tokens = 0;   // Above 0, runs of tokenwise ops take so many tokens at a time.
+  bool drops_output = false;  // The next block's backward pass runs this block again for its input.
 };
 
 struct ByteRange {

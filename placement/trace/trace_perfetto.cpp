@@ -22,7 +22,9 @@ class PerfettoWriter {
     add({{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", measured ? "measured" : "predicted"}}}});
     name_track(kMicroBatchTrack, "micro-batches");
     name_track(kStallTrack, "stalls");
-    for (int stream = 0; stream < kLayerStream; ++stream) {  // A trace has one rank.
+    for (int stream = 0; stream < kStreams; ++stream) {
+      if (stream == kLayerStream) continue;  // A trace has one rank.
+      if (stream >= kDiskReadStream && schedule_.bytes_in(Space::kDisk) == 0) continue;
       name_track(kFirstStreamTrack + stream, name_of(static_cast<StreamId>(stream)));
     }
     origin_ = 0;
@@ -31,7 +33,9 @@ class PerfettoWriter {
       add_slice(kMicroBatchTrack, describe(section), {0, timeline.seconds()}, {{"count", section.count}});
       add_work(timeline, section.predicted);
       add_stalls(timeline);
-      for (const Tier& tier : kTiers) add_memory(timeline, tier.space);
+      for (const Tier& tier : kTiers) {
+        if (schedule_.bytes_in(tier.space) > 0) add_memory(timeline, tier.space);
+      }
       // Both processes start each micro-batch at the same time, so that they can be read side by side.
       origin_ += std::max(section.predicted.seconds(), section.actual().seconds());
     }

@@ -116,6 +116,8 @@ class Op {
   virtual Cost cost(const TaskShape& task) const { return {.bytes = static_cast<double>(task.operand_bytes)}; }
   virtual int64_t workspace_bytes(const TaskShape& /*task*/) const { return 0; }
   virtual std::optional<Communication> communication() const { return std::nullopt; }
+  // Whether it treats each token apart, wherever that stands, so that it may run on a slice of the tokens at a time.
+  virtual bool tokenwise() const { return false; }
   // If the op had to take kernels that are much slower than usual: which, and why.
   virtual std::string slow_path() const { return {}; }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "runtime/base/stopwatch.h"
+#include "runtime/io/spill_file.h"
 #include "runtime/kernels/basic.h"
 #include "runtime/kernels/profiler_range.h"
 
@@ -12,6 +13,7 @@ Executor::Executor(Backend& backend, Setup setup, ExecutorOptions options)
     : options_(options),
       bases_(setup.bases),
       communicators_(setup.communicators),
+      disk_(setup.disk),
       host_spans_(setup.instructions),
       origin_(backend.make_event(true)) {
   streams_[kComputeStream] = backend.make_stream();
@@ -26,7 +28,9 @@ Executor::Executor(Backend& backend, Setup setup, ExecutorOptions options)
   constexpr size_t kMostOperands = 32;
   for (std::vector<Argument>& arguments : arguments_) arguments.reserve(kMostOperands);
   for (int stream = 0; stream < kStreams; ++stream) {
-    if (stream != kHostStream && !streams_[stream]) continue;
+    if (stream != kHostStream && !streams_[stream] &&
+        !(disk_ != nullptr && runs_on_host(static_cast<StreamId>(stream))))
+      continue;
     threads_.emplace_back([this, stream] { serve(static_cast<StreamId>(stream)); });
   }
 }
@@ -128,8 +132,8 @@ bool Executor::await(StreamId stream, const Instruction& instruction) {
     const int awaited = instruction.waits[other];
     if (awaited < 0) continue;
     if (!await_issue(awaited)) return false;
-    if (other == kHostStream) continue;
-    if (stream == kHostStream) {
+    if (runs_on_host(static_cast<StreamId>(other))) continue;
+    if (runs_on_host(stream)) {
       done_events_[awaited]->synchronize();
     } else {
       streams_[stream]->wait(*done_events_[awaited]);
@@ -139,20 +143,24 @@ bool Executor::await(StreamId stream, const Instruction& instruction) {
 }
 
 void Executor::mark(StreamId stream, Event& event, double& host_time) {
-  if (stream == kHostStream) {
+  if (runs_on_host(stream)) {
     host_time = seconds_now() - host_origin_;
   } else {
     streams_[stream]->record(event);
   }
 }
 
+void Executor::copy(StreamId stream, const Instruction& instruction) {
+  const ProfilerRange range(name_of(job_.schedule->program.buffers[instruction.buffer].kind));
+  const auto on_host = [&](int64_t address) { return std::span(base(Space::kHost) + address, instruction.bytes); };
+  if (stream == kDiskReadStream) return disk_->read(instruction.from, on_host(instruction.to));
+  if (stream == kDiskWriteStream) return disk_->write(instruction.to, on_host(instruction.from));
+  streams_[stream]->copy(base(instruction.to_space()) + instruction.to,
+                         base(instruction.from_space()) + instruction.from, instruction.bytes);
+}
+
 void Executor::launch(StreamId stream, const Instruction& instruction) {
-  if (instruction.is_copy()) {
-    const ProfilerRange range(name_of(job_.schedule->program.buffers[instruction.buffer].kind));
-    streams_[stream]->copy(base(instruction.to_space()) + instruction.to,
-                           base(instruction.from_space()) + instruction.from, instruction.bytes);
-    return;
-  }
+  if (instruction.is_copy()) return copy(stream, instruction);
   const Task& task = job_.schedule->program.tasks[instruction.task];
   const ProfilerRange range(task.op->name());
   // An update or a closing that runs alone has no micro-batch.
@@ -184,7 +192,7 @@ void Executor::launch(StreamId stream, const Instruction& instruction) {
 std::vector<Span> Executor::spans() const {
   std::vector<Span> spans;
   for (int i = job_.begin; i < job_.end; ++i) {
-    const bool on_host = job_.schedule->instructions[i].stream == kHostStream;
+    const bool on_host = runs_on_host(job_.schedule->instructions[i].stream);
     spans.push_back(on_host
                         ? host_spans_[i]
                         : Span{start_events_[i]->seconds_since(*origin_), done_events_[i]->seconds_since(*origin_)});

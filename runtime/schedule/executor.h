@@ -11,6 +11,8 @@
 
 namespace spillway {
 
+class SpillFile;
+
 struct ExecutorOptions {
   bool timed = false;   // Measures every instruction.
   bool poison = false;  // Fills outputs and workspaces with NaN before each task, to expose reads of dead memory.
@@ -23,9 +25,10 @@ class Executor {
  public:
   struct Setup {
     ByTier<std::byte*> bases{};
-    ByLink<std::unique_ptr<Stream>> links;
-    size_t instructions = 0;  // Of the longest schedule that it will run.
+    ByLink<std::unique_ptr<Stream>> links;  // None for the disk's.
+    size_t instructions = 0;                // Of the longest schedule that it will run.
     Communicators communicators{};
+    SpillFile* disk = nullptr;
   };
 
   Executor(Backend& backend, Setup setup, ExecutorOptions options = {});
@@ -54,6 +57,7 @@ class Executor {
   void issue_all(StreamId stream);
   bool await_issue(int instruction);  // False after an error, like the next.
   bool await(StreamId stream, const Instruction& instruction);
+  void copy(StreamId stream, const Instruction& instruction);
   void launch(StreamId stream, const Instruction& instruction);
   void mark(StreamId stream, Event& event, double& host_time);
   void report(std::exception_ptr error);
@@ -62,7 +66,8 @@ class Executor {
   ExecutorOptions options_;
   ByTier<std::byte*> bases_;
   Communicators communicators_;
-  // The host stream has none: its thread does the work. Without a tensor group, the layer stream has neither.
+  SpillFile* disk_;
+  // Those that run on the host have none. Without a tensor group, the layer stream has neither.
   std::array<std::unique_ptr<Stream>, kStreams> streams_;
   std::unique_ptr<Kernels> kernels_;
   std::array<std::vector<Argument>, kStreams> arguments_;

@@ -64,6 +64,12 @@ enum Phases : uint8_t { kPassPhase = 1, kUpdatePhase = 2, kClosingPhase = 4, kAl
 
 constexpr Phases operator|(Phases a, Phases b) { return static_cast<Phases>(int{a} | int{b}); }
 
+// A run of a micro-batch's tokens.
+struct TokenSlice {
+  int64_t first = 0;
+  int64_t most = 0;  // 0 is all of them.
+};
+
 struct Task {
   const Op* op = nullptr;
   std::vector<Operand> operands;  // The op's arguments, then its workspace if it has one.
@@ -75,6 +81,7 @@ struct Task {
   int visit = 0;  // Goes up each time the step moves to another block.
   int slot = 0;   // Which of its section's micro-batches it belongs to.
   StreamId device_stream = kComputeStream;
+  TokenSlice slice;  // Its op sees these tokens as the whole micro-batch.
 
   StreamId stream() const { return site == Space::kHost ? kHostStream : device_stream; }
   bool overlaps() const { return device_stream != kComputeStream; }

@@ -5,8 +5,8 @@
 namespace spillway {
 
 std::string_view name_of(StreamId stream) {
-  constexpr std::array<std::string_view, kStreams> kNames = {"compute", "upload",     "download",
-                                                             "host",    "collective", "layer"};
+  constexpr std::array<std::string_view, kStreams> kNames = {"compute",    "upload", "download",  "host",
+                                                             "collective", "layer",  "disk read", "disk write"};
   return kNames[stream];
 }
 

@@ -5,12 +5,11 @@
 
 #include <array>
 #include <cstdint>
-#include <span>
 #include <string_view>
 
 namespace spillway {
 
-enum class Space : uint8_t { kDevice, kHost };
+enum class Space : uint8_t { kDevice, kHost, kDisk };
 
 struct Tier {
   Space space;
@@ -20,7 +19,8 @@ struct Tier {
   bool caches;
 };
 
-inline constexpr std::array kTiers = {Tier{Space::kDevice, "device", true}, Tier{Space::kHost, "host", false}};
+inline constexpr std::array kTiers = {Tier{Space::kDevice, "device", true}, Tier{Space::kHost, "host", false},
+                                      Tier{Space::kDisk, "disk", false}};
 
 constexpr const Tier& tier_of(Space space) { return kTiers[static_cast<int>(space)]; }
 
@@ -35,9 +35,16 @@ enum StreamId : uint8_t {
   kDownloadStream,
   kHostStream,
   kCollectiveStream,
-  kLayerStream
+  kLayerStream,
+  kDiskReadStream,
+  kDiskWriteStream
 };
-constexpr int kStreams = 6;
+constexpr int kStreams = 8;
+
+// Its thread does the work itself, and the device knows nothing of it.
+constexpr bool runs_on_host(StreamId stream) {
+  return stream == kHostStream || stream == kDiskReadStream || stream == kDiskWriteStream;
+}
 
 // One direction between two memories, with a stream that does nothing else.
 struct Link {
@@ -46,8 +53,9 @@ struct Link {
   StreamId stream;
 };
 
-inline constexpr std::array kLinks = {Link{Space::kHost, Space::kDevice, kUploadStream},
-                                      Link{Space::kDevice, Space::kHost, kDownloadStream}};
+inline constexpr std::array kLinks = {
+    Link{Space::kHost, Space::kDevice, kUploadStream}, Link{Space::kDevice, Space::kHost, kDownloadStream},
+    Link{Space::kDisk, Space::kHost, kDiskReadStream}, Link{Space::kHost, Space::kDisk, kDiskWriteStream}};
 
 template <class T>
 using ByLink = std::array<T, kLinks.size()>;
@@ -61,6 +69,6 @@ constexpr const Link* link_on(StreamId stream) {
 }
 
 // The link that begins the route of fewest hops. Throws Error if there is no route.
-const Link& first_hop(Space from, Space to, std::span<const Link> links = kLinks);
+const Link& first_hop(Space from, Space to);
 
 }  // namespace spillway

@@ -65,31 +65,26 @@ double seconds(const Lowered& lowered) {
   return simulate(derive_dependencies(lowered, lowered.program.sections[0], kRates), kRates).seconds;
 }
 
-// A third memory that only the host can reach. Its links borrow two streams that are idle here.
 TEST(Lowering, ACopyPassesThroughEachMemoryOnItsRoute) {
-  constexpr auto kFar = static_cast<Space>(2);
-  const std::array links = {Link{kFar, Space::kHost, kCollectiveStream}, kLinks[0], kLinks[1],
-                            Link{Space::kHost, kFar, kLayerStream}};
   Sketch sketch;
-  const BufferId state = sketch.buffer(BufferKind::kState, kFar);
+  const BufferId state = sketch.buffer(BufferKind::kState, Space::kDisk);
   sketch.task(0, {{state, Access::kUpdate}});
   sketch.task(1, {{state, Access::kRead}}).site = Space::kHost;
   sketch.program.sections = {{0, 0, 2}};
-  const Lowered lowered = lower(sketch.program, links);
+  const Lowered lowered = lower(sketch.program);
 
   std::vector<StreamId> streams;
   for (const Transfer& hop : lowered.transfers) {
     streams.push_back(hop.stream);
-    const Link& link = *std::ranges::find(links, hop.stream, &Link::stream);
+    const Link& link = *link_on(hop.stream);
     EXPECT_EQ(lowered.storages[hop.from.storage].space, link.from);
     EXPECT_EQ(lowered.storages[hop.to.storage].space, link.to);
   }
-  ASSERT_EQ(streams, (std::vector{kCollectiveStream, kUploadStream, kDownloadStream, kLayerStream, kCollectiveStream}));
+  ASSERT_EQ(streams, (std::vector{kDiskReadStream, kUploadStream, kDownloadStream, kDiskWriteStream, kDiskReadStream}));
   for (const int hop : {0, 1, 2, 3})
     EXPECT_EQ(lowered.transfers[hop].to.storage, lowered.transfers[hop + 1].from.storage);
   EXPECT_EQ(lowered.transfers[1].to.storage, lowered.operands[0].storage);
   EXPECT_EQ(lowered.transfers[3].to.storage, lowered.homes[state]);
-  EXPECT_THROW(lower(sketch.program), Error);
 }
 
 TEST(Lowering, ACopyServesNeighbouringBlocksOrAllIfItIsRetained) {
