@@ -16,6 +16,7 @@ constexpr int kDefaultBatch = 16;
 
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 enum class LossKind : uint8_t { kCrossEntropy, kDpo };
+enum class MatmulKind : uint8_t { kWide, kFp8 };
 enum class OptimizerKind : uint8_t { kAdamW, kSgd };
 enum class PolicyKind : uint8_t { kAuto, kStatic };
 enum class RecomputeChoice : uint8_t { kAuto, kNone, kAll };
@@ -90,6 +91,7 @@ struct Settings {
 
   std::optional<DType> precision;
   std::optional<DType> grad_dtype;
+  MatmulKind matmul = MatmulKind::kWide;
   double loss_scale = 65536;
   bool no_master_weights = false;
   Moments moments = Moments::kFp32;

@@ -20,7 +20,8 @@ struct DiskRates {
 struct Rates {
   double product_flops = 0;  // In 16 bits.
   double fp32_product_flops = 0;
-  double attention_flops = 0;  // Of long causal rows, counting only the keys that are seen.
+  double fp8_speedup = 1240.0 / 700;  // Of products, over 16 bits. The reference machine's, until it is measured.
+  double attention_flops = 0;         // Of long causal rows, counting only the keys that are seen.
   double device_bytes = 0;
   double launch_seconds = 0;  // Added to each task.
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "runtime/graph/graph.h"
@@ -33,7 +34,11 @@ class Backward {
   // Adds a term to an activation's gradient.
   void give(ValueId value, ValueId term);
 
+  ValueId add_value(Value value) { return graph_.model.add_value(std::move(value)); }
   void add_node(Node node);
+  // Those added so far, and the block of the next, for an op that joins an earlier one.
+  std::vector<Node>& nodes() { return graph_.backward; }
+  int block() const { return block_; }
   void run();
 
  private:

@@ -70,8 +70,10 @@ struct Value {
   DType type = DType::kFp32;
   int64_t cols = 1;  // An activation has one row a token.
   Sharding sharding = Sharding::kReplicated;
-  int index = 0;           // Of its parameter, or its Input. Of losses, 0 is the tokens' and i the ith balance loss.
-  int64_t fixed_rows = 0;  // If not 0, the activation has this many rows whatever the micro-batch.
+  int index = 0;            // Of its parameter, or its Input. Of losses, 0 is the tokens' and i the ith balance loss.
+  int64_t fixed_rows = 0;   // If not 0, the activation has this many rows whatever the micro-batch.
+  int64_t spare_bytes = 0;  // An activation's room beyond its rows.
+  bool optional = false;    // Where no task of a pass reads the activation, the op that makes it gets a null operand.
 };
 
 // What a block computes again in the backward pass instead of keeping it. Each level includes those before it.
@@ -97,6 +99,7 @@ struct GraphOptions {
   bool masked_lm = false;  // A token predicts its own label, not the next. The model's family sets this.
   Abilities device;        // Ops choose their kernels by these two.
   bool deterministic = false;
+  bool fp8_products = false;  // For the products that allow it.
 };
 
 // A model as a list of nodes in the order they run. It holds no data and no batch size.
@@ -122,6 +125,7 @@ class Graph {
   ValueId add_value(Value value);
   ValueId activation(const std::string& name, int64_t cols, Sharding sharding);
   void add_node(Node node);
+  Node& node(size_t index) { return nodes_[index]; }  // For an op that joins an earlier one.
 
   // Later nodes belong to a new block. Blocks are the unit of recomputation; what passes between them is always kept.
   void begin_block(std::string name);
@@ -140,6 +144,7 @@ class Graph {
   DType gradient_type() const { return options_.gradient_type; }
   const Abilities& device() const { return options_.device; }
   bool deterministic() const { return options_.deterministic; }
+  bool fp8_products() const { return options_.fp8_products; }
   const Mesh& mesh() const { return options_.mesh; }
   const Value& value(ValueId id) const { return values_[id]; }
   const Parameter& parameter_of(ValueId weight) const { return parameters_[values_[weight].index]; }

@@ -43,6 +43,7 @@ struct Cost {
   int reach = 0;                  // which lie within a run of this many.
   double attention_slowdown = 1;  // Of the chosen kernels, against those that the machine's rate stands for.
   double more_launches = 0;       // Where there are so many that they count.
+  bool in_fp8 = false;            // The products are.
 };
 
 // What changes from one run of a schedule to the next.

@@ -13,6 +13,7 @@ struct Abilities {
 
   bool is_gpu() const { return compute_capability > 0; }
   int generation() const { return compute_capability / 10; }
+  bool multiplies_fp8() const { return !is_gpu() || compute_capability >= 89; }  // The CPU emulates it.
   bool operator==(const Abilities&) const = default;
 };
 

@@ -46,6 +46,7 @@ struct GroupedLinear {
   std::vector<ValueId> weights;  // One below the other, they are each expert's matrix in turn.
   ValueId counts = kNoValue;     // These alone say how many rows each expert has, and so how many there are.
   int slots_a_token = 0;         // The room that the values have.
+  bool allows_fp8 = false;       // Adapters do not.
 };
 
 ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear);

@@ -28,6 +28,7 @@ struct Linear {
   ValueId residual = kNoValue;   // Added to the result.
   Recompute dropped_at = Recompute::kAll;
   bool transposed = false;  // There is one weight, and it is stored inputs x outputs.
+  bool allows_fp8 = false;  // Routers and adapters do not.
 };
 
 inline Sharding transposed(Sharding sharding) {
