@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "chunks/tiers/chunk_manager.h"
+#include "placement/cost/rank_reserve.h"
 #include "placement/cost/simulator.h"
 #include "runtime/base/units.h"
 #include "runtime/schedule/verifier.h"
@@ -121,10 +122,10 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
   const int64_t arena = lowered_.space_bytes[static_cast<int>(Space::kDevice)];
   const int64_t pool = lowered_.space_bytes[static_cast<int>(Space::kHost)];
   const int64_t pinned = pool + ChunkManager::transfer_bytes(problem.workload.layout());
-  const bool with_ranks = problem.workload.graph().mesh().ranks() > 1;
+  const RankReserve ranks = rank_reserve(problem.machine, problem.workload.graph().mesh(), problem.workload.layout());
   const int64_t heap = problem.machine.has_gpu ? kHeapBytesATask * std::ssize(lowered_.program.tasks) : 0;
-  footprint_ = {arena + device_reserve(problem.machine, pinned, with_ranks),
-                pinned + heap + host_reserve(problem.machine, with_ranks), pinned};
+  footprint_ = {arena + device_reserve(problem.machine, pinned) + ranks.device,
+                pinned + heap + host_reserve(problem.machine) + ranks.host, pinned};
 }
 
 Draft Draft::estimate(const PlacementProblem& problem, const Placement& placement) {

@@ -282,7 +282,8 @@ std::unique_ptr<Session> Blueprint::make_session(Plan plan, int64_t total_steps,
                      options_.seed,
                      executor,
                      notify_,
-                     &world_});
+                     &world_,
+                     groups_});
 }
 
 }  // namespace spillway

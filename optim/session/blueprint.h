@@ -36,6 +36,7 @@ class Blueprint {
   Backend& backend() const { return *backend_; }  // Only for Purpose::kRun.
   const Notify& notify() const { return notify_; }
   World& world() const { return world_; }
+  int64_t probe_peak() const { return probe_peak_; }  // The process's peak on the host, if measuring the rates set it.
 
   PlacementProblem problem() const { return {*step_, machine_, budget_}; }
   FixedChoices fixed_choices() const;
@@ -52,6 +53,7 @@ class Blueprint {
  private:
   void choose_machine(Purpose purpose);
   void choose_disk();
+  void measure_machine();
   void share_machine();
   void choose_budget();
   void complete_precision(Settings& options) const;
@@ -72,6 +74,8 @@ class Blueprint {
   ThreadLimit threads_;
   std::shared_ptr<const SourceModel> model_;
   std::unique_ptr<Backend> backend_;
+  std::shared_ptr<Groups> groups_;
+  int64_t probe_peak_ = 0;
   Machine machine_;
   Host host_;
   Budget budget_;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "runtime/schedule/collective_check.h"
-
 namespace spillway {
 namespace {
 
@@ -55,35 +53,6 @@ class ServedSource final : public TensorSource {
 };
 
 }  // namespace
-
-Groups::Groups(World& world, const Mesh& mesh, const Program& program, bool on_gpu) {
-  if (world.size() != mesh.ranks() || world.rank() != mesh.rank()) {
-    refuse("the model was laid out for rank {} of {}, but this is rank {} of {}", mesh.rank(), mesh.ranks(),
-           world.rank(), world.size());
-  }
-  const std::vector<std::vector<CollectiveCall>> calls =
-      all_gather_values<CollectiveCall>(world, collective_calls(program));
-  verify_collectives(mesh.shape(), calls);
-  for (int index = 0; index < kGroups; ++index) {
-    const auto group = static_cast<Group>(index);
-    const auto uses_it = [&](const auto& of_rank) {
-      return std::ranges::count(of_rank, group, &CollectiveCall::group) > 0;
-    };
-    if (std::ranges::any_of(calls, uses_it))
-      groups_[index] = world.connect(mesh.member(group, 0), mesh.coordinate(group), on_gpu);
-  }
-}
-
-Communicators Groups::communicators() const {
-  Communicators pointers{};
-  std::ranges::transform(groups_, pointers.begin(), [](const auto& group) { return group.get(); });
-  return pointers;
-}
-
-int64_t Groups::bytes_sent(Group group) const {
-  const std::unique_ptr<Communicator>& communicator = groups_[static_cast<int>(group)];
-  return communicator ? communicator->bytes_sent() : 0;
-}
 
 void GatheredSource::read(const std::string& name, int64_t first, std::span<float> out) const {
   if (world_.size() == 1) return FieldSource(chunks_, field_).read(name, first, out);

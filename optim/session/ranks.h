@@ -5,20 +5,34 @@
 #include <functional>
 
 #include "chunks/tiers/chunk_manager.h"
+#include "placement/cost/machine.h"
 #include "runtime/ranks/together.h"
 
 namespace spillway {
 
-// Checks the program's collectives against all other ranks', and connects the groups that any of them uses.
+// The communicators of a rank. All ranks make the same calls.
 class Groups {
  public:
-  Groups(World& world, const Mesh& mesh, const Program& program, bool on_gpu);
+  Groups(World& world, const Mesh& mesh, bool on_gpu);
 
-  Communicators communicators() const;
-  int64_t bytes_sent(Group group) const;
+  // Connects the groups that a step with this layout uses, and sends each kind of message through them once, since NCCL
+  // takes memory on first use. Returns the most that this took on any rank.
+  RankReserve warm_up(Backend& backend, const ChunkLayout& layout);
+
+  // Checks the program's collectives against all other ranks', and connects what they use if it is not yet.
+  Communicators connect_for(const Program& program);
+
+  int64_t bytes_sent(Group group) const;  // Since then.
 
  private:
-  std::array<std::unique_ptr<Communicator>, kGroups> groups_;
+  void connect(std::span<const Group> mine);
+
+  World& world_;
+  Mesh mesh_;
+  bool on_gpu_;
+  std::array<bool, kGroups> connected_{};
+  std::array<std::unique_ptr<Communicator>, kGroups> groups_;  // Null where this rank is alone.
+  std::array<int64_t, kGroups> sent_before_{};
 };
 
 // Whole tensors from the pieces on all ranks. Every rank makes the same calls in the same order, from one thread.

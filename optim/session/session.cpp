@@ -38,7 +38,9 @@ Session::Session(Backend& backend, TrainingStep& step, const Machine& machine, P
       options_(std::move(options)),
       lone_world_(make_lone_world()),
       world_(options_.world != nullptr ? *options_.world : *lone_world_),
-      groups_(world_, step.graph().mesh(), plan_.schedule.program, backend.device().is_gpu),
+      groups_(options_.groups ? options_.groups
+                              : std::make_shared<Groups>(world_, step.graph().mesh(), backend.device().is_gpu)),
+      communicators_(groups_->connect_for(plan_.schedule.program)),
       vocabulary_(vocabulary_of(step.graph())),
       // Where closing can be done again, each pass closes in case it is the last, and so hides that work.
       closes_each_pass_(!step.options().open_ended || !on_any_rank(world_, !plan_.schedule.program.can_reopen())),
@@ -48,7 +50,7 @@ Session::Session(Backend& backend, TrainingStep& step, const Machine& machine, P
                 {{chunks_.base(Space::kDevice), chunks_.base(Space::kHost)},
                  {chunks_.pool().make_copy_stream(), chunks_.pool().make_copy_stream()},
                  plan_.schedule.instructions.size(),
-                 groups_.communicators(),
+                 communicators_,
                  chunks_.disk()},
                 options_.executor),
       inputs_(2 * static_cast<size_t>(plan_.schedule.program.slots),

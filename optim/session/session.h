@@ -18,6 +18,7 @@ struct SessionOptions {
   ExecutorOptions executor;
   Notify notify;
   World* world = nullptr;             // Needed if the mesh has several ranks. It must outlive the session.
+  std::shared_ptr<Groups> groups;     // Of that world, if they are connected already.
   std::filesystem::path offload_dir;  // Needed if the plan uses the disk.
 };
 
@@ -103,7 +104,7 @@ class Session {
 
   const Plan& plan() const { return plan_; }
   World& world() const { return world_; }
-  int64_t bytes_sent(Group group) const { return groups_.bytes_sent(group); }
+  int64_t bytes_sent(Group group) const { return groups_->bytes_sent(group); }
   const TrainingStep& training_step() const { return step_; }
   const std::vector<SectionTimes>& last_times() const { return times_; }  // Of the last step, if the executor is timed.
 
@@ -141,7 +142,8 @@ class Session {
   SessionOptions options_;
   std::unique_ptr<World> lone_world_;
   World& world_;
-  Groups groups_;
+  std::shared_ptr<Groups> groups_;
+  Communicators communicators_;
   int64_t vocabulary_;
   bool closes_each_pass_;
   ChunkManager chunks_;

@@ -53,13 +53,11 @@ Machine cpu_machine(int cpus, int64_t memory_bytes) {
                     .contended_duplex_bytes = 4e9}};
 }
 
-int64_t device_reserve(const Machine& machine, int64_t pinned_bytes, bool with_ranks) {
-  return machine.has_gpu ? (with_ranks ? 3072 : 1024) * kMiB + pinned_bytes / 512 : 0;
+int64_t device_reserve(const Machine& machine, int64_t pinned_bytes) {
+  return machine.has_gpu ? 1024 * kMiB + pinned_bytes / 512 : 0;
 }
 
-int64_t host_reserve(const Machine& machine, bool with_ranks) {
-  return machine.has_gpu ? (with_ranks ? 2048 : 720) * kMiB : 384 * kMiB;
-}
+int64_t host_reserve(const Machine& machine) { return machine.has_gpu ? 720 * kMiB : 384 * kMiB; }
 
 double seconds_for(const Task& task, const Rates& rates, DType type) {
   const Cost& cost = task.cost;

@@ -53,6 +53,12 @@ struct LinkRates {
 
 LinkRates rates_of(const Link& link, const Rates& rates);
 
+// What a rank holds in order to talk to the others: NCCL's code and buffers.
+struct RankReserve {
+  int64_t device = 0;
+  int64_t host = 0;
+};
+
 // All that a plan needs to know of a machine, so that it can be made on another.
 struct Machine {
   std::string name;
@@ -60,9 +66,14 @@ struct Machine {
   int64_t device_bytes = 0;  // What a run may use.
   int64_t host_bytes = 0;
   Rates rates;
-  std::optional<Abilities> found_abilities;  // Where the device itself was asked.
-  bool estimated = false;                    // From a data sheet, and never measured.
-  int64_t disk_bytes = 0;                    // Free where state may be put. 0 if no disk is known.
+  std::optional<Abilities> found_abilities;       // Where the device itself was asked.
+  bool estimated = false;                         // From a data sheet, and never measured.
+  bool probed = false;                            // The rates were measured on the machine that runs this.
+  bool shares_memory = false;                     // The GPU has no memory but the host's.
+  std::optional<RankReserve> found_rank_reserve;  // Where the ranks are connected.
+
+  bool has_one_memory() const { return !has_gpu || shares_memory; }
+  int64_t disk_bytes = 0;  // Free where state may be put. 0 if no disk is known.
 
   Abilities abilities() const { return found_abilities.value_or(has_gpu ? abilities_by_name(name) : Abilities{}); }
 };
@@ -77,16 +88,15 @@ Machine cpu_machine(int cpus, int64_t memory_bytes);
 struct Budget {
   int64_t device = INT64_MAX;
   int64_t host = INT64_MAX;
-  int64_t together = INT64_MAX;  // On the CPU backend both come out of the same memory.
+  int64_t together = INT64_MAX;  // Where both come out of one memory.
   int64_t disk = 0;
 };
 
-// The CUDA context, cuBLASLt's and cuDNN's code and workspace, the GPU's page tables for the pinned pool, and
-// with other ranks NCCL's buffers.
-int64_t device_reserve(const Machine& machine, int64_t pinned_bytes, bool with_ranks = false);
+// The CUDA context, cuBLASLt's and cuDNN's code and workspace, and the GPU's page tables for the pinned pool.
+int64_t device_reserve(const Machine& machine, int64_t pinned_bytes);
 
 // The program, its libraries and its heap.
-int64_t host_reserve(const Machine& machine, bool with_ranks = false);
+int64_t host_reserve(const Machine& machine);
 
 // How long the task takes with the machine to itself.
 double seconds_for(const Task& task, const Rates& rates, DType type);

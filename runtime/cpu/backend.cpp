@@ -74,7 +74,8 @@ class CpuBackend final : public Backend {
   }
 
   MemoryHold pin(std::byte* data, int64_t bytes) override {
-    return {bytes <= options_.most_pinned ? data : nullptr, [](std::byte*) {}};
+    if (bytes > options_.most_pinned) fail("this backend pins at most {} at once", format_bytes(options_.most_pinned));
+    return {data, [](std::byte*) {}};
   }
 
   std::unique_ptr<Stream> make_stream() override {

@@ -104,11 +104,11 @@ class CudaBackend final : public Backend {
   }
 
   MemoryHold pin(std::byte* data, int64_t bytes) override {
-    if (cudaHostRegister(data, bytes, cudaHostRegisterDefault) == cudaSuccess) {
-      return {data, [](std::byte* held) { cudaHostUnregister(held); }};
+    if (const cudaError_t status = cudaHostRegister(data, bytes, cudaHostRegisterDefault); status != cudaSuccess) {
+      cudaGetLastError();
+      fail("cudaHostRegister gave {}: {}", cudaGetErrorName(status), cudaGetErrorString(status));
     }
-    cudaGetLastError();
-    return {};
+    return {data, [](std::byte* held) { cudaHostUnregister(held); }};
   }
 
   std::unique_ptr<Stream> make_stream() override { return std::make_unique<CudaStream>(); }

@@ -33,6 +33,13 @@ class Stream {
 // Releases device memory, or unpins host memory, when it goes.
 using MemoryHold = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
+// How a GPU's memory relates to the host's.
+enum class GpuMemory : uint8_t {
+  kOwn,
+  kNumaNode,  // Its own, but the kernel counts it among the host's and may keep files there, as on a GH200.
+  kHosts,     // The very same, as on a DGX Spark.
+};
+
 struct DeviceInfo {
   std::string name;
   std::string pci_bus_id;
@@ -40,6 +47,8 @@ struct DeviceInfo {
   int64_t total_bytes = 0;
   int64_t usable_bytes = 0;  // What this process may hold in all, its CUDA context included.
   Abilities abilities;
+  GpuMemory memory = GpuMemory::kOwn;
+  bool drives_display = false;
 };
 
 class Backend {
@@ -49,7 +58,7 @@ class Backend {
   virtual int64_t used_bytes() const = 0;  // Measured device memory of this process.
 
   virtual MemoryHold allocate(int64_t bytes) = 0;              // Zeroed.
-  virtual MemoryHold pin(std::byte* data, int64_t bytes) = 0;  // Null if the system refuses.
+  virtual MemoryHold pin(std::byte* data, int64_t bytes) = 0;  // Throws Error with the reason if the system refuses.
 
   virtual std::unique_ptr<Stream> make_stream() = 0;
   virtual std::unique_ptr<Event> make_event(bool timed) = 0;

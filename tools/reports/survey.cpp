@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "chunks/tiers/pinned_pool.h"
 #include "optim/data/python.h"
 #include "optim/session/machine_profile.h"
 #include "runtime/base/stopwatch.h"
@@ -73,13 +74,9 @@ std::optional<PciLink> read_pci_link(std::string pci_bus_id, const fs::path& roo
 }
 
 Pinning try_pinning(Backend& backend, int64_t bytes) {
-  const Topology topology(backend.device().pci_bus_id);
-  for (int64_t size = bytes; size > 0 && size >= std::min(bytes, kMiB); size /= 2) {
-    const Stopwatch watch;
-    const HostPages pages(size, topology);
-    if (const MemoryHold pin = backend.pin(pages.data(), size)) return {bytes, size, watch.seconds()};
-  }
-  return {bytes};
+  const Stopwatch watch;
+  const PinnedPool pool(backend, bytes, {});
+  return {bytes, pool.pinned_bytes(), watch.seconds(), pool.refusal()};
 }
 
 Survey survey_machine(Backend& backend, const SurveyOptions& options, const Notify& notify) {

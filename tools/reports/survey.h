@@ -34,8 +34,9 @@ struct HostFacts {
 
 struct Pinning {
   int64_t tried = 0;
-  int64_t pinned = 0;  // The largest block that the system took.
-  double seconds = 0;  // To map, touch and pin that block.
+  int64_t pinned = 0;
+  double seconds = 0;   // To map, touch and pin it.
+  std::string refusal;  // The system's reason for no more.
 };
 
 struct Disk {
@@ -72,7 +73,7 @@ Survey survey_machine(Backend& backend, const SurveyOptions& options, const Noti
 HostFacts read_host_facts(const std::filesystem::path& root = "/");
 std::optional<PciLink> read_pci_link(std::string pci_bus_id, const std::filesystem::path& root = "/");
 
-// Pins one block of `bytes`, as a run does, or else of half as much, and so on. Each is given back at once.
+// Pins as much of `bytes` as a run would, and gives it back.
 Pinning try_pinning(Backend& backend, int64_t bytes);
 
 // What would make runs on this machine faster or possible, the gravest first.

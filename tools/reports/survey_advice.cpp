@@ -21,7 +21,7 @@ void advise_on_gpu(const Survey& survey, std::vector<std::string>& advice) {
   }
   if (survey.pinning && survey.pinning->pinned < survey.pinning->tried) {
     advice.push_back(
-        fmt::format("A block of {} could not be pinned, so large runs will copy through a slower staging ring. Raise "
+        fmt::format("Not all of {} could be pinned, so large runs will copy through a slower staging ring. Raise "
                     "`ulimit -l`; in Docker, with --ulimit memlock=-1.",
                     format_bytes(survey.pinning->tried)));
   }

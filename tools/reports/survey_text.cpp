@@ -27,9 +27,9 @@ void add_gpus(const Survey& survey, Rows& rows) {
 std::string pinning_text(const Survey& survey) {
   const std::string limit = "`ulimit -l` is " + (survey.lock_limit ? format_bytes(*survey.lock_limit) : "unlimited");
   if (!survey.pinning) return "not needed without a GPU; " + limit;
-  const auto& [tried, pinned, seconds] = *survey.pinning;
-  if (pinned == 0) return "none; " + limit;
-  if (pinned < tried) return fmt::format("{}, but not {}; {}", format_bytes(pinned), format_bytes(2 * pinned), limit);
+  const auto& [tried, pinned, seconds, refusal] = *survey.pinning;
+  if (pinned < tried)
+    return fmt::format("{} of {} ({}); {}", format_bytes(pinned), format_bytes(tried), refusal, limit);
   return fmt::format("at least {}, which took {} (--pin tries more); {}", format_bytes(pinned), format_seconds(seconds),
                      limit);
 }

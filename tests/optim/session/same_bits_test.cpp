@@ -122,7 +122,8 @@ class WatchedBackend final : public Backend {
 
   MemoryHold pin(std::byte* data, int64_t bytes) override {
     pinned.push_back(bytes);
-    return bytes <= most_pinned_ ? inner_->pin(data, bytes) : MemoryHold();
+    if (bytes > most_pinned_) fail("that is too much");
+    return inner_->pin(data, bytes);
   }
 
   std::vector<int64_t> allocated;

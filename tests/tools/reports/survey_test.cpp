@@ -46,10 +46,10 @@ TEST(Survey, ReadsALinkByCudasSpellingOfItsAddress) {
   EXPECT_THAT(read_pci_link("0000:3B:00.0", root.path()), Optional(FieldsAre("32.0 GT/s PCIe", 8, 16, 1)));
 }
 
-TEST(Survey, FindsTheLargestBlockThatCanBePinned) {
-  EXPECT_THAT(try_pinning(*make_cpu_backend(), 16 * kMiB), FieldsAre(16 * kMiB, 16 * kMiB, _));
-  EXPECT_THAT(try_pinning(*make_cpu_backend({.most_pinned = 5 * kMiB}), 16 * kMiB), FieldsAre(16 * kMiB, 4 * kMiB, _));
-  EXPECT_THAT(try_pinning(*make_cpu_backend({.most_pinned = 0}), 16 * kMiB), FieldsAre(16 * kMiB, 0, _));
+TEST(Survey, FindsWhatCanBePinnedAndWhyNoMore) {
+  EXPECT_THAT(try_pinning(*make_cpu_backend(), 16 * kMiB), FieldsAre(16 * kMiB, 16 * kMiB, _, ""));
+  EXPECT_THAT(try_pinning(*make_cpu_backend({.most_pinned = 0}), 16 * kMiB),
+              FieldsAre(16 * kMiB, 0, _, HasSubstr("pins at most")));
 }
 
 Survey healthy() {
