@@ -21,7 +21,7 @@ void cut_shard(ChunkLayout& layout, std::span<const Parameter> parameters, Chunk
   const Mesh& mesh = sharing.mesh;
   const int replica = mesh.coordinate(chunk.replicas);
   chunk.shards = sharing.sharded ? mesh.size(chunk.replicas) : 1;
-  chunk.elements = round_up(ceil_div<int64_t>(chunk.elements, chunk.shards), kBlockElements);
+  chunk.elements = round_up(ceil_div<int64_t>(chunk.elements, chunk.shards), chunk.alignment());
   chunk.shard_start = sharing.sharded ? replica * chunk.elements : 0;
   for (const int index : chunk.parameters) {
     const Parameter& parameter = parameters[index];
@@ -56,6 +56,8 @@ void cut_slices(ChunkLayout& layout, std::span<const Parameter> parameters, int 
 
 }  // namespace
 
+int64_t Chunk::alignment() const { return std::max<int64_t>(kBlockElements, encoding.block()); }
+
 ChunkLayout::ChunkLayout(std::span<const Parameter> parameters, int64_t chunk_size, const Sharing& sharing)
     : chunk_size(chunk_size), places(parameters.size()) {
   if (chunk_size < 1) refuse("the chunk size must be at least 1, not {}", chunk_size);
@@ -67,10 +69,6 @@ ChunkLayout::ChunkLayout(std::span<const Parameter> parameters, int64_t chunk_si
   for (int index = 0; index < std::ssize(parameters); ++index) {
     if (!sharing.holds.empty() && !sharing.holds[index]) continue;
     const Parameter& parameter = parameters[index];
-    if (kBlockElements % parameter.encoding.block != 0) {
-      fail("{} is encoded in blocks of {}, which shards would cut", parameter.parts.front().name,
-           parameter.encoding.block);
-    }
     // A tied parameter has a chunk to itself, so that both of its stages cut it alike and keep the same bits.
     const bool tied = !sharing.tied.empty() && sharing.tied[index];
     Open own;
@@ -86,7 +84,7 @@ ChunkLayout::ChunkLayout(std::span<const Parameter> parameters, int64_t chunk_si
     Chunk& chunk = chunks[open.chunk];
     chunk.parameters.push_back(index);
     places[index] = {open.chunk, chunk.elements};
-    chunk.elements += round_up(parameter.reserved_elements(), kBlockElements);
+    chunk.elements += round_up(parameter.reserved_elements(), chunk.alignment());
     open.room -= parameter.reserved_elements();
   }
   for (Chunk& chunk : chunks) {

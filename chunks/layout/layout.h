@@ -26,6 +26,7 @@ struct Chunk {
 
   int64_t whole_elements() const { return shards * elements; }
   int64_t weight_bytes() const { return encoding.bytes(elements); }
+  int64_t alignment() const;  // Parameters and shards start at multiples of this many elements.
 };
 
 // The part of one parameter that lies in one slice.

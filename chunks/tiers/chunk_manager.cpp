@@ -4,6 +4,7 @@
 #include <array>
 
 #include "chunks/state/state_codec.h"
+#include "runtime/base/quantise.h"
 #include "runtime/host/parallel.h"
 #include "runtime/io/spill_file.h"
 
@@ -36,9 +37,9 @@ class ChunkManager::Window {
       return;
     }
     if (field == Field::kWeight) {
-      const Encoding& encoding = layout.chunks[chunk].encoding;
-      format_.weights = encoding.type;
-      add(layout.weights(chunk), encoding.bytes(offset), encoding.bytes(count));
+      encoding_ = layout.chunks[chunk].encoding;
+      format_.weights = encoding_.type;
+      add(layout.weights(chunk), encoding_.bytes(offset), encoding_.bytes(count));
     }
     if (slice < 0) {
       format_.master_weights = false;
@@ -70,6 +71,8 @@ class ChunkManager::Window {
     const int64_t count = std::ssize(out);
     if (field_ == Field::kGradient) {
       convert(planes_[0].host + first * size_of(format_.gradients), format_.gradients, out.data(), DType::kFp32, count);
+    } else if (!encoding_.is_plain()) {
+      dequantise(encoding_, planes_[0].host, first, out);
     } else if (field_ == Field::kWeight) {
       with_master(format_.master(), [&]<class Codec>(Codec) {
         for (int64_t i = 0; i < count; ++i) {
@@ -83,6 +86,8 @@ class ChunkManager::Window {
       }
     }
   }
+
+  CodeRun codes(int64_t first, int64_t count) const { return {encoding_.codes, planes_[0].host, first, count}; }
 
   // Rounds to nearest where the format is narrower than the values.
   void encode(int64_t first, std::span<const float> in) const {
@@ -134,6 +139,7 @@ class ChunkManager::Window {
   const ChunkManager& manager_;
   Field field_;
   StateFormat format_;
+  Encoding encoding_;
   std::byte* free_;
   std::array<Plane, 2> planes_;
   int used_ = 0;
@@ -212,15 +218,18 @@ void ChunkManager::load(Field field, const TensorSource& source,
       parallel_blocks(count, kElementsATask, [&](int64_t begin, int64_t end) {
         std::array<float, kElementsATask> storage;
         const std::span values(storage.data(), end - begin);
-        if (keeps_some) window.decode(begin, values);
+        const bool plain = parameter.encoding.is_plain();
+        if (keeps_some && plain) window.decode(begin, values);
         for (const Tile& tile : tiles) {
           tile.for_each_run(tile.before_in_parameter(first + begin), tile.before_in_parameter(first + end),
                             [&](int64_t at, int64_t length) {
-                              source.read(parameter.parts[tile.part].name, tile.in_tensor(at),
-                                          values.subspan(tile.in_parameter(at) - first - begin, length));
+                              const std::string& name = parameter.parts[tile.part].name;
+                              const int64_t to = tile.in_parameter(at) - first;
+                              if (!plain) return source.read_codes(name, tile.in_tensor(at), window.codes(to, length));
+                              source.read(name, tile.in_tensor(at), values.subspan(to - begin, length));
                             });
         }
-        window.encode(begin, values);
+        if (plain) window.encode(begin, values);
       });
       window.transfer(Space::kDevice);
     });
@@ -289,17 +298,16 @@ void ChunkManager::read(Field field, const HeldRun& run, int64_t first_in_run, s
 void ChunkManager::read_local(Field field, int parameter, int64_t from, std::span<float> out) const {
   const int64_t to = from + std::ssize(out);
   const std::lock_guard lock(mutex_);
-  for_each_window(field, parameter, from / kBlockElements * kBlockElements, to,
-                  [&](const Window& window, int64_t start, int64_t count) {
-                    window.transfer(Space::kHost);
-                    parallel_blocks(count, kElementsATask, [&](int64_t begin, int64_t end) {
-                      if (start + begin >= from)
-                        return window.decode(begin, out.subspan(start + begin - from, end - begin));
-                      std::array<float, kElementsATask> values;
-                      window.decode(begin, std::span(values.data(), end - begin));
-                      std::copy(values.data() + (from - start - begin), values.data() + (end - begin), out.begin());
-                    });
-                  });
+  const int64_t block = layout_.chunks[layout_.places[parameter].chunk].alignment();
+  for_each_window(field, parameter, from / block * block, to, [&](const Window& window, int64_t start, int64_t count) {
+    window.transfer(Space::kHost);
+    parallel_blocks(count, kElementsATask, [&](int64_t begin, int64_t end) {
+      if (start + begin >= from) return window.decode(begin, out.subspan(start + begin - from, end - begin));
+      std::array<float, kElementsATask> values;
+      window.decode(begin, std::span(values.data(), end - begin));
+      std::copy(values.data() + (from - start - begin), values.data() + (end - begin), out.begin());
+    });
+  });
 }
 
 }  // namespace spillway

@@ -51,7 +51,11 @@ void predict(const Layers& head, const ClassicConfig& config, ValueId x, ValueId
   x = graph.redistribute(x, Sharding::kShared);
   const ValueId bias = graph.parameter({kTiedBias, {config.vocabulary}}, {}, Sharding::kColumns);
   if (config.tied_embeddings) return ops::head_loss(graph, x, words, bias);
-  const Projection decoder(head, {config.hidden, {{"decoder", config.vocabulary}}, Sharding::kRows, true});
+  const Projection decoder(head, {.inputs = config.hidden,
+                                  .outputs = {{"decoder", config.vocabulary}},
+                                  .sharding = Sharding::kRows,
+                                  .bias = true,
+                                  .head = true});
   ops::head_loss(graph, x, decoder.tensors().weights[0], decoder.tensors().biases[0]);
 }
 

@@ -18,6 +18,7 @@ void Projection::declare_dense() {
   std::vector<TensorInfo> weights;
   std::vector<TensorInfo> biases;
   Split split{form_.transposed ? ops::transposed(form_.sharding) : form_.sharding, form_.segments};
+  split.decoded = !form_.transposed && !form_.head;
   for (const auto& [name, width, segments] : form_.outputs) {
     split.row_segments.push_back(segments);
     const Shape shape = form_.transposed ? Shape{form_.inputs, width} : Shape{width, form_.inputs};
@@ -42,8 +43,9 @@ void Projection::declare_experts() {
   // With expert parallelism a rank holds whole experts. Without it, tensor parallelism cuts each like a dense MLP.
   const bool whole = graph.mesh().size(Group::kExpert) > 1;
   if (!whole) graph.share(weights.front().shape[form_.sharding == Sharding::kRows ? 0 : 1], "columns of an expert");
-  linear_.weights = graph.fused_parameters(weights, {0, layers_.init_deviation},
-                                           {form_.sharding, 1, whole ? static_cast<int>(form_.outputs.size()) : 0});
+  Split split{form_.sharding, 1, whole ? static_cast<int>(form_.outputs.size()) : 0};
+  split.decoded = true;
+  linear_.weights = graph.fused_parameters(weights, {0, layers_.init_deviation}, split);
 }
 
 ValueId Projection::apply(ValueId x, Recompute dropped_at) const {

@@ -40,6 +40,7 @@ struct Settings {
   int64_t lora_rank = 0;  // 0 is no adapters.
   std::optional<double> lora_alpha;
   std::vector<std::string> lora_target;
+  std::optional<Codes> base_dtype;
 
   std::vector<std::string> data;
   std::filesystem::path chat_template;

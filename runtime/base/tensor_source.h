@@ -1,11 +1,14 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <numeric>
 #include <span>
 #include <string>
 #include <vector>
+
+#include "runtime/base/encoding.h"
 
 namespace spillway {
 
@@ -21,6 +24,14 @@ struct TensorInfo {
   Shape shape;
 };
 
+// Whole groups of an encoding's elements, counted from the block that starts at `blocks`.
+struct CodeRun {
+  Codes codes = Codes::kNf4;
+  std::byte* blocks = nullptr;
+  int64_t at = 0;
+  int64_t count = 0;
+};
+
 // Tensors by name, read a piece at a time so that no second copy of a model has to exist. Values pass as fp32, which
 // holds every stored type exactly.
 class TensorSource {
@@ -29,6 +40,10 @@ class TensorSource {
 
   // Fills `out` with the elements from `first` on, in row-major order. Several threads may call it at once.
   virtual void read(const std::string& name, int64_t first, std::span<float> out) const = 0;
+
+  // The same as codes, from the start of a group. This one quantises the values, so a source that has codes of its own
+  // overrides it, and so does one that passes such a source on.
+  virtual void read_codes(const std::string& name, int64_t first, const CodeRun& out) const;
 };
 
 }  // namespace spillway

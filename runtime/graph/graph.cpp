@@ -58,6 +58,24 @@ void add_row_segments(Parameter& parameter, const Mesh& mesh, const std::vector<
   }
 }
 
+// Codes that share a scale stay together. Only the last part is new.
+void check_groups(const Parameter& parameter, const Mesh& mesh) {
+  const TensorInfo& tensor = parameter.parts.back();
+  const int group = parameter.encoding.group();
+  const std::string_view codes = name_of(parameter.encoding.codes);
+  if (element_count(tensor.shape) % group != 0) {
+    refuse("{} cannot be held as {}, since its {} elements are no multiple of {}; train this model unquantised",
+           tensor.name, codes, element_count(tensor.shape), group);
+  }
+  const int part = static_cast<int>(parameter.parts.size()) - 1;
+  for (auto tile = parameter.tiles.rbegin(); tile != parameter.tiles.rend() && tile->part == part; ++tile) {
+    const int64_t run = tile->cols == tile->tensor_cols ? tile->elements() : tile->cols;
+    if (run % group == 0 && tile->in_tensor(0) % group == 0) continue;
+    throw Indivisible(fmt::format("--tp {} cuts {} into runs of {} elements, but {} has a scale for each {}",
+                                  mesh.size(Group::kTensor), tensor.name, run, codes, group));
+  }
+}
+
 }  // namespace
 
 Graph::Graph(GraphOptions options) : options_(std::move(options)) {
@@ -79,16 +97,18 @@ std::vector<ValueId> Graph::fused_parameters(const std::vector<TensorInfo>& part
   for (size_t index = 0; index < parts.size(); ++index) {
     const TensorInfo& part = parts[index];
     const bool trainable = !options_.is_frozen || !options_.is_frozen(part.name);
-    if (weights.empty() || parameters_.back().trainable != trainable) {
+    const bool coded = split.decoded && !trainable && options_.codes_of;
+    const Encoding encoding{type(), coded ? options_.codes_of(part.name) : Codes::kPlain};
+    if (weights.empty() || parameters_.back().trainable != trainable || parameters_.back().encoding != encoding) {
       if (holders > 1 && !weights.empty())
-        refuse("with --ep, freeze all of a layer's experts or none, not only {}", part.name);
+        refuse("with --ep, freeze or quantise all of a layer's experts or none, not only {}", part.name);
       weights.push_back(
           add_value({part.name, Value::Kind::kWeight, type(), 0, sharding, static_cast<int>(parameters_.size())}));
       parameters_.push_back({.initializer = initializer,
                              .sharding = sharding,
                              .trainable = trainable,
                              .replicas = experts ? Group::kExpertData : Group::kData,
-                             .encoding = Encoding::plain(type())});
+                             .encoding = encoding});
     }
     parameters_.back().parts.push_back(part);
     if (holders > 1 && static_cast<int>(index * holders / parts.size()) != mesh().coordinate(Group::kExpert)) continue;
@@ -97,6 +117,7 @@ std::vector<ValueId> Graph::fused_parameters(const std::vector<TensorInfo>& part
     } else {
       add_tiles(parameters_.back(), mesh(), split.segments);
     }
+    check_groups(parameters_.back(), mesh());
     values_.back().cols = parameters_.back().cols;
   }
   return weights;

@@ -60,6 +60,7 @@ struct Split {
                         // experts.
   // For each part, the lengths of runs of its rows that are each cut alike, as in a fused QKV. None is one run.
   std::vector<std::vector<int64_t>> row_segments;
+  bool decoded = false;  // The op that reads it decodes it, so it may be stored as codes.
 };
 
 struct Value {
@@ -100,6 +101,7 @@ struct GraphOptions {
   Abilities device;        // Ops choose their kernels by these two.
   bool deterministic = false;
   bool fp8_products = false;  // For the products that allow it.
+  std::function<Codes(const std::string& tensor)> codes_of;  // Asked only for the frozen weights of projections.
 };
 
 // A model as a list of nodes in the order they run. It holds no data and no batch size.

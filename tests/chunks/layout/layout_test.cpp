@@ -165,7 +165,7 @@ TEST(RandomWeights, DependOnlyOnTheSeedTheNameAndTheIndex) {
 
 TEST(ChunkLayout, AChunkHasOneEncodingAndIsMeasuredInItsBytes) {
   std::vector<Parameter> parameters = parameters_of({-512, -256, -1024});
-  const Encoding four_bits{DType::kBf16, 4, 64, 4};
+  const Encoding four_bits{DType::kBf16, Codes::kNf4};
   parameters[0].encoding = parameters[2].encoding = four_bits;
   parameters[1].encoding = Encoding::plain(DType::kBf16);
   const ChunkLayout layout(parameters, 4096);
