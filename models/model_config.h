@@ -26,6 +26,7 @@ struct ModelConfig {
   bool learned_positions = false;  // Then max_positions is a hard limit.
   bool masked_lm = false;
   bool takes_adapters = false;
+  bool transposed_projections = false;      // Their weights are stored inputs x outputs.
   std::optional<BalanceLoss> balance_loss;  // If it has experts.
   TensorNames names;
   std::function<Graph(GraphOptions, const FineTuning&)> graph;

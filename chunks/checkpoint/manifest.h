@@ -11,7 +11,8 @@
 
 namespace spillway {
 
-constexpr int kCheckpointVersion = 1;
+// Version 2 is version 1 without a LoRA run's base. All others are still written as 1, so earlier releases read them.
+constexpr int kCheckpointVersion = 2;
 constexpr const char* kManifestFile = "manifest.json";
 constexpr std::array<Field, 3> kSavedFields = {Field::kWeight, Field::kFirstMoment, Field::kSecondMoment};
 
@@ -30,6 +31,7 @@ struct RunRecord {
   DType export_type = DType::kFp32;
   std::map<std::string, double> progress;
   std::map<std::string, std::string> settings;
+  bool without_base = false;  // The tensors are an adapter's, and the settings name the model that they go with.
 };
 
 struct SavedFile {

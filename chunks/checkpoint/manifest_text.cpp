@@ -82,6 +82,7 @@ std::vector<uint64_t> read_checksums(const Json& value) {
 
 Manifest read_manifest(const Json& root) {
   Manifest manifest{.record = {read_count(root["step"]), read_type(root["export_type"])}};
+  manifest.record.without_base = root["version"].number() == 2;
   const Json progress = root["progress"];
   const Json settings = root["settings"];
   for (const std::string& key : progress.keys()) manifest.record.progress[key] = progress[key].number();
@@ -114,7 +115,7 @@ std::string Manifest::text() const {
   return seal_manifest(
       fmt::format("\"version\": {},\n\"step\": {},\n\"export_type\": \"{}\",\n\"progress\": {},\n\"settings\": {},\n"
                   "\"tensors\": {},\n\"files\": {},\n\"pieces\": {}}}\n",
-                  kCheckpointVersion, record.step, stored_name_of(record.export_type),
+                  record.without_base ? 2 : 1, record.step, stored_name_of(record.export_type),
                   nlohmann::json(record.progress).dump(), nlohmann::json(record.settings).dump(),
                   lines(tensors, tensor_line), lines(files, file_line), lines(pieces, piece_line)));
 }

@@ -152,8 +152,9 @@ void CheckpointReader::require_tensors(std::span<const TensorInfo> tensors) cons
   }
 }
 
-void load_checkpoint(const CheckpointReader& checkpoint, ChunkManager& chunks) {
-  chunks.load(Field::kWeight, FiniteWeights(checkpoint));
+void load_checkpoint(const CheckpointReader& checkpoint, ChunkManager& chunks,
+                     const std::function<bool(const std::string&)>& wanted) {
+  chunks.load(Field::kWeight, FiniteWeights(checkpoint), wanted);
   for (const Field field : {Field::kFirstMoment, Field::kSecondMoment}) {
     chunks.load(field, Zeros(), [&](const std::string& name) { return !checkpoint.has(field, name); });
     chunks.load(field, CheckpointSource(checkpoint, field),

@@ -68,6 +68,8 @@ constexpr std::array<Field, 1> kWeightsOnly = {Field::kWeight};
 
 // Sets the weights, and the moments that the checkpoint was opened with; other moments become zero. After damage, or a
 // weight that is not finite, some of the state has changed, and another load sets it all again.
-void load_checkpoint(const CheckpointReader& checkpoint, ChunkManager& chunks);
+// With `wanted`, the weights of other tensors stay as they are.
+void load_checkpoint(const CheckpointReader& checkpoint, ChunkManager& chunks,
+                     const std::function<bool(const std::string&)>& wanted = {});
 
 }  // namespace spillway

@@ -4,25 +4,50 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <unordered_map>
 
+#include "models/adapters/targets.h"
 #include "runtime/base/error.h"
+#include "runtime/base/option.h"
 #include "runtime/base/random.h"
-#include "runtime/host/parallel.h"
 
 namespace spillway {
 namespace {
 
-bool names(const std::string& glob, const std::string& projection) {
-  const auto matches = [](const std::string& pattern, const std::string& name) {
-    return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-  };
-  return matches(glob, projection) || matches("*." + glob, projection) || matches(glob, projection + ".weight");
-}
+struct Target {
+  std::string glob;
+  std::optional<int64_t> rank;
+  std::optional<double> alpha;
 
-std::string projection_of(const TensorInfo& a) {
-  return a.name.substr(0, a.name.size() - std::string_view(kLoraA).size());
-}
+  explicit Target(const std::string& text) : glob(text.substr(0, text.find('='))) {
+    if (glob == text) return;
+    const std::string own = text.substr(glob.size() + 1);
+    const size_t colon = own.find(':');
+    try {
+      option::integer("", rank, 1, 4096, "").read(own.substr(0, colon));
+      if (colon != std::string::npos) option::number("", alpha, 1e-6, 1e6, "").read(own.substr(colon + 1));
+    } catch (const Refusal& refusal) {
+      refuse("--lora-target '{}': {}; write NAME, NAME=RANK or NAME=RANK:ALPHA", text, refusal.what());
+    }
+  }
+
+  // Routers and routed experts have to be named, so that 'mlp.*' and down_proj mean the same in every family.
+  bool names(const std::string& projection) const {
+    const ProjectionKind kind = kind_of(projection);
+    if (glob == kAllLinear) return kind == ProjectionKind::kLayer || kind == ProjectionKind::kOtherLinear;
+    const size_t last = projection.rfind('.');
+    if (kind == ProjectionKind::kExperts) {
+      if (glob.find("experts") == std::string::npos) return false;
+      if (names_module(glob, projection.substr(0, last))) return true;
+    }
+    if (kind == ProjectionKind::kRouter) {
+      const std::string own = projection.substr(last + 1);
+      if (!glob.ends_with(own) && !glob.ends_with(own + ".weight")) return false;
+    }
+    return names_module(glob, projection) || fnmatch(glob.c_str(), (projection + ".weight").c_str(), 0) == 0;
+  }
+};
 
 class NewAdapters final : public TensorSource {
  public:
@@ -49,84 +74,74 @@ class NewAdapters final : public TensorSource {
   std::unordered_map<std::string, float> bounds_;
 };
 
-class MergedAdapters final : public TensorSource {
- public:
-  MergedAdapters(const TensorSource& trained, const std::vector<TensorInfo>& tensors, const Lora& lora)
-      : trained_(trained), lora_(lora) {
-    for (const TensorInfo& tensor : tensors) {
-      if (tensor.name.ends_with(kLoraA)) a_of_[projection_of(tensor) + ".weight"] = tensor;
-      if (const auto table = table_changed_by(tensor.name)) changes_of_[*table + ".weight"] = tensor;
-    }
-  }
-
-  void read(const std::string& name, int64_t first, std::span<float> out) const override {
-    trained_.read(name, first, out);
-    if (const auto found = a_of_.find(name); found != a_of_.end() && !out.empty()) add(found->second, first, out);
-    if (const auto found = changes_of_.find(name); found != changes_of_.end()) add_rows(found->second, first, out);
-  }
-
- private:
-  // Adding zero would turn -0 into 0, and a weight that did not change keeps its bits.
-  static void add_change(float& weight, float change) { weight = change == 0 ? weight : weight + change; }
-
-  void add_rows(const TensorInfo& changes, int64_t first, std::span<float> out) const {
-    const int64_t cols = changes.shape[1];
-    std::vector<float> row;
-    for (int64_t index = 0; index < std::ssize(lora_.tokens); ++index) {
-      const int64_t start = lora_.tokens[index] * cols;
-      const int64_t begin = std::max(start, first);
-      const int64_t end = std::min(start + cols, first + std::ssize(out));
-      if (begin >= end) continue;
-      row.resize(end - begin);
-      trained_.read(changes.name, index * cols + begin - start, row);
-      for (int64_t at = begin; at < end; ++at) add_change(out[at - first], row[at - begin]);
-    }
-  }
-
-  void add(const TensorInfo& a_tensor, int64_t first, std::span<float> out) const {
-    const int64_t rank = a_tensor.shape[0];
-    const int64_t cols = a_tensor.shape[1];
-    const int64_t end = first + std::ssize(out);
-    const int64_t first_row = first / cols;
-    const int64_t rows = (end - 1) / cols + 1 - first_row;
-    std::vector<float> a(rank * cols);
-    std::vector<float> b(rows * rank);
-    trained_.read(a_tensor.name, 0, a);
-    trained_.read(projection_of(a_tensor) + kLoraB, first_row * rank, b);
-    const auto scale = static_cast<float>(lora_.alpha / static_cast<double>(rank));
-    parallel_blocks(rows, 8, [&](int64_t begin_row, int64_t end_row) {
-      for (int64_t row = begin_row; row < end_row; ++row) {
-        std::vector<float> sums(cols);
-        for (int64_t k = 0; k < rank; ++k) {
-          const float factor = b[row * rank + k];
-          for (int64_t col = 0; col < cols; ++col) sums[col] += factor * a[k * cols + col];
-        }
-        const int64_t start = (first_row + row) * cols;
-        for (int64_t index = std::max(start, first); index < std::min(start + cols, end); ++index) {
-          add_change(out[index - first], scale * sums[index - start]);
-        }
-      }
-    });
-  }
-
-  const TensorSource& trained_;
-  Lora lora_;
-  std::unordered_map<std::string, TensorInfo> a_of_;  // Both by the name of the weight that they adapt.
-  std::unordered_map<std::string, TensorInfo> changes_of_;
-};
-
 }  // namespace
 
-bool Lora::adapts(const std::string& projection) const {
-  return rank > 0 &&
-         (targets.empty() || std::ranges::any_of(targets, [&](const auto& glob) { return names(glob, projection); }));
+// Among targets that give a rank the longest counts, so that their order does not.
+std::optional<LowRank> Lora::adapter_of(const std::string& projection) const {
+  if (rank == 0 || whole_module_of(projection + ".weight")) return std::nullopt;
+  bool named = targets.empty() && kind_of(projection) == ProjectionKind::kLayer;
+  LowRank adapter{rank, alpha};
+  std::pair<size_t, std::string> longest;
+  for (const std::string& text : targets) {
+    const Target target(text);
+    if (!target.names(projection)) continue;
+    named = true;
+    if (!target.rank || std::pair(target.glob.size(), text) < longest) continue;
+    longest = {target.glob.size(), text};
+    adapter = {*target.rank, target.alpha.value_or(alpha)};
+  }
+  if (!named) return std::nullopt;
+  const auto divisor = static_cast<double>(adapter.rank);
+  adapter.scale = static_cast<float>(adapter.alpha / (rank_stabilised ? std::sqrt(divisor) : divisor));
+  return adapter;
 }
 
-void Lora::check_targets(const std::vector<TensorInfo>& tensors) const {
-  const std::vector<std::string> adapted = adapted_projections(tensors);
-  for (const std::string& glob : targets) {
-    if (std::ranges::any_of(adapted, [&](const auto& projection) { return names(glob, projection); })) continue;
-    refuse("--lora-target '{}' matches no projection of the attention or a dense MLP; try q_proj or '*.mlp.*'", glob);
+std::optional<std::string> Lora::whole_module_of(const std::string& tensor) const {
+  if (whole_modules.empty() || is_adapter(tensor)) return std::nullopt;
+  for (size_t end = tensor.find('.'); end != std::string::npos; end = tensor.find('.', end + 1)) {
+    std::string module = tensor.substr(0, end);
+    if (std::ranges::any_of(whole_modules, [&](const auto& glob) { return names_module(glob, module); })) return module;
+  }
+  return std::nullopt;
+}
+
+bool Lora::changes_rows_of(const std::string& table) const {
+  return !tokens.empty() && (only_table.empty() || table == only_table) && !whole_module_of(table + ".weight");
+}
+
+bool Lora::owns(const std::string& tensor) const { return is_adapter(tensor) || whole_module_of(tensor); }
+
+void Lora::check(const std::vector<TensorInfo>& tensors) const {
+  if (rank == 0) return;
+  std::set<std::string> adapted;
+  for (const AdapterPair& pair : adapter_pairs(tensors)) adapted.insert(pair.projection);
+  for (const std::string& text : targets) {
+    const Target target(text);
+    if (std::ranges::any_of(adapted, [&](const auto& projection) { return target.names(projection); })) continue;
+    refuse(
+        "--lora-target '{}' matches no projection that can take an adapter; try all-linear, q_proj, '*.mlp.*' or, for "
+        "routed experts, experts. The embedding and the head are trained by --lora-modules-to-save",
+        text);
+  }
+  if (adapted.empty()) refuse("no projection is left for an adapter; name fewer --lora-modules-to-save");
+  for (const std::string& projection : adapted) {
+    if (dropout == 0 || kind_of(projection) < ProjectionKind::kRouter) continue;
+    refuse("as in PEFT, adapters on experts and routers, such as {}, take no dropout; leave out --lora-dropout",
+           projection);
+  }
+  for (const std::string& glob : whole_modules) {
+    const Lora alone{.whole_modules = {glob}};
+    bool found = false;
+    for (const TensorInfo& tensor : tensors) {
+      if (!alone.whole_module_of(tensor.name)) continue;
+      found = true;
+      if (kind_of(tensor.name) != ProjectionKind::kExperts) continue;
+      refuse(
+          "--lora-modules-to-save '{}' takes in routed experts, which cannot be saved whole; adapt them with "
+          "--lora-target experts",
+          glob);
+    }
+    if (!found) refuse("--lora-modules-to-save '{}' matches no module; try lm_head, embed_tokens or '*norm'", glob);
   }
 }
 
@@ -144,22 +159,9 @@ std::vector<TensorInfo> without_adapters(std::vector<TensorInfo> tensors) {
   return tensors;
 }
 
-std::vector<std::string> adapted_projections(const std::vector<TensorInfo>& tensors) {
-  std::vector<std::string> projections;
-  for (const TensorInfo& tensor : tensors) {
-    if (tensor.name.ends_with(kLoraA)) projections.push_back(projection_of(tensor));
-  }
-  return projections;
-}
-
 std::unique_ptr<TensorSource> with_new_adapters(std::shared_ptr<const TensorSource> base,
                                                 const std::vector<TensorInfo>& tensors, uint64_t seed) {
   return std::make_unique<NewAdapters>(std::move(base), tensors, seed);
-}
-
-std::unique_ptr<TensorSource> with_adapters_merged(const TensorSource& trained, const std::vector<TensorInfo>& tensors,
-                                                   const Lora& lora) {
-  return std::make_unique<MergedAdapters>(trained, tensors, lora);
 }
 
 }  // namespace spillway

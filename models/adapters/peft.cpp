@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "models/adapters/targets.h"
 #include "models/hf/destination.h"
 #include "models/hf/rounding.h"
 #include "runtime/base/error.h"
@@ -43,7 +44,8 @@ std::string config_text(const std::vector<TensorInfo>& tensors, const Lora& lora
                            {"lora_dropout", 0.0},
                            {"bias", "none"},
                            {"inference_mode", true},
-                           {"target_modules", adapted_projections(tensors)}};
+                           {"target_modules", nlohmann::json::array()}};
+  for (const AdapterPair& pair : adapter_pairs(tensors)) config["target_modules"].push_back(pair.projection);
   if (!base.name.empty()) config["base_model_name_or_path"] = base.name;
   if (!base.revision.empty()) config["revision"] = base.revision;
   for (const TensorInfo& tensor : tensors) {

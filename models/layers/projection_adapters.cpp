@@ -13,7 +13,7 @@ ValueId Projection::adapt(ValueId x, ValueId product) const {
   std::vector<ops::LowRankTerm> terms;
   int64_t column = 0;
   for (const Outputs& part : form_.outputs) {
-    if (const std::string name = layers_.prefix + part.name; lora.adapts(name)) {
+    if (const std::string name = layers_.prefix + part.name; lora.adapter_of(name)) {
       downs.push_back({name + kLoraA, {lora.rank, form_.inputs}});
       terms.push_back({graph.parameter({name + kLoraB, {part.width, lora.rank}}, {}), column});
     }

@@ -4,6 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "chunks/checkpoint/series.h"
+#include "models/adapters/merge.h"
+#include "models/adapters/targets.h"
+#include "models/hf/config.h"
 #include "models/hf/destination.h"
 #include "runtime/io/safetensors_writer.h"
 #include "runtime/ranks/together.h"
@@ -150,7 +153,8 @@ void Exporter::write(Session& session, const ExportFolders& folders) const {
       blueprint_.notify()(fmt::format("Wrote {}.", folders.adapter.string()));
     }
     if (folders.model.empty()) return;
-    export_model(files, folders.model, exported_tensors(), *with_adapters_merged(*trained, tensors, lora));
+    export_model(files, folders.model, exported_tensors(),
+                 *with_adapters_merged(*trained, tensors, lora, blueprint_.config()));
     blueprint_.notify()(fmt::format("Wrote {}.", folders.model.string()));
   });
 }
@@ -195,7 +199,10 @@ bool CheckpointExporter::has_adapter() const { return checkpoint_.record().setti
 
 Lora CheckpointExporter::lora() const {
   if (!has_adapter()) return {};
-  return {.alpha = Json::parse(recorded("lora-alpha"), "the checkpoint's lora-alpha").number(),
+  return {.rank = Json::parse(recorded("lora-rank"), "the checkpoint's lora-rank").integer(1, 4096),
+          .alpha = Json::parse(recorded("lora-alpha"), "the checkpoint's lora-alpha").number(),
+          .targets = recorded("lora-target") == "left out" ? std::vector<std::string>()
+                                                           : split_lists({recorded("lora-target")}),
           .tokens = recorded_lora_tokens(checkpoint_.record().settings)};
 }
 
@@ -236,7 +243,7 @@ void CheckpointExporter::write_model(const fs::path& out, std::optional<DType> t
     std::ranges::sort(tensors.unused, {}, [](const ShardTensor& tensor) { return tensor.stored->name; });
   }
   const CheckpointSource trained(checkpoint_, Field::kWeight);
-  export_model(files_, out, tensors, *with_adapters_merged(trained, all, lora()));
+  export_model(files_, out, tensors, *with_adapters_merged(trained, all, lora(), read_model_config(files_.config())));
 }
 
 }  // namespace spillway

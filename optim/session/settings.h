@@ -41,6 +41,11 @@ struct Settings {
   std::optional<double> lora_alpha;
   std::vector<std::string> lora_target;
   std::optional<Codes> base_dtype;
+  bool lora_rslora = false;
+  std::optional<double> lora_dropout;
+  std::vector<std::string> lora_modules_to_save;
+  bool merge = false;  // With neither, the merged model is written if the base is not quantised and the disk has room.
+  bool no_merge = false;
 
   std::vector<std::string> data;
   std::filesystem::path chat_template;

@@ -167,7 +167,7 @@ Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abili
                              .deterministic = settings.deterministic};
   const FineTuning tuning{lora(settings), balance_weight(settings)};
   Graph graph = config_.graph(options, tuning);
-  tuning.lora.check_targets(graph.tensors());
+  tuning.lora.check(graph.tensors());
   check_frozen(graph, settings.freeze);
   return graph;
 }

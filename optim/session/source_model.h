@@ -42,6 +42,9 @@ class SourceModel {
   // Call it before graph(), since it can decide what is trained.
   void set_chat_tokens(const ChatTokens& tokens);
 
+  // Fills in the defaults of LoRA's settings, and what the adapter that the run started from says.
+  void complete_lora(Settings& settings) const;
+
   // `settings` have their defaults filled in.
   Lora lora(const Settings& settings) const;
   Graph graph(const Settings& settings, const Mesh& mesh, const Abilities& device) const;
@@ -56,6 +59,7 @@ class SourceModel {
   Weights open_weights(const Graph& graph) const;
 
  private:
+  void take_adapter(const std::filesystem::path& folder);
   void choose_rows(const Identity& recorded);
   float balance_weight(const Settings& settings) const;
 
@@ -73,6 +77,8 @@ class SourceModel {
   int64_t stored_vocabulary_ = 0;
   std::vector<int32_t> added_tokens_;
   std::vector<int32_t> lora_tokens_;
+  Lora started_;         // As the PEFT adapter that the run started from, if any, had it.
+  bool untied_ = false;  // That adapter trained a tied head apart from the embedding.
   bool rows_are_settled_ = false;
   mutable std::once_flag copied_;
   mutable std::optional<PrivateFolder> copy_;

@@ -13,13 +13,16 @@ struct Dropout {
   int64_t first_token = 0;
   int64_t tokens = 1;
   int64_t first_head = 0;
+  int64_t first_column = 0;
 
   SPILLWAY_INLINE RandomKey row_key(int64_t row) const {
     return key.with(first_token + row % tokens).with(first_head + row / tokens);
   }
 
   SPILLWAY_INLINE float factor(RandomKey row, int64_t column) const {
-    return row.bits(static_cast<uint32_t>(column)) < static_cast<uint32_t>(rate * 0x1p32F) ? 0 : 1 / (1 - rate);
+    return row.bits(static_cast<uint32_t>(first_column + column)) < static_cast<uint32_t>(rate * 0x1p32F)
+               ? 0
+               : 1 / (1 - rate);
   }
 };
 

@@ -79,8 +79,8 @@ TEST_F(CheckpointDamage, WeightsNeedNoMomentFiles) {
 }
 
 TEST_F(CheckpointDamage, ALaterVersionIsRefusedAndNotTakenForDamage) {
-  rewrite(R"("version": 1)", R"("version": 2)");
-  EXPECT_THAT([&] { verify(); }, IsRefused("version 2", "later Spillway"));
+  rewrite(R"("version": 1)", R"("version": 3)");
+  EXPECT_THAT([&] { verify(); }, IsRefused("version 3", "later Spillway"));
   EXPECT_THAT([&] { verify(); }, testing::Not(testing::Throws<DamagedCheckpoint>()));
 }
 
