@@ -86,6 +86,7 @@ struct FixedChoices {
   std::optional<Recompute> recompute;
   std::optional<int> prefetch;
   bool keep_gathered = false;  // All weights live on the device.
+  std::optional<int> together;
 };
 
 }  // namespace spillway

@@ -61,6 +61,7 @@ class Blueprint {
   bool surely_fits(Settings changed) const;
   std::string advice() const;
   std::string disk_offer() const;
+  void check_disk(const Plan& plan) const;
   template <class Policy>
   Placement choose_placement(const Policy& policy) const;
 

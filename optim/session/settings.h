@@ -126,6 +126,7 @@ struct Settings {
   std::optional<int64_t> disk_read_rate;  // Bytes a second.
   std::optional<int64_t> disk_write_rate;
   std::optional<int> micro_batch;
+  std::optional<int> layer_major;  // Micro-batches that go through a block together.
   std::optional<int> prefetch;
   RecomputeChoice recompute = RecomputeChoice::kAuto;
   bool keep_gathered = false;

@@ -116,7 +116,7 @@ TEST(Lowering, AHostTaskBorrowsJustItsRangeOfADeviceBuffer) {
   const Lowered lowered = sketch.lowered();
   ASSERT_EQ(copies(lowered), "0v' 0^'");
   EXPECT_EQ(lowered.address(lowered.transfers[0].from), 2 * kUnit);
-  EXPECT_EQ(lowered.space_bytes, (std::array{4 * kUnit, kUnit}));
+  EXPECT_EQ(lowered.space_bytes, (ByTier<int64_t>{4 * kUnit, kUnit, 0}));
   EXPECT_EQ(seconds(lowered), 1 + 4 + 1);
 }
 
