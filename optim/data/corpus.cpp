@@ -125,6 +125,11 @@ ChatTokens Corpus::chat_tokens(const std::filesystem::path& model_folder) const 
           ends.insert(last);
           markup.insert(last);
         }
+        for (size_t i = 0; record.is(TokenRecord::kOtherStops) && i + 1 < record.labels.size(); ++i) {
+          if (record.labels[i] == kIgnoredLabel || record.labels[i + 1] != kIgnoredLabel) continue;
+          ends.insert(record.labels[i]);
+          markup.insert(record.labels[i]);
+        }
       }
     });
   }

@@ -47,7 +47,7 @@ struct RecordHeader {
 static_assert(sizeof(RecordHeader) == 16);
 
 constexpr uint16_t kHasLabels = 1;
-constexpr uint16_t kAllFlags = 2 * TokenRecord::kRejected - 1;
+constexpr uint16_t kAllFlags = 2 * TokenRecord::kOtherStops - 1;
 
 [[noreturn]] void refuse_damaged(const std::string& name, const std::string& why) {
   refuse("the token file {} is damaged: {}; make it again with `spillway data`", name, why);

@@ -20,6 +20,8 @@ struct TokenRecord {
   static constexpr uint16_t kEndsTurn = 8;  // Its last target is a token at which generation must stop.
   static constexpr uint16_t kChosen = 16;   // The next record is the rejected side.
   static constexpr uint16_t kRejected = 32;
+  static constexpr uint16_t kOtherStops =
+      64;  // Every run of its targets ends in such a token, and not all in the same.
 
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;  // As many as the ids.

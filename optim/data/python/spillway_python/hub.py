@@ -30,6 +30,7 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "*processor_config.json",
 ]
 # Publishers ask that these go with every model that is derived from theirs.
 TERMS = [
