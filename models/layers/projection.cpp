@@ -53,16 +53,17 @@ ValueId Projection::apply(ValueId x, Recompute dropped_at) const {
   ops::Linear linear = linear_;
   linear.dropped_at = dropped_at;
   const ValueId input = form_.sharding == Sharding::kRows ? graph.redistribute(x, Sharding::kShared) : x;
-  return adapt(x, ops::linear(graph, input, linear));
+  return adapt(input, ops::linear(graph, input, linear));
 }
 
 ValueId Projection::add_to(ValueId residual, ValueId x, float dropout) const {
-  const ValueId out = adapt(x, summed_over_ranks(x, dropout == 0 ? residual : kNoValue));
+  const ValueId out = summed_over_ranks(x, dropout == 0 ? residual : kNoValue);
   return dropout == 0 ? out : ops::dropout(layers_.graph, out, {layers_.prefix + linear_.name, dropout}, residual);
 }
 
 ValueId Projection::apply(const std::string& name, const ops::HeldSlots& held) const {
-  return ops::grouped_linear(layers_.graph, held.slots, {name, linear_.weights, held.counts, held.slots_a_token});
+  return adapt(
+      held, ops::grouped_linear(layers_.graph, held.slots, {name, linear_.weights, held.counts, held.slots_a_token}));
 }
 
 ValueId Projection::summed_over_ranks(ValueId x, ValueId residual) const {
@@ -70,11 +71,11 @@ ValueId Projection::summed_over_ranks(ValueId x, ValueId residual) const {
   ops::Linear linear = linear_;
   if (graph.mesh().size(Group::kTensor) == 1) {
     linear.residual = residual;
-    return ops::linear(graph, x, linear);
+    return adapt(x, ops::linear(graph, x, linear));
   }
   // The bias and the residual count once, so they wait for the sum over the ranks.
   const std::vector<ValueId> biases = std::exchange(linear.biases, {});
-  ValueId sum = graph.redistribute(ops::linear(graph, x, linear), Sharding::kReplicated);
+  ValueId sum = graph.redistribute(adapt(x, ops::linear(graph, x, linear)), Sharding::kReplicated);
   if (!biases.empty()) sum = ops::add_bias(graph, sum, biases.front());
   return residual == kNoValue ? sum : ops::add(graph, sum, residual);
 }

@@ -13,6 +13,7 @@ struct Window {
   int64_t width = 0;
   int64_t down_column = 0;
   int64_t rank = 0;
+  float scale = 1;
 
   Matrix wide(Matrix product) const { return product.columns(column, width); }
   Matrix narrow(Matrix down) const { return down.columns(down_column, rank); }
@@ -32,8 +33,8 @@ Cost thin_cost(const TaskShape& task, std::span<const Window> windows, DType typ
 // out_gradient, down -> the gradient of one B
 class UpGradient final : public Op {
  public:
-  UpGradient(Window window, float scale, DType type, DType gradient_type)
-      : window_(window), scale_(scale), type_(type), gradient_type_(gradient_type) {}
+  UpGradient(Window window, DType type, DType gradient_type)
+      : window_(window), type_(type), gradient_type_(gradient_type) {}
   std::string_view name() const override { return "lora weight gradient"; }
   Cost cost(const TaskShape& task) const override { return thin_cost(task, {&window_, 1}, type_, 1); }
 
@@ -43,42 +44,40 @@ class UpGradient final : public Op {
 
   void run(const Launch& launch) const override {
     product_into(launch.kernels, window_.wide(launch[0]), window_.narrow(launch[1]), launch.sink(2),
-                 Workspace(launch.workspace), scale_);
+                 Workspace(launch.workspace), window_.scale);
   }
 
  private:
   Window window_;
-  float scale_;
   DType type_, gradient_type_;
 };
 
 // out_gradient, each B... -> the gradient of down
 class DownGradient final : public Op {
  public:
-  DownGradient(std::vector<Window> windows, float scale, DType type)
-      : windows_(std::move(windows)), scale_(scale), type_(type) {}
+  DownGradient(std::vector<Window> windows, DType type) : windows_(std::move(windows)), type_(type) {}
   std::string_view name() const override { return "lora input gradient"; }
   Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 1); }
 
   void run(const Launch& launch) const override {
     const Matrix out = launch[1 + windows_.size()];
     for (size_t i = 0; i < windows_.size(); ++i) {
-      launch.kernels.of<ProductKernels>().multiply(
-          {.a = windows_[i].wide(launch[0]), .b = launch[1 + i], .out = windows_[i].narrow(out), .scale = scale_});
+      launch.kernels.of<ProductKernels>().multiply({.a = windows_[i].wide(launch[0]),
+                                                    .b = launch[1 + i],
+                                                    .out = windows_[i].narrow(out),
+                                                    .scale = windows_[i].scale});
     }
   }
 
  private:
   std::vector<Window> windows_;
-  float scale_;
   DType type_;
 };
 
 // product, down, each B... -> product
 class AddLowRank final : public Op {
  public:
-  AddLowRank(std::vector<Window> windows, float scale, DType type)
-      : windows_(std::move(windows)), scale_(scale), type_(type) {}
+  AddLowRank(std::vector<Window> windows, DType type) : windows_(std::move(windows)), type_(type) {}
   std::string_view name() const override { return "lora"; }
   Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 2); }
 
@@ -89,7 +88,7 @@ class AddLowRank final : public Op {
                                                     .b = launch[kFirstUp + i],
                                                     .out = out,
                                                     .transpose_b = true,
-                                                    .scale = scale_,
+                                                    .scale = windows_[i].scale,
                                                     .addend = out});
     }
   }
@@ -101,13 +100,13 @@ class AddLowRank final : public Op {
     for (size_t i = 0; i < windows_.size(); ++i) {
       inputs.push_back(node.inputs[kFirstUp + i]);
       if (const ValueId gradient = backward.gradient_like(inputs.back()); gradient != kNoValue) {
-        backward.add_node({std::make_shared<UpGradient>(windows_[i], scale_, type_, backward.graph().gradient_type()),
+        backward.add_node({std::make_shared<UpGradient>(windows_[i], type_, backward.graph().gradient_type()),
                            {out_gradient, down},
                            {gradient}});
       }
     }
     if (const ValueId gradient = backward.gradient_like(down); gradient != kNoValue) {
-      backward.add_node({std::make_shared<DownGradient>(windows_, scale_, type_), inputs, {gradient}});
+      backward.add_node({std::make_shared<DownGradient>(windows_, type_), inputs, {gradient}});
       backward.give(down, gradient);
     }
     backward.give(node.inputs[0], out_gradient);
@@ -116,25 +115,24 @@ class AddLowRank final : public Op {
  private:
   static constexpr size_t kFirstUp = 2;
   std::vector<Window> windows_;
-  float scale_;
   DType type_;
 };
 
 }  // namespace
 
-ValueId add_low_rank(Graph& graph, ValueId product, ValueId down, const std::vector<LowRankTerm>& terms, float scale,
+ValueId add_low_rank(Graph& graph, ValueId product, ValueId down, const std::vector<LowRankTerm>& terms,
                      Recompute dropped_at) {
   std::vector<ValueId> inputs = {product, down};
   std::vector<Window> windows;
   int64_t down_column = 0;
   for (const LowRankTerm& term : terms) {
     const Parameter& up = graph.parameter_of(term.up);
-    windows.push_back({term.column, up.rows, down_column, up.cols});
+    windows.push_back({term.column, up.rows, down_column, up.cols, term.scale});
     down_column += up.cols;
     inputs.push_back(term.up);
   }
   const ValueId out = graph.activation("adapted", graph.value(product).cols, graph.value(product).sharding);
-  graph.add_node({.op = std::make_shared<AddLowRank>(std::move(windows), scale, graph.type()),
+  graph.add_node({.op = std::make_shared<AddLowRank>(std::move(windows), graph.type()),
                   .inputs = inputs,
                   .outputs = {out},
                   .dropped_at = dropped_at,

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "runtime/graph/graph.h"
+#include "runtime/ops/dropout.h"
 
 namespace spillway::ops {
 
@@ -10,11 +11,15 @@ namespace spillway::ops {
 struct LowRankTerm {
   ValueId up = kNoValue;  // B: the projection's width x the rank.
   int64_t column = 0;     // Where the projection starts in the product.
+  float scale = 1;
 };
 
 // Adds scale * down * B^T to each term's columns of `product`, in place, so nothing else may read `product`. `down`
 // holds each term's x * A^T, side by side. `dropped_at` must be the product's.
-ValueId add_low_rank(Graph& graph, ValueId product, ValueId down, const std::vector<LowRankTerm>& terms, float scale,
+ValueId add_low_rank(Graph& graph, ValueId product, ValueId down, const std::vector<LowRankTerm>& terms,
                      Recompute dropped_at);
+
+// dropout(x) * A^T for each A, side by side, each with a mask of its own. No layout changes a mask.
+ValueId down_after_dropout(Graph& graph, ValueId x, const std::vector<ValueId>& downs, std::vector<DropoutSite> sites);
 
 }  // namespace spillway::ops

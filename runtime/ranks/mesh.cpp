@@ -62,6 +62,7 @@ Sharding product_sharding(Sharding x, Sharding weight) {
   if (x == Sharding::kShared && weight == Sharding::kShared) return Sharding::kShared;
   if (x == Sharding::kShared && weight == Sharding::kRows) return Sharding::kColumns;
   if (x == Sharding::kColumns && weight == Sharding::kColumns) return Sharding::kPartial;
+  if (x == Sharding::kPartial && weight == Sharding::kShared) return Sharding::kPartial;
   fail("an input that is {} cannot meet a weight that is {}; redistribute it first", name_of(x), name_of(weight));
 }
 
