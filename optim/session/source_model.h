@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <mutex>
 
@@ -23,7 +24,8 @@ std::vector<int32_t> recorded_lora_tokens(const Identity& recorded);
 class SourceModel {
  public:
   // Finds or fetches --model. Without `with_weights` it needs only the config. `earlier` are the settings that the run
-  // recorded, if it is under way: it then keeps the tensors that it has, as a new one takes those of --init-from.
+  // recorded, if it is under way: it then keeps the tensors that it has, as a new one takes those of --init-from, which
+  // may be a PEFT adapter.
   SourceModel(const Settings& settings, bool with_weights, Notify notify, const Identity& earlier = {});
   // A model that has no folder.
   SourceModel(const Settings& settings, ModelConfig own);
@@ -54,6 +56,12 @@ class SourceModel {
     DType stored_type = DType::kFp32;
     std::shared_ptr<const WeightFiles> files;  // Null for random weights.
     Identity identity;                         // Tells models apart, wherever their folders lie.
+    // The tensors of a head that an adapter has untied, and the stored ones that they start from.
+    std::map<std::string, std::string> copies;
+
+    DType type_of(const std::string& tensor) const {
+      return files->type_of(copies.contains(tensor) ? copies.at(tensor) : tensor);
+    }
   };
   // The model's, read once to see that they are finite, or random ones from the seed.
   Weights open_weights(const Graph& graph) const;
