@@ -74,7 +74,6 @@ struct Value {
   int index = 0;            // Of its parameter, or its Input. Of losses, 0 is the tokens' and i the ith balance loss.
   int64_t fixed_rows = 0;   // If not 0, the activation has this many rows whatever the micro-batch.
   int64_t spare_bytes = 0;  // An activation's room beyond its rows.
-  bool optional = false;    // Where no task of a pass reads the activation, the op that makes it gets a null operand.
 };
 
 // What a block computes again in the backward pass instead of keeping it. Each level includes those before it.
@@ -100,7 +99,7 @@ struct GraphOptions {
   bool masked_lm = false;  // A token predicts its own label, not the next. The model's family sets this.
   Abilities device;        // Ops choose their kernels by these two.
   bool deterministic = false;
-  bool fp8_products = false;  // For the products that allow it.
+  bool fp8_products = false;                                 // For the products that allow it.
   std::function<Codes(const std::string& tensor)> codes_of;  // Asked only for the frozen weights of projections.
 };
 

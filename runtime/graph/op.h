@@ -119,6 +119,8 @@ class Op {
   virtual std::optional<Communication> communication() const { return std::nullopt; }
   // Whether it treats each token apart, wherever that stands, so that it may run on a slice of the tokens at a time.
   virtual bool tokenwise() const { return false; }
+  // Whether it takes a null operand for any result that no task reads, and then saves the writing.
+  virtual bool skips_results() const { return false; }
   // If the op had to take kernels that are much slower than usual: which, and why.
   virtual std::string slow_path() const { return {}; }
 
