@@ -55,7 +55,7 @@ void predict(const Layers& head, const ClassicConfig& config, ValueId x, ValueId
                                   .outputs = {{"decoder", config.vocabulary}},
                                   .sharding = Sharding::kRows,
                                   .bias = true,
-                                  .head = true});
+                                  .plain = true});
   ops::head_loss(graph, x, decoder.tensors().weights[0], decoder.tensors().biases[0]);
 }
 

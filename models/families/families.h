@@ -14,10 +14,23 @@ Decoder qwen2(const Json& config);
 Decoder qwen3(const Json& config);
 Decoder mixtral(const Json& config);
 Decoder qwen3_moe(const Json& config);
+Decoder qwen3_5(const Json& config);
+Decoder qwen3_5_moe(const Json& config);
+Decoder gemma3(const Json& config);
+Decoder gemma4(const Json& config);
+Decoder gpt_oss(const Json& config);
+Decoder ministral3(const Json& config);
+Decoder phi3(const Json& config);
+Decoder olmo3(const Json& config);
+Decoder smollm3(const Json& config);
+Decoder granite(const Json& config);
 ModelConfig gpt2(const Json& config);
 ModelConfig bert(const Json& config);
 
-// By the family that model_type names. Refuses any other.
+// Mistral's, which Ministral 3 has too.
+void mistral_layers(const Decoder& model, DecoderGraph& graph);
+
+// By the family that model_type names, alone or inside a model that also sees. Refuses any other.
 ModelConfig read(const Json& config);
 
 }  // namespace spillway::families

@@ -5,8 +5,8 @@ namespace spillway::families {
 
 Decoder llama(const Json& config) {
   require_silu(config["hidden_act"]);
-  Decoder llama =
-      read_decoder(config, "LlamaForCausalLM", {.vocabulary = 32000, .intermediate = 11008, .max_positions = 2048});
+  Decoder llama = read_older_decoder(config, "LlamaForCausalLM",
+                                     {.vocabulary = 32000, .intermediate = 11008, .max_positions = 2048});
   const bool attention_bias = is_on(config["attention_bias"]);
   const bool mlp_bias = is_on(config["mlp_bias"]);
 

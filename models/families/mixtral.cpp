@@ -5,13 +5,13 @@ namespace spillway::families {
 
 Decoder mixtral(const Json& config) {
   require_silu(config["hidden_act"]);
-  Decoder mixtral = read_decoder(config, "MixtralForCausalLM",
-                                 {.vocabulary = 32000,
-                                  .intermediate = 14336,
-                                  .kv_heads = 8,
-                                  .max_positions = 131072,
-                                  .norm_epsilon = 1e-5F,
-                                  .rope_theta = 1e6});
+  Decoder mixtral = read_older_decoder(config, "MixtralForCausalLM",
+                                       {.vocabulary = 32000,
+                                        .intermediate = 14336,
+                                        .kv_heads = 8,
+                                        .max_positions = 131072,
+                                        .norm_epsilon = 1e-5F,
+                                        .rope = {1e6}});
   mixtral.windows.assign(mixtral.layers, window_or(config["sliding_window"], 0));
   if (const Json jitter = config["router_jitter_noise"]; jitter.is_set() && jitter.number() != 0) {
     jitter.reject("router jitter is not implemented, so set it to 0 to train without it");

@@ -5,8 +5,9 @@ namespace spillway::families {
 
 Decoder qwen2(const Json& config) {
   require_silu(config["hidden_act"]);
-  Decoder qwen2 = read_decoder(config, "Qwen2ForCausalLM",
-                               {.vocabulary = 151936, .intermediate = 22016, .kv_heads = 32, .max_positions = 32768});
+  Decoder qwen2 =
+      read_older_decoder(config, "Qwen2ForCausalLM",
+                         {.vocabulary = 151936, .intermediate = 22016, .kv_heads = 32, .max_positions = 32768});
   qwen2.windows = read_upper_windows(config, qwen2.layers);
 
   qwen2.define = [](const Decoder& model, DecoderGraph& graph) {

@@ -5,7 +5,7 @@ namespace spillway::families {
 
 Decoder qwen3(const Json& config) {
   require_silu(config["hidden_act"]);
-  Decoder qwen3 = read_decoder(
+  Decoder qwen3 = read_older_decoder(
       config, "Qwen3ForCausalLM",
       {.vocabulary = 151936, .intermediate = 22016, .kv_heads = 32, .head_size = 128, .max_positions = 32768});
   qwen3.windows = read_upper_windows(config, qwen3.layers);

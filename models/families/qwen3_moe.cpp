@@ -18,13 +18,13 @@ void drop_dense_layers(const Json& config, std::vector<int>& layers) {
 
 Decoder qwen3_moe(const Json& config) {
   require_silu(config["hidden_act"]);
-  Decoder qwen3_moe = read_decoder(config, "Qwen3MoeForCausalLM",
-                                   {.vocabulary = 151936,
-                                    .hidden = 2048,
-                                    .intermediate = 6144,
-                                    .layers = 24,
-                                    .kv_heads = 4,
-                                    .max_positions = 32768});
+  Decoder qwen3_moe = read_older_decoder(config, "Qwen3MoeForCausalLM",
+                                         {.vocabulary = 151936,
+                                          .hidden = 2048,
+                                          .intermediate = 6144,
+                                          .layers = 24,
+                                          .kv_heads = 4,
+                                          .max_positions = 32768});
   qwen3_moe.windows.assign(qwen3_moe.layers,
                            is_on(config["use_sliding_window"]) ? window_or(config["sliding_window"], 4096) : 0);
   read_experts(config, "num_experts", 128, 8, qwen3_moe);

@@ -14,9 +14,6 @@ void refuse_unsupported_storage(const Json& config) {
   if (const Json value = config["quantization_config"]; value.is_set()) {
     value.reject("quantized weights cannot be trained, so use the model's bf16, fp16 or fp32 release");
   }
-  if (const Json value = config["per_layer_config"]; !value.keys().empty()) {
-    value.reject("all layers must have the same settings");
-  }
 }
 
 // Older releases of a family carry code for the class that transformers has since taken in, and that is harmless.

@@ -27,6 +27,10 @@ inline float magnitude_or(const Json& value, float fallback) {
   return static_cast<float>(value.number());
 }
 
+inline float positive_or(const Json& value, float fallback) {
+  return value.exists() ? static_cast<float>(value.positive()) : fallback;
+}
+
 inline int32_t read_padding_id(const Json& value, int64_t vocabulary) {
   if (!value.is_set()) return -1;
   // Early Llama conversions say -1, which PyTorch counts from the end.

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "models/hf/rope.h"
 #include "runtime/kernels/routing.h"
 
 namespace spillway {
@@ -16,9 +15,7 @@ int count_or_derived(const Json& value, int family_default, int derived) {
 }
 
 void refuse_other_attention(const Json& config) {
-  if (const Json value = config["attention_dropout"]; value.is_set() && value.number() != 0) {
-    value.reject("attention dropout is not implemented, so set it to 0 to train without it");
-  }
+  require_no_dropout(config["attention_dropout"]);
   if (const Json value = config["is_causal"]; value.exists() && !is_on(value)) {
     value.reject("only causal attention is implemented for this family");
   }
@@ -40,7 +37,7 @@ AttentionShape read_heads(const Json& config, const DecoderDefaults& defaults, i
 
 }  // namespace
 
-Decoder read_decoder(const Json& config, std::string_view architecture, const DecoderDefaults& defaults) {
+Decoder read_sizes(const Json& config, std::string_view architecture, const DecoderDefaults& defaults) {
   refuse_other_attention(config);
   Decoder decoder{.architecture = architecture};
   decoder.vocabulary = count_or(config["vocab_size"], defaults.vocabulary, kMaxWidth);
@@ -51,17 +48,35 @@ Decoder read_decoder(const Json& config, std::string_view architecture, const De
   decoder.heads = read_heads(config, defaults, decoder.hidden);
   decoder.norm_epsilon = magnitude_or(config["rms_norm_eps"], defaults.norm_epsilon);
   decoder.init_deviation = magnitude_or(config["initializer_range"], 0.02F);
-  decoder.padding_id = read_padding_id(config["pad_token_id"], decoder.vocabulary);
-  decoder.names.tied = is_on(config["tie_word_embeddings"]);
+  const Json padding = config["pad_token_id"];
+  decoder.padding_id = padding.exists() ? read_padding_id(padding, decoder.vocabulary) : defaults.padding_id;
+  const Json tied = config["tie_word_embeddings"];
+  decoder.names.tied = tied.exists() ? is_on(tied) : defaults.tied;
+  decoder.names.exports_as_stored = true;
+  return decoder;
+}
 
-  const Rope rope = read_rope(config, defaults.rope_theta, decoder.max_positions);
-  decoder.rotary = {rope_frequencies(rope, decoder.heads.head_size), static_cast<float>(rope.scale)};
-  decoder.respell = [config, rope, head_size = decoder.heads.head_size](nlohmann::json& exported) {
+Decoder read_decoder(const Json& config, std::string_view architecture, const DecoderDefaults& defaults) {
+  Decoder decoder = read_sizes(config, architecture, defaults);
+  decoder.rotary = rotary_of(read_rope(config, defaults.rope, decoder.heads.head_size, decoder.max_positions));
+  return decoder;
+}
+
+Decoder read_older_decoder(const Json& config, std::string_view architecture, const DecoderDefaults& defaults) {
+  Decoder decoder = read_decoder(config, architecture, defaults);
+  decoder.names.exports_as_stored = false;
+  const Rope rope = read_rope(config, defaults.rope, decoder.heads.head_size, decoder.max_positions);
+  decoder.respell = [config, rope](nlohmann::json& exported) {
     // Some families and versions take a null here for a size.
-    if (exported.contains("head_dim")) exported["head_dim"] = head_size;
+    if (exported.contains("head_dim")) exported["head_dim"] = rope.head_size;
     respell_rope(config, rope, exported);
   };
   return decoder;
+}
+
+void require_no_dropout(const Json& rate) {
+  if (rate.is_set() && rate.number() != 0)
+    rate.reject("this dropout is not implemented, so set it to 0 to train without it");
 }
 
 void require_silu(const Json& activation) {
@@ -74,21 +89,41 @@ int window_or(const Json& size, int fallback) {
   return size.exists() && !size.is_set() ? 0 : count_or(size, fallback, kMaxPositions);
 }
 
-std::vector<int> read_windows(const Json& config, int layers, int window, int first, std::string_view needs) {
-  std::vector<int> windows(layers, 0);
+std::vector<bool> read_full_layers(const Json& config, int layers, std::string_view other, int every) {
+  std::vector<bool> full(layers);
   const Json types = config["layer_types"];
   if (!types.is_set()) {
-    for (int layer = first; layer < layers; ++layer) windows[layer] = window;
-    return windows;
+    for (int layer = every - 1; layer < layers; layer += every) full[layer] = true;
+    return full;
   }
   const std::vector<Json> items = types.items(layers);
   if (std::ssize(items) != layers) types.reject(fmt::format("it must have an item for each of the {} layers", layers));
   for (int layer = 0; layer < layers; ++layer) {
-    const Json& type = items[layer];
-    if (type.text() == "full_attention") continue;
-    if (type.text() != "sliding_attention") type.reject("it must be full_attention or sliding_attention");
-    if (window == 0) type.reject(fmt::format("that needs {}", needs));
+    full[layer] = items[layer].text() == "full_attention";
+    if (!full[layer] && items[layer].text() != other)
+      items[layer].reject(fmt::format("it must be full_attention or {}", other));
+  }
+  return full;
+}
+
+std::vector<int> read_windows(const Json& config, int layers, int window, int first, std::string_view needs) {
+  const Json types = config["layer_types"];
+  const std::vector<bool> full = read_full_layers(config, layers, "sliding_attention", kMaxCount + 1);
+  std::vector<int> windows(layers, 0);
+  for (int layer = types.is_set() ? 0 : first; layer < layers; ++layer) {
+    if (full[layer]) continue;
+    if (window == 0 && types.is_set()) types.items(layers)[layer].reject(fmt::format("that needs {}", needs));
     windows[layer] = window;
+  }
+  return windows;
+}
+
+std::vector<int> read_windows_but_every(const Json& config, int layers, int default_window, int every) {
+  const Json size = config["sliding_window"];
+  std::vector<int> windows;
+  for (const bool full : read_full_layers(config, layers, "sliding_attention", every)) {
+    windows.push_back(full ? 0 : window_or(size, default_window));
+    if (!full && windows.back() == 0) size.reject("the layers with sliding_attention need one");
   }
   return windows;
 }
@@ -102,9 +137,9 @@ std::vector<int> read_upper_windows(const Json& config, int layers) {
 }
 
 void read_experts(const Json& config, const std::string& count_key, int default_count, int default_top_k,
-                  Decoder& decoder) {
+                  Decoder& decoder, const std::string& top_k_key) {
   Experts& experts = decoder.experts;
-  const Json top_k = config["num_experts_per_tok"];
+  const Json top_k = config[top_k_key];
   experts.count = count_or(aliased(config, "num_local_experts", "num_experts"), default_count, kMostExperts);
   experts.top_k = count_or(top_k, default_top_k, kMostExpertsAToken);
   if (experts.top_k > experts.count) {
@@ -113,6 +148,7 @@ void read_experts(const Json& config, const std::string& count_key, int default_
   experts.layers.resize(decoder.layers);
   std::iota(experts.layers.begin(), experts.layers.end(), 0);
   decoder.balance_loss = {magnitude_or(config["router_aux_loss_coef"], 0.001F), is_on(config["output_router_logits"])};
+  if (!decoder.respell) return;
   decoder.respell = [others = decoder.respell, count_key, count = experts.count](nlohmann::json& exported) {
     others(exported);
     exported.erase("num_local_experts");

@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <cmath>
+
+#include "runtime/ops/scale.h"
 #include "runtime/ops/token_rows.h"
 
 namespace spillway {
@@ -30,6 +33,11 @@ ModelConfig Decoder::model() const {
           .respell = respell};
 }
 
+float embedding_scale(const Graph& graph, int64_t width) {
+  const auto root = static_cast<float>(std::sqrt(width));
+  return with_type(graph.type(), [&]<class T>(T) { return widen(narrow<T>(root)); });
+}
+
 DecoderGraph::DecoderGraph(const Decoder& decoder, Graph& graph, const FineTuning& tuning)
     : decoder_(decoder), body_{graph, decoder.names.body, decoder.init_deviation, &tuning} {}
 
@@ -42,14 +50,14 @@ DecoderGraph::Table DecoderGraph::declare_table(const std::string& module, int64
   return table;
 }
 
-ValueId DecoderGraph::embed() {
+ValueId DecoderGraph::embed(float scale) {
   Graph& graph = body_.graph;
   graph.begin_block("embedding");
   embedding_ = declare_table(decoder_.names.embedding, decoder_.padding_id);
-  const ValueId x =
-      graph.redistribute(ops::embedding(graph, embedding_.weight, decoder_.padding_id), Sharding::kReplicated);
-  if (embedding_.changes == kNoValue) return x;
-  return ops::add_token_rows(graph, x, {embedding_.changes, body_.tuning->lora.tokens}, decoder_.padding_id);
+  ValueId x = graph.redistribute(ops::embedding(graph, embedding_.weight, decoder_.padding_id), Sharding::kReplicated);
+  if (embedding_.changes != kNoValue)
+    x = ops::add_token_rows(graph, x, {embedding_.changes, body_.tuning->lora.tokens}, decoder_.padding_id);
+  return ops::scale(graph, x, scale);
 }
 
 Layers DecoderGraph::begin_layer(int index) const {
@@ -62,10 +70,10 @@ Layers DecoderGraph::begin_head() const {
   return body_;
 }
 
-void DecoderGraph::predict(ValueId x) const {
+void DecoderGraph::predict(ValueId x, float cap) const {
   x = body_.graph.redistribute(x, Sharding::kShared);
   const Table head = decoder_.names.tied ? embedding_ : declare_table(decoder_.names.head, -1);
-  ops::head_loss(body_.graph, x, head.weight, kNoValue, {head.changes, body_.tuning->lora.tokens});
+  ops::head_loss(body_.graph, x, head.weight, kNoValue, {head.changes, body_.tuning->lora.tokens}, cap);
 }
 
 }  // namespace spillway

@@ -36,15 +36,19 @@ struct Decoder {
   ModelConfig model() const;
 };
 
+// Gemma's scale for an embedding: the root of its width, rounded to the weights' type.
+float embedding_scale(const Graph& graph, int64_t width);
+
 // A decoder's graph while it is built: its blocks, and the embedding and the head with their tying and adapters.
 class DecoderGraph {
  public:
   DecoderGraph(const Decoder& decoder, Graph& graph, const FineTuning& tuning);
 
-  ValueId embed();
+  ValueId embed(float scale = 1);
+  Layers body() const { return body_; }
   Layers begin_layer(int index) const;
-  Layers begin_head() const;  // For the last norm.
-  void predict(ValueId x) const;
+  Layers begin_head() const;                     // For the last norm.
+  void predict(ValueId x, float cap = 0) const;  // With a cap, a logit x counts as cap * tanh(x / cap).
 
  private:
   struct Table {

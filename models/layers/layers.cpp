@@ -11,12 +11,12 @@ AttentionShape Layers::share_of(AttentionShape whole) const {
   return whole;
 }
 
-ValueId Layers::gain(const std::string& name, int64_t width, Sharding sharding) const {
-  return graph.parameter({prefix + name + ".weight", {width}}, {.mean = 1}, sharding);
+ValueId Layers::gain(const std::string& name, int64_t width, Sharding sharding, float offset) const {
+  return graph.parameter({prefix + name + ".weight", {width}}, {.mean = 1 - offset}, sharding);
 }
 
-ValueId Layers::rms_norm(const std::string& name, ValueId x, float epsilon) const {
-  return ops::rms_norm(graph, x, gain(name, graph.value(x).cols), epsilon);
+ValueId Layers::rms_norm(const std::string& name, ValueId x, float epsilon, const ops::NormTerms& terms) const {
+  return ops::rms_norm(graph, x, gain(name, graph.value(x).cols, Sharding::kReplicated, terms.offset), epsilon, terms);
 }
 
 ValueId Layers::layer_norm(const std::string& name, ValueId x, float epsilon) const {
@@ -36,9 +36,18 @@ ValueId Layers::add_back(const std::string& name, ValueId x, bool bias, ValueId 
       .add_to(residual, x);
 }
 
-ValueId Layers::gated_mlp(ValueId x, int64_t width, bool bias, ValueId residual) const {
-  const ValueId gate_up = widen(x, {{"gate_proj", width}, {"up_proj", width}}, bias, Recompute::kMlp);
-  return add_back("down_proj", ops::swiglu(graph, gate_up), bias, residual);
+ValueId Layers::narrow(const std::string& name, ValueId x, int64_t width, bool bias) const {
+  return Projection(*this, {whole_width(graph, x), {{name, width}}, Sharding::kColumns, bias}).add_to(kNoValue, x);
+}
+
+ValueId Layers::gated(ValueId x, int64_t width, bool bias, const Gating& gating) const {
+  return ops::glu(graph, widen(x, {{"gate_proj", width}, {"up_proj", width}}, bias, Recompute::kMlp), gating);
+}
+
+ValueId Layers::gated_mlp(ValueId x, int64_t width, bool bias, ValueId residual, const Gating& gating) const {
+  const ValueId middle = gated(x, width, bias, gating);
+  return residual == kNoValue ? narrow("down_proj", middle, graph.value(x).cols, bias)
+                              : add_back("down_proj", middle, bias, residual);
 }
 
 }  // namespace spillway

@@ -28,8 +28,10 @@ struct Layers {
   // This tensor rank's heads.
   AttentionShape share_of(AttentionShape whole) const;
 
-  ValueId gain(const std::string& name, int64_t width, Sharding sharding = Sharding::kReplicated) const;
-  ValueId rms_norm(const std::string& name, ValueId x, float epsilon) const;
+  // A norm's weight, which starts at 1 - offset.
+  ValueId gain(const std::string& name, int64_t width, Sharding sharding = Sharding::kReplicated,
+               float offset = 0) const;
+  ValueId rms_norm(const std::string& name, ValueId x, float epsilon, const ops::NormTerms& terms = {}) const;
   ValueId layer_norm(const std::string& name, ValueId x, float epsilon) const;
 
   // Projections of one input in one product, side by side. Column-parallel.
@@ -38,8 +40,14 @@ struct Layers {
   // Projects to the residual's width and adds to it. Row-parallel.
   ValueId add_back(const std::string& name, ValueId x, bool bias, ValueId residual) const;
 
-  // down_proj(silu(gate_proj(x)) * up_proj(x)), added to the residual.
-  ValueId gated_mlp(ValueId x, int64_t width, bool bias, ValueId residual) const;
+  // The same without a residual.
+  ValueId narrow(const std::string& name, ValueId x, int64_t width, bool bias) const;
+
+  // activation(gate_proj(x)) * up_proj(x)
+  ValueId gated(ValueId x, int64_t width, bool bias, const Gating& gating = {}) const;
+
+  // down_proj of that, added to the residual if there is one.
+  ValueId gated_mlp(ValueId x, int64_t width, bool bias, ValueId residual, const Gating& gating = {}) const;
 };
 
 // Of a value that may be sharded by columns.

@@ -18,7 +18,7 @@ void Projection::declare_dense() {
   std::vector<TensorInfo> weights;
   std::vector<TensorInfo> biases;
   Split split{form_.transposed ? ops::transposed(form_.sharding) : form_.sharding, form_.segments};
-  split.decoded = !form_.transposed && !form_.head;
+  split.decoded = !form_.transposed && !form_.plain;
   for (const auto& [name, width, segments] : form_.outputs) {
     split.row_segments.push_back(segments);
     const Shape shape = form_.transposed ? Shape{form_.inputs, width} : Shape{width, form_.inputs};
@@ -26,7 +26,8 @@ void Projection::declare_dense() {
     if (form_.bias) biases.push_back({layers_.prefix + name + ".bias", {width}});
     linear_.name += (linear_.name.empty() ? "" : "+") + name;
   }
-  const Sharding of_biases = form_.sharding == Sharding::kRows ? Sharding::kColumns : Sharding::kReplicated;
+  Sharding of_biases = form_.sharding == Sharding::kShared ? Sharding::kShared : Sharding::kReplicated;
+  if (form_.sharding == Sharding::kRows) of_biases = Sharding::kColumns;
   linear_.weights = layers_.graph.fused_parameters(weights, {0, layers_.init_deviation}, split);
   linear_.biases = layers_.graph.fused_parameters(biases, {}, {of_biases, form_.segments});
   linear_.transposed = form_.transposed;

@@ -18,7 +18,7 @@ class Projection {
     bool transposed = false;  // Its one matrix is stored inputs x outputs.
     int segments = 1;         // Equal runs of that matrix's outputs that are each cut alike, as in a fused QKV.
     int experts = 0;          // If not 0, so many experts have such matrices, below "experts.N.".
-    bool head = false;        // The loss reads its weight, which therefore stays plain.
+    bool plain = false;       // A head's weight or a router's, which is never in codes.
   };
 
   Projection(Layers layers, Form form);

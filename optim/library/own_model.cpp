@@ -45,7 +45,7 @@ class GraphNetwork final : public Network {
     const ValueId qkv = layers.widen(
         id_of(x), {{"q_proj", shape.query_width()}, {"k_proj", shape.key_width()}, {"v_proj", shape.key_width()}},
         false, Recompute::kProjections);
-    const ValueId mixed = ops::attention(graph_, ops::rope(graph_, qkv, shape, std::move(frequencies), 1), shape);
+    const ValueId mixed = ops::attention(graph_, ops::rope(graph_, qkv, shape, {std::move(frequencies)}), shape);
     return Activation{layers.add_back("o_proj", mixed, false, id_of(residual))};
   }
 
@@ -53,7 +53,7 @@ class GraphNetwork final : public Network {
     const Layers layers = layers_.within(name);
     const ValueId gate_up =
         layers.widen(id_of(x), {{"gate_proj", positive(name, width)}, {"up_proj", width}}, false, Recompute::kMlp);
-    return Activation{layers.add_back("down_proj", ops::swiglu(graph_, gate_up), false, id_of(residual))};
+    return Activation{layers.add_back("down_proj", ops::glu(graph_, gate_up), false, id_of(residual))};
   }
 
   void predict(const std::string& name, Activation x) override {

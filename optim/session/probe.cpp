@@ -10,8 +10,8 @@
 #include "runtime/base/units.h"
 #include "runtime/graph/op.h"
 #include "runtime/host/parallel.h"
+#include "runtime/kernels/glu.h"
 #include "runtime/kernels/product.h"
-#include "runtime/kernels/swiglu.h"
 
 namespace spillway {
 namespace {
@@ -119,8 +119,8 @@ class Probe {
   Workspace half(int index) const { return Workspace({device_.get() + index * half_, static_cast<size_t>(half_)}); }
 
   void gate(int64_t rows) {
-    kernels_->of<SwigluKernels>().swiglu(half(0).take(DType::kBf16, rows, kGateWidth),
-                                         half(1).take(DType::kBf16, rows, kGateWidth / 2));
+    kernels_->of<GluKernels>().glu({}, half(0).take(DType::kBf16, rows, kGateWidth),
+                                   half(1).take(DType::kBf16, rows, kGateWidth / 2));
   }
 
   // Of a product and `between` together.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "runtime/cpu/rows.h"
@@ -7,54 +8,84 @@
 namespace spillway {
 namespace {
 
+// One run of a norm.
 template <class T>
-T* run_of(const Matrix& matrix, int64_t width, int64_t run) {
-  const int64_t runs_a_row = matrix.cols / width;
-  return matrix.row<T>(run / runs_a_row) + run % runs_a_row * width;
-}
+struct Run {
+  Run(const Norm& norm, int64_t index) : norm(norm), index(index), x(spaced_in(norm.x)) {}
 
-template <class T>
-float inverse_rms(const T* x, int64_t width, float epsilon) {
-  double squares = 0;
-  for (int64_t i = 0; i < width; ++i) squares += widen(x[i]) * widen(x[i]);
-  return 1 / std::sqrt(static_cast<float>(squares / static_cast<double>(width)) + epsilon);
+  T* in(const Matrix& matrix, int64_t pitch) const {
+    return matrix ? matrix.row<T>(index / norm.runs_a_row()) + index % norm.runs_a_row() * pitch : nullptr;
+  }
+  T* spaced_in(const Matrix& matrix) const { return in(matrix, norm.pitch); }
+  T* packed_in(const Matrix& matrix) const { return in(matrix, norm.weight.cols); }
+  float gain(int64_t i) const {
+    return norm.scale * (norm.offset + (norm.weight ? widen(norm.weight.row<T>(0)[i]) : 0));
+  }
+
+  std::array<double, 2> sums(const T* dy) const {
+    if (norm.sums != nullptr) return {norm.sums[2 * index], norm.sums[2 * index + 1]};
+    std::array<double, 2> sums{};
+    for (int64_t i = 0; i < norm.weight.cols; ++i) sums[0] += widen(x[i]) * widen(x[i]);
+    for (int64_t i = 0; dy != nullptr && i < norm.weight.cols; ++i) sums[1] += widen(dy[i]) * gain(i) * widen(x[i]);
+    return sums;
+  }
+
+  float mean(double sum) const { return static_cast<float>(sum / static_cast<double>(norm.whole_width)); }
+  float inverse_rms(double squares) const { return 1 / std::sqrt(mean(squares) + norm.epsilon); }
+
+  const Norm& norm;
+  int64_t index;
+  const T* x;
+};
+
+template <class Body>
+void for_each_run(const Norm& norm, const Body& body) {
+  for_each_row(norm.x.type, norm.x.rows * norm.runs_a_row(), norm.weight.cols,
+               [&]<class T>(T, int64_t index) { body(Run<T>(norm, index)); });
 }
 
 class CpuNormKernels final : public NormKernels {
  public:
-  void rms_norm(const Norm& norm, Matrix out) override {
-    const int64_t width = norm.weight.cols;
-    for_each_row(out.type, out.rows * (out.cols / width), width, [&]<class T>(T, int64_t run) {
-      const T* x = run_of<T>(norm.x, width, run);
-      T* y = run_of<T>(out, width, run);
-      const float scale = inverse_rms(x, width, norm.epsilon);
-      for (int64_t i = 0; i < width; ++i) y[i] = narrow<T>(widen(x[i]) * scale * widen(norm.weight.row<T>(0)[i]));
+  void rms_norm(const Norm& norm, Matrix out, Matrix addend) override {
+    for_each_run(norm, [&]<class T>(const Run<T>& run) {
+      T* y = run.packed_in(out);
+      const T* more = run.packed_in(addend);
+      const float inverse = run.inverse_rms(run.sums(nullptr)[0]);
+      for (int64_t i = 0; i < norm.weight.cols; ++i) {
+        const float normed = widen(run.x[i]) * inverse * run.gain(i);
+        y[i] = narrow<T>(more ? normed + widen(more[i]) : normed);
+      }
     });
   }
 
   void rms_norm_backward(const Norm& norm, const NormGradients& gradients) override {
     const int64_t width = norm.weight.cols;
-    const int64_t runs = norm.x.rows * (norm.x.cols / width);
+    const int64_t runs = norm.x.rows * norm.runs_a_row();
     const int64_t lanes = gradients.partials.rows;
     for_each_row(norm.x.type, lanes, width * runs / lanes, [&]<class T>(T, int64_t lane) {
-      const T* weight = norm.weight.row<T>(0);
       auto* weight_gradient = gradients.partials.row<float>(lane);
       std::fill_n(weight_gradient, width, 0.0F);
-      for (int64_t run = lane; run < runs; run += lanes) {
-        const T* x = run_of<T>(norm.x, width, run);
-        const T* dy = run_of<T>(gradients.of_output, width, run);
-        const T* addend = gradients.addend ? run_of<T>(gradients.addend, width, run) : nullptr;
-        T* dx = run_of<T>(gradients.of_input, width, run);
-        const float scale = inverse_rms(x, width, norm.epsilon);
-        double along = 0;
-        for (int64_t i = 0; i < width; ++i) along += widen(dy[i]) * widen(weight[i]) * widen(x[i]);
-        const float projection = static_cast<float>(along / static_cast<double>(width)) * scale * scale;
+      for (int64_t index = lane; index < runs; index += lanes) {
+        const Run<T> run(norm, index);
+        const T* dy = run.packed_in(gradients.of_output);
+        const T* addend = run.spaced_in(gradients.addend);
+        T* dx = run.spaced_in(gradients.of_input);
+        const auto [squares, along] = run.sums(dy);
+        const float inverse = run.inverse_rms(squares);
+        const float projection = run.mean(along) * inverse * inverse;
         for (int64_t i = 0; i < width; ++i) {
-          weight_gradient[i] += widen(dy[i]) * widen(x[i]) * scale;
-          const float gradient = (widen(dy[i]) * widen(weight[i]) - widen(x[i]) * projection) * scale;
+          weight_gradient[i] += widen(dy[i]) * widen(run.x[i]) * (inverse * norm.scale);
+          const float gradient = (widen(dy[i]) * run.gain(i) - widen(run.x[i]) * projection) * inverse;
           dx[i] = narrow<T>(addend ? gradient + widen(addend[i]) : gradient);
         }
       }
+    });
+  }
+
+  void sum_runs(const Norm& norm, Matrix of_output, float* sums) override {
+    for_each_run(norm, [&]<class T>(const Run<T>& run) {
+      std::ranges::transform(run.sums(run.packed_in(of_output)), sums + 2 * run.index,
+                             [](double sum) { return static_cast<float>(sum); });
     });
   }
 };

@@ -25,8 +25,9 @@ ValueId Backward::take(ValueId value) { return std::exchange(gradients_[value], 
 
 bool Backward::is_shared(ValueId gradient) const { return std::ranges::count(gradients_, gradient) > 0; }
 
-ValueId Backward::gradient_like(ValueId value) {
-  if (!wants(value)) return kNoValue;
+ValueId Backward::gradient_like(ValueId value) { return wants(value) ? room_for_gradient(value) : kNoValue; }
+
+ValueId Backward::room_for_gradient(ValueId value) {
   Value gradient = graph().value(value);
   gradient.name += " gradient";
   gradient.sharding = gradient_sharding(gradient.sharding);

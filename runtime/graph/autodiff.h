@@ -31,6 +31,8 @@ class Backward {
   bool is_shared(ValueId gradient) const;
   // A new activation for a gradient of `value`, or the place of a weight's gradient; kNoValue if none is wanted.
   ValueId gradient_like(ValueId value);
+  // The same for a kernel that writes an activation's gradient whether or not it is wanted.
+  ValueId room_for_gradient(ValueId value);
   // Adds a term to an activation's gradient.
   void give(ValueId value, ValueId term);
 

@@ -53,11 +53,14 @@ Stage stage_of(const TrainingGraph& graph) {
         if (origin != 0 || here != stages - 1) refuse("only the first stage and the last can share {}", value.name);
         stage.tied[value.index] = true;
       } else if (value.kind == Value::Kind::kActivation && origin != here) {
-        if (std::abs(origin - here) > 1) refuse("{} would have to skip a pipeline stage", value.name);
-        if (origin != mine && here != mine) continue;
-        Boundary& boundary = std::min(origin, here) == mine ? stage.after : stage.before;
-        std::vector<ValueId>& crossing = origin < here ? boundary.forward : boundary.backward;
-        if (std::ranges::count(crossing, id) == 0) crossing.push_back(id);
+        // The stages between pass it on.
+        const auto [low, high] = std::minmax(origin, here);
+        for (Boundary* boundary : {low < mine && mine <= high ? &stage.before : nullptr,
+                                   low <= mine && mine < high ? &stage.after : nullptr}) {
+          if (boundary == nullptr) continue;
+          std::vector<ValueId>& crossing = origin < here ? boundary->forward : boundary->backward;
+          if (std::ranges::count(crossing, id) == 0) crossing.push_back(id);
+        }
       }
     }
     for (const ValueId id : node.outputs) {

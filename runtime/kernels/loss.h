@@ -15,11 +15,17 @@ struct LossWeights {
   SPILLWAY_INLINE float of(int64_t token) const { return of_tokens != nullptr ? scale * of_tokens[token] : scale; }
 };
 
-// One rank's columns of the logits, where tensor parallelism splits the vocabulary.
+// Logits of some of the tokens: all columns, or one rank's where tensor parallelism splits the vocabulary.
 struct LogitShare {
   Matrix logits;
-  const int32_t* labels = nullptr;
-  int32_t first = 0;  // The id of the first column.
+  const int32_t* labels = nullptr;  // Like weights and losses, by token.
+  int32_t first = 0;                // The id of the first column.
+  const int32_t* tokens = nullptr;  // Each row's. Null is 0, 1, 2 and so on.
+  float cap = 0;                    // If not 0, a logit x counts as cap * tanh(x / cap).
+
+  SPILLWAY_INLINE int64_t token(int64_t row) const { return tokens != nullptr ? tokens[row] : row; }
+  SPILLWAY_INLINE float capped(float x) const { return cap == 0 ? x : cap * tanhf(x / cap); }
+  SPILLWAY_INLINE float slope_at(float capped) const { return cap == 0 ? 1 : 1 - capped * capped * (1 / (cap * cap)); }
 };
 
 // All that other ranks need to know of a row of logits.
@@ -46,7 +52,7 @@ class LossKernels : public KernelFamily {
   static std::unique_ptr<LossKernels> on_cuda(const KernelContext& context);
 
   // Writes each row's loss, and replaces the logits by their weighted gradient. A negative label gives zeros.
-  virtual void cross_entropy(Matrix logits, const int32_t* labels, LossWeights weights, float* losses) = 0;
+  virtual void cross_entropy(const LogitShare& all, LossWeights weights, float* losses) = 0;
   virtual void summarize_logits(const LogitShare& share, LogitSummary* out) = 0;
   // As cross_entropy, given each rank's summaries, one rank after the other.
   virtual void split_cross_entropy(const LogitShare& share, const LogitSummary* summaries, int ranks,

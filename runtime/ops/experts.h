@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/graph/graph.h"
+#include "runtime/kernels/gating.h"
 
 namespace spillway::ops {
 
@@ -21,11 +22,15 @@ struct Routes {
   ValueId weights = kNoValue;  // fp32, for each slot in the tokens' order.
   ValueId places = kNoValue;   // int32: where each of these slots lies when sorted.
   ValueId counts = kNoValue;   // One row of int32: each expert's slots.
+  ValueId experts = kNoValue;  // int32: each slot's, in the tokens' order.
 };
 
 // Chooses each token's experts, and adds a balance loss to the graph: for each row, the number of experts times the sum
 // over them of slots a token times mean probability. Rows are weighted by their length.
 Routes route(Graph& graph, ValueId logits, const Router& router);
+
+// The same routes, with each slot's weight multiplied by its expert's element of `scales`.
+Routes scale_routes(Graph& graph, Routes routes, ValueId scales);
 
 // Each token's row, once for each of its slots.
 ValueId dispatch(Graph& graph, ValueId x, const Routes& routes);
@@ -51,8 +56,12 @@ struct GroupedLinear {
 
 ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear);
 
-// silu(gate) * up, where the two stand side by side in each slot. `counts`, if given, says how many slots are in use.
-ValueId slot_swiglu(Graph& graph, ValueId gate_up, int slots_a_token, ValueId counts = kNoValue);
+// Adds to each slot its expert's row of `biases`, in place, so `held.slots` must be the result of the node just before.
+// `biases` has a row for every expert of every rank. Of partial sums, only the first tensor rank's get them.
+ValueId add_expert_biases(Graph& graph, const HeldSlots& held, ValueId biases);
+
+// As ops::glu, for each slot. `counts`, if given, says how many slots are in use.
+ValueId slot_glu(Graph& graph, ValueId gate_up, const Gating& gating, int slots_a_token, ValueId counts = kNoValue);
 
 // The residual plus the weighted sum of each token's slots.
 ValueId combine(Graph& graph, ValueId slots, const Routes& routes, ValueId residual);

@@ -1,8 +1,11 @@
 #include <algorithm>
 
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/basic.h"
+#include "runtime/kernels/embedding.h"
 #include "runtime/kernels/loss.h"
 #include "runtime/kernels/product.h"
+#include "runtime/kernels/slots.h"
 #include "runtime/kernels/sums.h"
 #include "runtime/ops/ops.h"
 #include "runtime/ops/token_rows.h"
@@ -19,6 +22,7 @@ struct Head {
   int32_t first_id = 0;
   int ranks = 1;  // That the vocabulary is split over.
   std::vector<TokenRun> changed;
+  float cap = 0;
   bool input_gradient = false;
   bool weight_gradient = false;
   bool bias_gradient = false;
@@ -32,6 +36,7 @@ enum HeadOperand : uint8_t {
   kBias,
   kTokenWeights,
   kChanges,
+  kTargets,
   kLosses,
   kOfX,
   kOfTable,
@@ -39,6 +44,7 @@ enum HeadOperand : uint8_t {
   kOfChanges
 };
 
+// Only targets reach the head: a slice of them is gathered, and their gradients are scattered back.
 // The gradients are made while a slice's logits exist, so the derivative is this op again with more outputs.
 class HeadLoss final : public Op {
  public:
@@ -46,7 +52,7 @@ class HeadLoss final : public Op {
   std::string_view name() const override { return "head and loss"; }
 
   Cost cost(const TaskShape& task) const override {
-    const auto logits = static_cast<double>(task.extent.tokens * head_.vocabulary);
+    const auto logits = static_cast<double>(targets(task.extent) * head_.vocabulary);
     const int products = 1 + (head_.input_gradient ? 1 : 0) + (head_.weight_gradient ? 1 : 0);
     const auto summed = static_cast<double>(sums(task));
     return {.product_flops = 2.0 * products * logits * static_cast<double>(head_.hidden),
@@ -55,7 +61,8 @@ class HeadLoss final : public Op {
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return Workspace::bytes_for(head_.type, slice(task.extent), padded_vocabulary()) + summary_bytes(task.extent, 1) +
+    return Workspace::bytes_for(head_.type, slice(task.extent), padded_vocabulary()) +
+           2 * Workspace::bytes_for(head_.type, slice(task.extent), head_.hidden) + summary_bytes(task.extent, 1) +
            summary_bytes(task.extent, head_.ranks) +
            (head_.bias_gradient ? partials_workspace(slice(task.extent), head_.vocabulary) : 0) +
            (sums(task) > 0 ? product_into_workspace(head_.gradient_type, head_.vocabulary, head_.hidden) : 0) +
@@ -69,20 +76,26 @@ class HeadLoss final : public Op {
   void run(const Launch& launch) const override {
     Workspace workspace(launch.workspace);
     const Matrix buffer = workspace.take(head_.type, slice(launch.batch.extent), padded_vocabulary());
+    const Matrix gathered = workspace.take(head_.type, buffer.rows, head_.hidden);
+    const Matrix of_gathered = workspace.take(head_.type, buffer.rows, head_.hidden);
     const Matrix weight = launch[kTable];
-    for (int64_t first = 0; first < launch[kX].rows; first += buffer.rows) {
-      const int64_t count = std::min(buffer.rows, launch[kX].rows - first);
-      const Matrix x = launch[kX].row_range(first, count);
+    clear_results(launch);
+    const int64_t targets = launch.batch.targets;
+    const int64_t step = std::min(buffer.rows, even_slice(targets, buffer.rows));
+    for (int64_t first = 0; first < targets; first += step) {
+      const int64_t count = std::min(step, targets - first);
+      const int32_t* tokens = launch.data<int32_t>(kTargets) + first;
+      const Matrix x = gathered.row_range(0, count);
+      const Matrix of_x = of_gathered.row_range(0, count);
       const Matrix logits = buffer.row_range(0, count).columns(0, weight.rows);
+      launch.kernels.of<EmbeddingKernels>().embed(tokens, launch[kX], x);
       launch.kernels.of<ProductKernels>().multiply(
           {.a = x, .b = weight, .out = logits, .transpose_b = true, .bias = launch[kBias]});
       add_changes(launch, x, logits);
-      loss(launch, {logits, launch.data<int32_t>(kLabels) + first, head_.first_id}, first, workspace);
-      if (head_.input_gradient) {
-        launch.kernels.of<ProductKernels>().multiply(
-            {.a = logits, .b = weight, .out = launch[kOfX].row_range(first, count)});
-      }
-      changes_backward(launch, x, logits, first, workspace);
+      loss(launch, {logits, launch.data<int32_t>(kLabels), head_.first_id, tokens, head_.cap}, workspace);
+      if (head_.input_gradient) launch.kernels.of<ProductKernels>().multiply({.a = logits, .b = weight, .out = of_x});
+      changes_backward(launch, x, logits, of_x, first, workspace);
+      if (head_.input_gradient) launch.kernels.of<SlotKernels>().dispatch(of_x, {tokens, 1}, launch[kOfX]);
       if (head_.weight_gradient) {
         const GradientSink sink = launch.sink(kOfTable);
         product_into(launch.kernels, logits, x, {sink.values, sink.accumulate || first > 0, sink.key.with(first)},
@@ -113,6 +126,15 @@ class HeadLoss final : public Op {
   }
 
  private:
+  // For the tokens that are no targets, and for a micro-batch that has none.
+  static void clear_results(const Launch& launch) {
+    for (size_t operand = kLosses; operand < launch.arguments.size(); ++operand) {
+      const Argument& result = launch.arguments[operand];
+      if (result.matrix && (operand < kOfTable || (launch.batch.targets == 0 && !result.updated)))
+        launch.kernels.of<BasicKernels>().fill(result.matrix.data, result.matrix.bytes(), 0);
+    }
+  }
+
   void add_changes(const Launch& launch, Matrix x, Matrix logits) const {
     for (const TokenRun& run : head_.changed) {
       const Matrix out = run.columns_of(logits);
@@ -121,14 +143,13 @@ class HeadLoss final : public Op {
     }
   }
 
-  void changes_backward(const Launch& launch, Matrix x, Matrix logits_gradient, int64_t first,
+  void changes_backward(const Launch& launch, Matrix x, Matrix logits_gradient, Matrix of_x, int64_t first,
                         Workspace workspace) const {
     for (const TokenRun& run : head_.changed) {
       const Matrix columns = run.columns_of(logits_gradient);
       if (head_.input_gradient) {
-        const Matrix out = launch[kOfX].row_range(first, x.rows);
         launch.kernels.of<ProductKernels>().multiply(
-            {.a = columns, .b = run.rows_of(launch[kChanges]), .out = out, .addend = out});
+            {.a = columns, .b = run.rows_of(launch[kChanges]), .out = of_x, .addend = of_x});
       }
       if (head_.changes_gradient) {
         const GradientSink sink = launch.sink(kOfChanges);
@@ -142,11 +163,10 @@ class HeadLoss final : public Op {
   int64_t changed_rows() const { return head_.changed.back().row + head_.changed.back().count; }
 
   // With a split vocabulary the ranks exchange two numbers a token, and never the logits.
-  void loss(const Launch& launch, const LogitShare& share, int64_t first, Workspace workspace) const {
-    const LossWeights weights{launch.batch.gradient_scale, launch.data<float>(kTokenWeights) + first};
-    float* losses = launch.data<float>(kLosses) + first;
-    if (head_.ranks == 1)
-      return launch.kernels.of<LossKernels>().cross_entropy(share.logits, share.labels, weights, losses);
+  void loss(const Launch& launch, const LogitShare& share, Workspace workspace) const {
+    const LossWeights weights{launch.batch.gradient_scale, launch.data<float>(kTokenWeights)};
+    auto* losses = launch.data<float>(kLosses);
+    if (head_.ranks == 1) return launch.kernels.of<LossKernels>().cross_entropy(share, weights, losses);
     const Matrix mine = workspace.take(DType::kFp32, share.logits.rows, 2);
     const Matrix all = workspace.take(DType::kFp32, head_.ranks * mine.rows, 2);
     launch.kernels.of<LossKernels>().summarize_logits(share, mine.row<LogitSummary>(0));
@@ -160,13 +180,20 @@ class HeadLoss final : public Op {
 
   // A slice's logits take about as much room as the head itself. No budget changes that, nor the order of the sums.
   int64_t slice(const Extent& extent) const {
-    const int64_t slices = ceil_div(extent.tokens, std::max<int64_t>(head_.hidden, 128));
-    return std::min(extent.tokens, round_up(ceil_div(extent.tokens, slices), 128));
+    return std::min(extent.tokens, even_slice(extent.tokens, std::max<int64_t>(head_.hidden, 128)));
+  }
+
+  static int64_t even_slice(int64_t rows, int64_t most) {
+    return round_up(ceil_div(rows, std::max<int64_t>(ceil_div(rows, most), 1)), 128);
+  }
+
+  static int64_t targets(const Extent& extent) {
+    return std::max<int64_t>(1, static_cast<int64_t>(static_cast<double>(extent.tokens) * extent.mix.target_share));
   }
 
   // How often a term is added to a gradient that is already there.
   int64_t sums(const TaskShape& task) const {
-    return head_.weight_gradient ? ceil_div(task.extent.tokens, slice(task.extent)) - (task.accumulates ? 0 : 1) : 0;
+    return head_.weight_gradient ? ceil_div(targets(task.extent), slice(task.extent)) - (task.accumulates ? 0 : 1) : 0;
   }
 
   int64_t padded_vocabulary() const { return round_up(head_.vocabulary, 64); }  // Aligned rows keep products fast.
@@ -178,7 +205,7 @@ class HeadLoss final : public Op {
 
 void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) { head_loss(graph, x, weight, bias, {}); }
 
-void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias, const TokenRows& rows) {
+void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias, const TokenRows& rows, float cap) {
   const Parameter& parameter = graph.parameter_of(weight);
   const bool split = product_sharding(graph.value(x).sharding, parameter.sharding) == Sharding::kColumns;
   const Head head{parameter.reserved_elements() / parameter.cols,
@@ -187,9 +214,11 @@ void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias, const Toke
                   graph.gradient_type(),
                   static_cast<int32_t>(parameter.tiles.front().row),
                   split ? graph.mesh().size(Group::kTensor) : 1,
-                  runs_of(rows.tokens)};
+                  runs_of(rows.tokens),
+                  cap};
   graph.add_node({std::make_shared<HeadLoss>(head),
-                  {x, weight, graph.input(Input::kLabels), bias, graph.input(Input::kWeights), rows.changes},
+                  {x, weight, graph.input(Input::kLabels), bias, graph.input(Input::kWeights), rows.changes,
+                   graph.input(Input::kTargets)},
                   {graph.losses()}});
 }
 

@@ -8,18 +8,15 @@
 
 #include "runtime/graph/graph.h"
 #include "runtime/kernels/attention_shape.h"
+#include "runtime/kernels/gating.h"
+#include "runtime/kernels/rotary.h"
 #include "runtime/ops/dropout.h"
+#include "runtime/ops/norm.h"
 
 namespace spillway::ops {
 
 // Looks up the micro-batch's ids. Looking up `padding_id` sends the table no gradient.
 ValueId embedding(Graph& graph, ValueId table, int32_t padding_id = -1);
-
-ValueId rms_norm(Graph& graph, ValueId x, ValueId weight, float epsilon);
-
-// An RMS norm over each query head and each key head.
-ValueId head_norm(Graph& graph, ValueId qkv, ValueId query_weight, ValueId key_weight, const AttentionShape& shape,
-                  float epsilon);
 
 struct Linear {
   std::string name;
@@ -42,20 +39,23 @@ ValueId linear(Graph& graph, ValueId x, const Linear& linear);
 ValueId add_bias(Graph& graph, ValueId x, ValueId bias);
 
 // Rotates queries and keys in place, so `qkv` must be the result of the node just before.
-ValueId rope(Graph& graph, ValueId qkv, const AttentionShape& shape, std::vector<float> frequencies, float scale);
+ValueId rope(Graph& graph, ValueId qkv, const AttentionShape& shape, const Rotary& rotary);
 
 // Attention within each row. `sinks` is a weight with a value for each of this rank's query heads: the score of one
 // more key, which is not scaled and whose value is zero.
 ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const DropoutSite& dropout = {},
                   ValueId sinks = kNoValue);
 
-// silu(gate) * up, where the two stand side by side.
-ValueId swiglu(Graph& graph, ValueId gate_up);
+// The middle of a gated MLP, which halves the width.
+ValueId glu(Graph& graph, ValueId gate_up, const Gating& gating = {});
+
+// x * sigmoid(gate). The gate is as wide as x, or one number a token.
+ValueId sigmoid_gate(Graph& graph, ValueId x, ValueId gate);
 
 ValueId add(Graph& graph, ValueId a, ValueId b);
 std::shared_ptr<const Op> add_op();
 
-// The output head and each token's cross-entropy, in slices of tokens so that all logits never exist at once.
+// The output head and each target's cross-entropy, in slices so that all logits never exist at once.
 void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias = kNoValue);
 
 }  // namespace spillway::ops

@@ -6,50 +6,52 @@
 namespace spillway::ops {
 namespace {
 
-// qkv, positions -> qkv. Its derivative is the opposite rotation.
+// qkv, positions, row starts -> qkv. Its derivative is the opposite rotation.
 class Rope final : public Op {
  public:
-  Rope(int64_t width, DType type, std::vector<float> frequencies, float scale, bool inverse)
-      : width_(width), type_(type), frequencies_(std::move(frequencies)), scale_(scale), inverse_(inverse) {}
+  Rope(const AttentionShape& shape, DType type, Rotary rotary, bool inverse)
+      : shape_(shape), type_(type), rotary_(std::move(rotary)), inverse_(inverse) {}
   std::string_view name() const override { return inverse_ ? "rope gradient" : "rope"; }
   Cost cost(const TaskShape& task) const override {
-    return {.bytes = 2.0 * static_cast<double>(task.extent.tokens * width_ * size_of(type_))};
+    const int64_t pairs = (shape_.heads + shape_.kv_heads) * std::ssize(rotary_.frequencies);
+    return {.bytes = 4.0 * static_cast<double>(task.extent.tokens * pairs * size_of(type_))};
   }
 
   void run(const Launch& launch) const override {
-    launch.kernels.of<RopeKernels>().rotate(launch[2].columns(0, width_),
-                                            {launch.data<int32_t>(1), frequencies_, scale_, inverse_});
+    const RowStarts rows{launch.data<int32_t>(2), std::ssize(launch.batch.row_starts) - 1};
+    launch.kernels.of<RopeKernels>().rotate(launch[3].columns(0, shape_.query_width() + shape_.key_width()), rotary_,
+                                            {launch.data<int32_t>(1), rows, shape_.head_size, shape_.heads, inverse_});
   }
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId gradient = backward.gradient_like(node.inputs[0]);
-    backward.add_node({.op = std::make_shared<Rope>(width_, type_, frequencies_, scale_, !inverse_),
-                       .inputs = {backward.take(node.outputs[0]), node.inputs[1]},
+    backward.add_node({.op = std::make_shared<Rope>(shape_, type_, rotary_, !inverse_),
+                       .inputs = {backward.take(node.outputs[0]), node.inputs[1], node.inputs[2]},
                        .outputs = {gradient},
                        .in_place = true});
     backward.give(node.inputs[0], gradient);
   }
 
  private:
-  int64_t width_;
+  AttentionShape shape_;
   DType type_;
-  std::vector<float> frequencies_;
-  float scale_;
+  Rotary rotary_;
   bool inverse_;
 };
 
 }  // namespace
 
-ValueId rope(Graph& graph, ValueId qkv, const AttentionShape& shape, std::vector<float> frequencies, float scale) {
-  if (2 * std::ssize(frequencies) != shape.head_size || frequencies.size() > kMostRopePairs) {
-    refuse("rotary embeddings need an even head size of at most {}, with a frequency for each pair; it is {}",
-           2 * kMostRopePairs, shape.head_size);
+ValueId rope(Graph& graph, ValueId qkv, const AttentionShape& shape, const Rotary& rotary) {
+  const int64_t pairs = std::ssize(rotary.frequencies);
+  if (pairs == 0 || 2 * pairs > shape.head_size || pairs > kMostRopePairs) {
+    refuse("rotary embeddings turn from 1 to {} pairs of a head; here it is {}, in heads of {}", kMostRopePairs, pairs,
+           shape.head_size);
   }
+  if (rotary.query_growth != 0 && 2 * pairs < shape.head_size) fail("only queries that turn whole can grow");
   if (graph.nodes().empty() || graph.nodes().back().outputs.front() != qkv) fail("rope must follow its input directly");
   const ValueId out = graph.activation("rotated", graph.value(qkv).cols, graph.value(qkv).sharding);
-  graph.add_node({.op = std::make_shared<Rope>(shape.query_width() + shape.key_width(), graph.type(),
-                                               std::move(frequencies), scale, false),
-                  .inputs = {qkv, graph.input(Input::kPositions)},
+  graph.add_node({.op = std::make_shared<Rope>(shape, graph.type(), rotary, false),
+                  .inputs = {qkv, graph.input(Input::kPositions), graph.input(Input::kRowStarts)},
                   .outputs = {out},
                   .dropped_at = graph.nodes().back().dropped_at,
                   .in_place = true});

@@ -103,7 +103,8 @@ Routes route(Graph& graph, ValueId logits, const Router& router) {
   };
   const ValueId experts = for_each_slot(" choices");
   const Routes routes{router.top_k, for_each_slot(" weights"), for_each_slot(" places"),
-                      graph.add_value({.name = scores.name + " counts", .cols = scores.cols, .fixed_rows = 1})};
+                      graph.add_value({.name = scores.name + " counts", .cols = scores.cols, .fixed_rows = 1}),
+                      experts};
   // The routes are kept unless the whole block is recomputed, so the backward pass never mixes two routings.
   graph.add_node({std::make_shared<Route>(router), {logits}, {routes.weights, experts, routes.places, routes.counts}});
   graph.add_node({std::make_shared<BalanceLoss>(router),

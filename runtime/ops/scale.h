@@ -4,7 +4,10 @@
 
 namespace spillway::ops {
 
-// factor * x. With a factor of 1 it is x itself.
-ValueId scale(Graph& graph, ValueId x, float factor);
+// factor * x, plus the residual if there is one.
+ValueId scale(Graph& graph, ValueId x, float factor, ValueId residual = kNoValue);
+
+// x times the one element of a Graph::constant.
+ValueId scale_by(Graph& graph, ValueId x, ValueId constant);
 
 }  // namespace spillway::ops

@@ -1,9 +1,5 @@
-#include "runtime/graph/autodiff.h"
-
-#include <numeric>
-#include "runtime/kernels/routing.h"
 #include "runtime/kernels/slots.h"
-#include "runtime/kernels/swiglu.h"
+#include "runtime/graph/autodiff.h"
 #include "runtime/ops/experts.h"
 
 namespace spillway::ops {
@@ -16,14 +12,6 @@ class SlotOp : public Op {
  protected:
   int top_k() const { return top_k_; }
   Matrix sorted(const Launch& launch, size_t operand) const { return by_slot(launch[operand], top_k_); }
-
-  int64_t slots_in_use(const Launch& launch, size_t counts_operand) const {
-    const Matrix counts = launch[counts_operand];
-    if (!counts) return sorted(launch, 0).rows;
-    const std::span<const int32_t> each =
-        launch.kernels.of<RoutingKernels>().read_counts({counts.row<int32_t>(0), static_cast<size_t>(counts.cols)});
-    return std::reduce(each.begin(), each.end(), int64_t{0});
-  }
 
  private:
   int top_k_;
@@ -55,8 +43,8 @@ class Combine final : public SlotOp {
   void backward(Backward& backward, const Node& node) const override {
     const std::vector<ValueId>& in = node.inputs;
     const ValueId out_gradient = backward.take(node.outputs[0]);
-    if (backward.wants(in[0])) {
-      const std::vector<ValueId> gradients = {backward.gradient_like(in[0]), backward.gradient_like(in[2])};
+    if (backward.wants(in[0]) || backward.wants(in[2])) {
+      const std::vector<ValueId> gradients = {backward.room_for_gradient(in[0]), backward.gradient_like(in[2])};
       backward.add_node({.op = std::make_shared<CombineGradient>(top_k()),
                          .inputs = {in[0], in[1], in[2], out_gradient},
                          .outputs = gradients,
@@ -89,55 +77,11 @@ class Dispatch final : public SlotOp {
   }
 };
 
-// gate_up, out_gradient, counts -> gate_up's gradient, over gate_up; optionally out
-class SlotSwigluGradient final : public SlotOp {
- public:
-  using SlotOp::SlotOp;
-  std::string_view name() const override { return "swiglu gradient"; }
-
-  void run(const Launch& launch) const override {
-    const int64_t slots = slots_in_use(launch, 2);
-    const auto used = [&](size_t operand) { return sorted(launch, operand).row_range(0, slots); };
-    if (slots > 0) launch.kernels.of<SwigluKernels>().swiglu_backward(used(0), used(1), used(3), used(4));
-  }
-};
-
-// gate_up, counts -> out
-class SlotSwiglu final : public SlotOp {
- public:
-  using SlotOp::SlotOp;
-  std::string_view name() const override { return "swiglu"; }
-
-  void run(const Launch& launch) const override {
-    const int64_t slots = slots_in_use(launch, 1);
-    if (slots > 0)
-      launch.kernels.of<SwigluKernels>().swiglu(sorted(launch, 0).row_range(0, slots),
-                                                sorted(launch, 2).row_range(0, slots));
-  }
-
-  void backward(Backward& backward, const Node& node) const override {
-    const ValueId gradient = backward.gradient_like(node.inputs[0]);
-    const ValueId out_gradient = backward.take(node.outputs[0]);
-    backward.add_node({.op = std::make_shared<SlotSwigluGradient>(top_k()),
-                       .inputs = {node.inputs[0], out_gradient, node.inputs[1]},
-                       .outputs = {gradient, kNoValue},
-                       .in_place = true,
-                       .remakes = backward.is_shared(out_gradient) ? kNoValue : node.outputs[0]});
-    backward.give(node.inputs[0], gradient);
-  }
-};
-
 }  // namespace
 
 ValueId dispatch(Graph& graph, ValueId x, const Routes& routes) {
   const ValueId out = graph.activation("dispatched", graph.value(x).cols * routes.top_k, graph.value(x).sharding);
   graph.add_node({std::make_shared<Dispatch>(routes.top_k), {x, routes.places}, {out}, Recompute::kCheap});
-  return out;
-}
-
-ValueId slot_swiglu(Graph& graph, ValueId gate_up, int slots_a_token, ValueId counts) {
-  const ValueId out = graph.activation("gated", graph.value(gate_up).cols / 2, graph.value(gate_up).sharding);
-  graph.add_node({std::make_shared<SlotSwiglu>(slots_a_token), {gate_up, counts}, {out}, Recompute::kCheap});
   return out;
 }
 

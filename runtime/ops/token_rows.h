@@ -29,7 +29,7 @@ std::vector<TokenRun> runs_of(std::span<const int32_t> tokens);
 // Adds their changes to the embedded tokens. Looking up `padding_id` sends no gradient.
 ValueId add_token_rows(Graph& graph, ValueId embedded, const TokenRows& rows, int32_t padding_id);
 
-// As head_loss in ops.h, with these changes to the head.
-void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias, const TokenRows& rows);
+// As head_loss in ops.h, with these changes to the head. With a cap, a logit x counts as cap * tanh(x / cap).
+void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias, const TokenRows& rows, float cap = 0);
 
 }  // namespace spillway::ops

@@ -9,12 +9,12 @@
 #include "runtime/base/units.h"
 #include "runtime/graph/op.h"
 #include "runtime/kernels/attention.h"
+#include "runtime/kernels/glu.h"
 #include "runtime/kernels/grouped_products.h"
 #include "runtime/kernels/loss.h"
 #include "runtime/kernels/norm.h"
 #include "runtime/kernels/rope.h"
 #include "runtime/kernels/sums.h"
-#include "runtime/kernels/swiglu.h"
 #include "runtime/ops/attention_path.h"
 #include "runtime/ops/expert_path.h"
 #include "runtime/ops/weight_gradient.h"
@@ -44,10 +44,10 @@ class KernelBench {
     const Matrix gated = random(kTokens, kIntermediate);
     const Matrix wide = random(kTokens, kVocabulary);
     measure("device copy", 2 * gate_up.bytes(), [&] { stream_->copy(wide.data, gate_up.data, gate_up.bytes()); });
-    measure("swiglu", 3 * gated.bytes(), [&] { kernels_->of<SwigluKernels>().swiglu(gate_up, gated); });
+    measure("gating", 3 * gated.bytes(), [&] { kernels_->of<GluKernels>().glu({}, gate_up, gated); });
     const Matrix gate_up_gradient{wide.data, wide.type, kTokens, gate_up.cols};
-    measure("swiglu backward", 5 * gated.bytes(),
-            [&] { kernels_->of<SwigluKernels>().swiglu_backward(gate_up, gated, gate_up_gradient, {}); });
+    measure("gating backward", 5 * gated.bytes(),
+            [&] { kernels_->of<GluKernels>().glu_backward({}, gate_up, gated, gate_up_gradient, {}); });
     measure("accumulate", 3 * gate_up.bytes(),
             [&] { kernels_->of<SumKernels>().accumulate(gate_up, gate_up_gradient, {1}, 0); });
     auto* sums = free_.take(DType::kFp32, 1, 4096).row<double>(0);
@@ -59,13 +59,13 @@ class KernelBench {
     std::iota(counting.begin(), counting.end(), 0);
     const int32_t* indices = upload(std::as_bytes(std::span(counting))).row<int32_t>(0);
     auto* losses = free_.take(DType::kFp32, 1, kTokens).row<float>(0);
-    measure("cross-entropy", 2 * wide.bytes(),
-            [&] { kernels_->of<LossKernels>().cross_entropy(wide, indices, {}, losses); });
-    const std::vector<float> frequencies(64, 0.01F);
-    const Matrix heads = gate_up.columns(0, 2 * kHidden);
-    measure("rope", 4 * kTokens * heads.cols, [&] {
-      kernels_->of<RopeKernels>().rotate(heads, {indices, frequencies});
+    measure("cross-entropy", 2 * wide.bytes(), [&] {
+      kernels_->of<LossKernels>().cross_entropy({wide, indices}, {}, losses);
     });
+    const Rotary rotary{std::vector<float>(64, 0.01F)};
+    const Matrix heads = gate_up.columns(0, 2 * kHidden);
+    measure("rope", 4 * kTokens * heads.cols,
+            [&] { kernels_->of<RopeKernels>().rotate(heads, rotary, {.positions = indices, .head_size = 128}); });
     measure_norms();
     measure_update("AdamW", {DType::kBf16, DType::kBf16}, gated);
     measure_update("AdamW, int8 moments", {DType::kBf16, DType::kBf16, false, Moments::kInt8}, gated);
@@ -85,7 +85,7 @@ class KernelBench {
     const Norm norm{random(kTokens, kHidden), random(1, kHidden), 1e-5F};
     const NormGradients gradients{random(kTokens, kHidden), random(kTokens, kHidden), random(kTokens, kHidden),
                                   free_.take(DType::kFp32, ops::partial_rows(kTokens, kHidden), kHidden)};
-    measure("norm", 2 * norm.x.bytes(), [&] { kernels_->of<NormKernels>().rms_norm(norm, gradients.of_output); });
+    measure("norm", 2 * norm.x.bytes(), [&] { kernels_->of<NormKernels>().rms_norm(norm, gradients.of_output, {}); });
     measure("norm backward", 4 * norm.x.bytes(),
             [&] { kernels_->of<NormKernels>().rms_norm_backward(norm, gradients); });
   }

@@ -131,11 +131,11 @@ Graph tangled_model(const GraphOptions& options) {
       {"wide", {graph.parameter({"up", {6, 6}}, random), square}, {graph.parameter({"bias", {12}}, random)}});
   const ValueId narrow = ops::linear(graph, wide, {"narrow", {graph.parameter({"down", {6, 12}}, random)}, {}, x});
   ops::linear(graph, narrow, {"unused", {square}});
-  const ValueId sum = ops::add(graph, ops::swiglu(graph, wide), narrow);
+  const ValueId sum = ops::add(graph, ops::glu(graph, wide), narrow);
 
   graph.begin_block("second");
   const AttentionShape shape{1, 1, 2};
-  const ValueId turned = ops::rope(graph, ops::linear(graph, sum, {"again", {square}, {}, sum}), shape, {0.7F}, 1);
+  const ValueId turned = ops::rope(graph, ops::linear(graph, sum, {"again", {square}, {}, sum}), shape, {{0.7F}});
   const ValueId doubled = graph.activation("doubled", 6, Sharding::kReplicated);
   graph.add_node({std::make_shared<Twice>(), {ops::add(graph, ops::add(graph, x, x), turned)}, {doubled}});
   ops::head_loss(graph, ops::rms_norm(graph, doubled, gain, 0.1F), table);

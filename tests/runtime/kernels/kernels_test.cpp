@@ -5,11 +5,11 @@
 
 #include "runtime/kernels/basic.h"
 #include "runtime/kernels/embedding.h"
+#include "runtime/kernels/glu.h"
 #include "runtime/kernels/loss.h"
 #include "runtime/kernels/norm.h"
 #include "runtime/kernels/rope.h"
 #include "runtime/kernels/softmax.h"
-#include "runtime/kernels/swiglu.h"
 #include "tests/support/backend_test.h"
 
 namespace spillway::test {
@@ -91,12 +91,12 @@ TEST_P(RowKernels, SwigluAndItsGradient) {
       const Matrix in = device().upload(gate_up, type, view);
       const Matrix out = device().blank(type, kRows, width, view);
       const Matrix gradient = device().blank(type, kRows, 2 * width, view);
-      kernels().of<SwigluKernels>().swiglu(in, out);
-      kernels().of<SwigluKernels>().swiglu_backward(in, device().upload(dy, type), gradient, {});
+      kernels().of<GluKernels>().glu({}, in, out);
+      kernels().of<GluKernels>().glu_backward({}, in, device().upload(dy, type), gradient, {});
       EXPECT_EQ(mismatch(device().download(out), y, rounded(type)), "");
       EXPECT_EQ(mismatch(device().download(gradient), dx, rounded(type)), "");
       const Matrix again = device().upload(dy, type, view);
-      kernels().of<SwigluKernels>().swiglu_backward(in, again, in, again);
+      kernels().of<GluKernels>().glu_backward({}, in, again, in, again);
       EXPECT_EQ(mismatch(device().download(in), dx, rounded(type)), "");
       EXPECT_EQ(mismatch(device().download(again), device().download(out)), "");
     }
@@ -123,8 +123,8 @@ TEST_P(RowKernels, RotateTurnsEachPairAndLeavesOtherColumns) {
           }
         }
         const Matrix heads = device().upload(x, type, view);
-        kernels().of<RopeKernels>().rotate(heads.columns(0, width),
-                                           {device().upload(positions), frequencies, 1.25F, inverse});
+        kernels().of<RopeKernels>().rotate(heads.columns(0, width), {frequencies, 1.25F},
+                                           {device().upload(positions), {}, static_cast<int>(2 * pairs), 0, inverse});
         EXPECT_EQ(mismatch(device().download(heads), expected, rounded(type)), "") << pairs << " pairs";
       }
     }
@@ -173,7 +173,7 @@ TEST_P(RowKernels, NormAndItsGradients) {
 
       const Norm norm{device().upload(x, type, view), device().upload(weight, type), 0.125F};
       const Matrix out = device().blank(type, c.rows, cols, view);
-      kernels().of<NormKernels>().rms_norm(norm, out);
+      kernels().of<NormKernels>().rms_norm(norm, out, {});
       EXPECT_EQ(mismatch(device().download(out), expected.y, rounded(type)), "");
 
       for (const Matrix& addend : {Matrix{}, device().upload(random_table(c.rows, cols, type, 4), type, view)}) {
@@ -214,7 +214,7 @@ TEST_P(RowKernels, CrossEntropyAndItsGradient) {
         gradient.add_at(row, 0, logits.block(row, 1, 0, width), 512);
       }
       const Matrix out = device().blank(DType::kFp32, 4, 1);
-      kernels().of<LossKernels>().cross_entropy(in, device().upload(labels), {512}, out.row<float>(0));
+      kernels().of<LossKernels>().cross_entropy({in, device().upload(labels)}, {512}, out.row<float>(0));
       EXPECT_EQ(mismatch(device().download(out), losses, {.relative = 1e-6, .absolute = 1e-5}), "") << width;
       EXPECT_EQ(mismatch(device().download(in), gradient, rounded(type)), "") << width;
     });

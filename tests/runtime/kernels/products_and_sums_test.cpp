@@ -180,7 +180,7 @@ TEST_P(Products, TheLastLogitsBeyondTwoToThe31AreRight) {
   for (double& logit : row.values) logit = std::exp(logit) / sum;
   row(0, 7) -= 1;
   const Matrix losses = device().blank(DType::kFp32, logits.rows, 1);
-  kernels().of<LossKernels>().cross_entropy(logits, device().upload(std::vector<int32_t>(logits.rows, 7)), {},
+  kernels().of<LossKernels>().cross_entropy({logits, device().upload(std::vector<int32_t>(logits.rows, 7))}, {},
                                             losses.row<float>(0));
   EXPECT_NEAR(device().download(losses)(last, 0), loss, 1e-4);
   EXPECT_EQ(mismatch(last_row(), row, {roundoff(DType::kBf16) + 1e-5}), "");
