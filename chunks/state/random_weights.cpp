@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "chunks/state/random_codes.h"
+
 namespace spillway {
 namespace {
 
@@ -38,19 +40,33 @@ RandomWeights::RandomWeights(std::span<const Parameter> parameters, uint64_t see
 }
 
 void RandomWeights::read(const std::string& name, int64_t first, std::span<float> out) const {
-  const auto& [initializer, cols, key] = tensors_.at(name);
+  const Tensor& tensor = tensors_.at(name);
+  const Initializer initializer = tensor.initializer;  // Copies, which the stores below cannot be taken to change.
+  const RandomKey key = tensor.key;
+  const float* quantiles = quantiles_.data();
+  const auto value = [=](uint64_t random) {
+    return initializer.mean + initializer.deviation * quantiles[random % kLevels];
+  };
+  const auto single = [&](int64_t index) { return value(key.with(index / 4).value >> (index % 4 * 16)); };
   const int64_t end = first + std::ssize(out);
-  for (int64_t group = first / 4; group * 4 < end; ++group) {
-    uint64_t random = key.with(group).value;
-    for (int64_t index = group * 4; index < group * 4 + 4; ++index, random >>= 16) {
-      if (index < first || index >= end) continue;
-      out[index - first] = initializer.mean + initializer.deviation * quantiles_[random % kLevels];
-    }
+  int64_t next = first;
+  for (; next < end && next % 4 != 0; ++next) out[next - first] = single(next);
+  for (; next + 4 <= end; next += 4) {
+    const uint64_t random = key.with(static_cast<uint64_t>(next) / 4).value;
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) out[next - first + i] = value(random >> (i * 16));
   }
+  for (; next < end; ++next) out[next - first] = single(next);
+  const int64_t cols = tensor.cols;
   for (int64_t index = std::max(first, initializer.zero_row * cols);
        index < std::min(end, (initializer.zero_row + 1) * cols); ++index) {
     out[index - first] = 0;
   }
+}
+
+void RandomWeights::read_codes(const std::string& name, int64_t first, const CodeRun& out) const {
+  const Tensor& tensor = tensors_.at(name);
+  draw_codes(tensor.key, tensor.initializer.deviation, first, out);
 }
 
 }  // namespace spillway

@@ -13,6 +13,8 @@ class RandomWeights final : public TensorSource {
  public:
   RandomWeights(std::span<const Parameter> parameters, uint64_t seed);
   void read(const std::string& name, int64_t first, std::span<float> out) const override;
+  // Random in themselves, and not the values above quantised.
+  void read_codes(const std::string& name, int64_t first, const CodeRun& out) const override;
 
  private:
   struct Tensor {

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "models/hf/config.h"
 #include "models/hf/config_values.h"
 #include "runtime/host/parallel.h"
 
@@ -88,14 +89,20 @@ std::vector<int32_t> added_token_ids(const ModelFiles& files) {
   const auto add = [&](const nlohmann::json& id) {
     if (id.is_number_unsigned() && id < kMaxWidth) ids.insert(id.get<int32_t>());
   };
+  const nlohmann::json image_token = member_of(files, "tokenizer_config.json", "image_token");
+  nlohmann::json image_id;
   for (const nlohmann::json& token : member_of(files, "tokenizer.json", "added_tokens")) {
-    if (token.contains("id")) add(token["id"]);
+    if (!token.contains("id")) continue;
+    add(token["id"]);
+    if (token.contains("content") && token["content"] == image_token) image_id = token["id"];
   }
   for (const nlohmann::json& id : member_of(files, "added_tokens.json", "")) add(id);
   const nlohmann::json by_id = member_of(files, "tokenizer_config.json", "added_tokens_decoder");
   for (auto token = by_id.begin(); by_id.is_object() && token != by_id.end(); ++token) {
     add(nlohmann::json::parse(token.key(), nullptr, /*allow_exceptions=*/false));
   }
+  // Gemma's text models share a tokenizer whose last token stands for an image, and have no row for it.
+  if (!ids.empty() && image_id == *ids.rbegin()) ids.erase(*ids.rbegin());
   return {ids.begin(), ids.end()};
 }
 
@@ -106,11 +113,15 @@ int64_t vocabulary_for(std::span<const int32_t> added, int64_t stored) {
 
 ModelFiles with_vocabulary(ModelFiles files, int64_t stored, int64_t vocabulary) {
   if (vocabulary == stored) return files;
-  const Json source = files.config();
-  nlohmann::json config = source.value();
-  config["vocab_size"] = vocabulary;
+  const Json source = text_config(files.config());
+  nlohmann::json config = files.config().value();
+  nlohmann::json& text = files.config()["text_config"].is_set() ? config["text_config"] : config;
+  text["vocab_size"] = vocabulary;
+  // Gemma 4's embedding for each layer has a size of its own.
+  if (!read_model_config(files.config()).names.other_token_tables.empty())
+    text["vocab_size_per_layer_input"] = vocabulary;
   // One that counts from the end would become a new token.
-  if (source["pad_token_id"].is_set()) config["pad_token_id"] = read_padding_id(source["pad_token_id"], stored);
+  if (source["pad_token_id"].is_set()) text["pad_token_id"] = read_padding_id(source["pad_token_id"], stored);
   files.set(kConfigFile, config.dump(2) + "\n");
   return files;
 }

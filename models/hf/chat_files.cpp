@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "models/hf/config.h"
 #include "models/hf/config_values.h"
 
 namespace spillway {
@@ -35,10 +36,11 @@ void add_stop_tokens(ModelFiles& files, std::span<const int32_t> tokens) {
   if (tokens.empty()) return;
   const Json config = files.config();
   const Json given = files.json(kGenerationFile);
+  const auto configured = [&](const char* key) { return (config[key].is_set() ? config : text_config(config))[key]; };
   // transformers goes by the model's config only while there is no generation config.
-  const Json deciding = files.has(kGenerationFile) ? given : config;
-  const std::vector<int64_t> before = ids_of(deciding["eos_token_id"]);
-  std::vector<int64_t> stops = before.empty() ? ids_of(config["eos_token_id"]) : before;
+  const auto deciding = [&](const char* key) { return files.has(kGenerationFile) ? given[key] : configured(key); };
+  const std::vector<int64_t> before = ids_of(deciding("eos_token_id"));
+  std::vector<int64_t> stops = before.empty() ? ids_of(configured("eos_token_id")) : before;
   for (const int32_t token : tokens) {
     if (std::ranges::count(stops, token) == 0) stops.push_back(token);
   }
@@ -46,7 +48,7 @@ void add_stop_tokens(ModelFiles& files, std::span<const int32_t> tokens) {
 
   nlohmann::json generation = given.value();
   for (const char* key : {"bos_token_id", "pad_token_id"}) {
-    if (deciding[key].is_set()) generation[key] = deciding[key].value();
+    if (const Json id = deciding(key); id.is_set()) generation[key] = id.value();
   }
   generation["eos_token_id"] = stops;
   generation.erase("_from_model_config");  // With it, transformers 4 may make the file anew from config.json.

@@ -5,16 +5,11 @@
 #include "models/families/families.h"
 #include "models/hf/added_tokens.h"
 #include "models/hf/config_values.h"
+#include "models/hf/quantization.h"
 #include "models/hf/shards.h"
 
 namespace spillway {
 namespace {
-
-void refuse_unsupported_storage(const Json& config) {
-  if (const Json value = config["quantization_config"]; value.is_set()) {
-    value.reject("quantized weights cannot be trained, so use the model's bf16, fp16 or fp32 release");
-  }
-}
 
 // Older releases of a family carry code for the class that transformers has since taken in, and that is harmless.
 void refuse_own_architecture(const Json& config, std::string_view native) {
@@ -44,7 +39,7 @@ const char* torch_name_of(DType type) {
 
 ModelConfig read_model_config(const Json& config) {
   ModelConfig model = families::read(config);
-  refuse_unsupported_storage(config);
+  read_quantization(config);
   refuse_own_architecture(config, model.architecture);
   return model;
 }
@@ -59,7 +54,9 @@ Json text_config(const Json& config) { return config["text_config"].is_set() ? c
 
 DType configured_dtype(const Json& config) {
   const Json name = config[config["dtype"].is_set() ? "dtype" : "torch_dtype"];
-  if (!name.is_set()) return DType::kFp32;
+  if (!name.is_set() && config["text_config"].is_set()) return configured_dtype(config["text_config"]);
+  // gpt-oss names none, and its releases are bf16 where they are not mxfp4.
+  if (!name.is_set()) return config[kQuantizationKey].is_set() ? DType::kBf16 : DType::kFp32;
   for (const DType type : {DType::kFp32, DType::kBf16, DType::kFp16}) {
     if (name.text() == torch_name_of(type)) return type;
   }
@@ -71,6 +68,14 @@ std::string exported_config(const Json& source, DType type) {
   const ModelConfig model = families::read(source);
   nlohmann::json config = source.value();
   config["dtype"] = config["torch_dtype"] = torch_name_of(type);
+  config.erase(kQuantizationKey);
+  for (const char* part : {"text_config", "vision_config", "audio_config"}) {
+    if (!source[part].is_set()) continue;
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (source[part][key].is_set()) config[part][key] = torch_name_of(type);
+    }
+    config[part].erase(kQuantizationKey);
+  }
   config["architectures"] = nlohmann::json::array({model.architecture});
   if (model.respell) model.respell(config);
   // These point to the source: its place, its files, and code that is neither run nor copied.

@@ -7,7 +7,8 @@
 
 namespace spillway {
 
-// By the config's family. Refuses quantized weights, and an architecture that exists only as the folder's own code.
+// By the config's family. Refuses other quantisations than ours, and an architecture that exists only as the folder's
+// own code.
 ModelConfig read_model_config(const Json& config);
 
 // As training sees the folder, with rows for the tokens that were added to its tokenizer.

@@ -8,6 +8,7 @@
 #include "models/hf/config.h"
 #include "models/hf/destination.h"
 #include "models/hf/rounding.h"
+#include "models/hf/source_layout.h"
 #include "runtime/base/error.h"
 #include "runtime/io/replace.h"
 #include "runtime/io/safetensors_writer.h"
@@ -135,8 +136,9 @@ int64_t ExportedTensors::bytes() const {
 
 void check_export(const ModelFiles& files, const fs::path& out, const ExportedTensors& tensors) {
   check_destination(files, out);
-  const int64_t entries = std::ssize(tensors.model) + std::ssize(tensors.unused);
-  require_free_disk(out, files.bytes() + tensors.bytes() + entries * kBytesPerEntry, "the export");
+  const SourceLayout layout(files.config(), tensors, nullptr);
+  const int64_t entries = std::ssize(layout.tensors().model) + std::ssize(layout.tensors().unused);
+  require_free_disk(out, files.bytes() + layout.tensors().bytes() + entries * kBytesPerEntry, "the export");
 }
 
 void export_model(const ModelFiles& files, const fs::path& out, const ExportedTensors& tensors,
@@ -147,7 +149,8 @@ void export_model(const ModelFiles& files, const fs::path& out, const ExportedTe
   ModelFiles exported = files;
   exported.set(kConfigFile, exported_config(files.config(), tensors.type));
   exported.write_to(staged.path());
-  write_weights(staged.path(), tensors, values);
+  const SourceLayout layout(files.config(), tensors, &values);
+  write_weights(staged.path(), layout.tensors(), layout);
   keep_added_files(out, staged.path());
   staged.commit();
 } catch (const fs::filesystem_error& error) {

@@ -7,6 +7,7 @@
 
 #include "models/hf/model_files.h"
 #include "models/hf/shards.h"
+#include "models/hf/stored_names.h"
 #include "runtime/base/dtype.h"
 #include "runtime/base/tensor_source.h"
 
@@ -22,6 +23,7 @@ struct ExportedTensors {
   std::vector<ShardTensor> unused;           // They pass through. Only F32, BF16 and F16 are ever converted.
   uint64_t seed = 0;
   int64_t max_shard_bytes = kDefaultShardBytes;
+  StoredNames stored_names;
 
   std::vector<StoredTensor> as_stored() const;
   int64_t bytes() const;
@@ -33,7 +35,8 @@ void check_export(const ModelFiles& files, const std::filesystem::path& out, con
 
 // Writes a folder that transformers 4 and 5 load. An earlier export at `out` is replaced whole or not at all, and files
 // that the user added to it are kept. `values` is read on the calling thread, tensor by tensor, in ascending pieces of
-// up to 8 MiB; two such pieces are all the memory that the weights take.
+// up to 8 MiB; two such pieces, and one expert's matrix if it is stored transposed, are all the memory that the weights
+// take. Nothing in it is quantised.
 //
 // A value that its type cannot hold is rounded up or down so that the mean is kept, by a random number that follows
 // from the seed, the tensor's name and the index. Rounding to the nearest would erase most of a short run's changes.

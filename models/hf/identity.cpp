@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "models/hf/config.h"
 #include "runtime/base/hash.h"
@@ -47,29 +48,60 @@ float largest_magnitude(std::span<const std::byte> bytes) {
   return widen(__builtin_bit_cast(T, largest));
 }
 
+// NaN if a byte has all of these bits, which is how the small floats spell NaN.
+float unless_any_has(std::span<const std::byte> bytes, uint8_t bits) {
+  uint8_t largest = 0;
+  for (const std::byte byte : bytes) largest = std::max<uint8_t>(largest, static_cast<uint8_t>(byte) & bits);
+  return largest == bits ? NAN : 0;
+}
+
+enum class Holds : uint8_t { kUnchecked, kFloats, kE4m3, kE8m0 };
+
 struct Block {
   std::string_view name;
   ShardTensor tensor;
-  bool used = false;
+  Holds holds = Holds::kUnchecked;
   int64_t offset = 0;
   int64_t bytes = 0;
   uint64_t hash = 0;
   float largest = 0;
 };
 
+Holds content_of(const QuantisedTensor& tensor, size_t part) {
+  if (part == 0) return tensor.codes() == Codes::kFp8 ? Holds::kE4m3 : Holds::kUnchecked;
+  if (tensor.codes() == Codes::kMxfp4) return Holds::kE8m0;
+  return dtype_of_stored(tensor.parts()[part].stored->type) ? Holds::kFloats : Holds::kUnchecked;
+}
+
+float largest_in(const Block& block, std::span<const std::byte> bytes) {
+  if (block.holds == Holds::kUnchecked) return 0;
+  if (block.holds != Holds::kFloats) return unless_any_has(bytes, block.holds == Holds::kE4m3 ? 0x7f : 0xff);
+  return with_type(dtype_of_stored(block.tensor.stored->type).value_or(DType::kFp32),
+                   [&]<class T>(T) { return largest_magnitude<T>(bytes); });
+}
+
 std::vector<Block> blocks_of(const WeightFiles& weights) {
   std::vector<Block> blocks;
-  const auto add = [&](std::string_view name, const ShardTensor& tensor, bool used, int64_t offset, int64_t bytes) {
+  const auto add = [&](std::string_view name, const ShardTensor& tensor, Holds holds, int64_t offset, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += kBlockBytes) {
-      blocks.push_back({name, tensor, used, offset + at, std::min(kBlockBytes, bytes - at)});
+      blocks.push_back({name, tensor, holds, offset + at, std::min(kBlockBytes, bytes - at)});
     }
   };
+  const auto add_whole = [&](const ShardTensor& tensor, Holds holds) {
+    add(tensor.stored->name, tensor, holds, 0, tensor.stored->bytes);
+  };
+  std::set<const QuantisedTensor*> quantised;
   for (const TensorInfo& tensor : weights.tensors()) {
     const WeightFiles::Place& place = weights.place_of(tensor.name);
-    const int64_t width = size_of(place.type);
-    add(tensor.name, place.tensor, true, place.first * width, element_count(tensor.shape) * width);
+    if (!place.quantised) {
+      const int64_t width = size_of(place.type);
+      add(tensor.name, place.tensor, Holds::kFloats, place.first * width, element_count(tensor.shape) * width);
+    } else if (quantised.insert(place.quantised.get()).second) {
+      const std::vector<ShardTensor>& parts = place.quantised->parts();
+      for (size_t part = 0; part < parts.size(); ++part) add_whole(parts[part], content_of(*place.quantised, part));
+    }
   }
-  for (const ShardTensor& tensor : weights.unused()) add(tensor.stored->name, tensor, false, 0, tensor.stored->bytes);
+  for (const ShardTensor& tensor : weights.unused()) add_whole(tensor, Holds::kUnchecked);
   return blocks;
 }
 
@@ -94,9 +126,7 @@ std::string tensors_fingerprint(const WeightFiles& weights, DType working) {
       bytes.resize(block.bytes);
       block.tensor.file->read_bytes(stored, block.offset, bytes);
       block.hash = Hash().add(block.name).add(stored.type).add(bytes).value();
-      if (!block.used) continue;
-      with_type(dtype_of_stored(stored.type).value_or(DType::kFp32),
-                [&]<class T>(T) { block.largest = largest_magnitude<T>(bytes); });
+      block.largest = largest_in(block, bytes);
     }
   });
   Hash hash;

@@ -28,6 +28,8 @@ constexpr std::string_view kNames[] = {
     "chat_template.json",
     "additional_chat_templates",
 };
+constexpr std::string_view kProcessorNames[] = {"processor_config.json", "preprocessor_config.json",
+                                                "video_preprocessor_config.json", "audio_tokenizer_config.json"};
 constexpr std::string_view kTerms[] = {"license", "licence", "notice", "use_policy", "usage_policy", "copying"};
 constexpr std::string_view kNotTerms[] = {".py",    ".bin", ".pt",  ".pth",     ".pkl",   ".safetensors", ".json",
                                           ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".gz",          ".zst"};
@@ -54,9 +56,12 @@ bool states_terms(std::string name) {
          std::ranges::any_of(kTerms, [&](std::string_view word) { return name.find(word) != std::string::npos; });
 }
 
+bool configures_processor(std::string_view name) { return std::ranges::count(kProcessorNames, name) > 0; }
+
 bool is_companion(const fs::path& name) {
   const std::string_view text = name.native();
-  return std::ranges::count(kNames, text) > 0 || text.starts_with("tokenizer.model") || states_terms(name);
+  return std::ranges::count(kNames, text) > 0 || text.starts_with("tokenizer.model") || configures_processor(text) ||
+         states_terms(name);
 }
 
 Json read_config_file(const fs::path& folder) {

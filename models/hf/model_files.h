@@ -15,7 +15,10 @@ constexpr const char* kConfigFile = "config.json";
 // Whether it names a licence, notice or use policy, such as LICENSE.txt, MODEL_LICENSE, Notice or "Use Policy.md".
 bool states_terms(std::string name);
 
-// Whether an entry of a model's folder is part of its generation config, tokenizer, chat templates or licence.
+// Whether it says how a model that also sees or hears prepares its input.
+bool configures_processor(std::string_view name);
+
+// Whether an entry of a model's folder is part of its generation config, tokenizer, processor, templates or licence.
 bool is_companion(const std::filesystem::path& name);
 
 // A model folder but for its weights: config.json and the companions. They are read once and held, so nothing that

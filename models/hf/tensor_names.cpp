@@ -1,5 +1,6 @@
 #include "models/hf/tensor_names.h"
 
+#include <charconv>
 #include <string_view>
 
 namespace spillway {
@@ -11,8 +12,9 @@ std::vector<std::string> TensorNames::spellings_of(const std::string& name) cons
       names.push_back(std::string(name).replace(at, usual.size(), other));
     }
   }
-  if (body.empty() || !name.starts_with(body)) return names;
-  for (size_t i = 0, count = names.size(); i < count; ++i) names.push_back(names[i].substr(body.size()));
+  for (size_t i = 0, count = names.size(); i < count && !body.empty(); ++i) {
+    if (names[i].starts_with(body)) names.push_back(names[i].substr(body.size()));
+  }
   return names;
 }
 
@@ -27,20 +29,31 @@ std::optional<std::string> TensorNames::twin_of(const std::string& name) const {
 
 std::optional<FusedExpert> TensorNames::fused_expert_of(const TensorInfo& tensor) const {
   constexpr std::string_view kExperts = ".experts.";
+  constexpr const char* kGateUp = "gate_up_proj";
   const std::string& name = tensor.name;
   const size_t at = name.find(kExperts);
   if (at == std::string::npos || tensor.shape.size() != 2) return std::nullopt;
   const std::string layer = name.substr(0, at + kExperts.size());
-  const int64_t expert = std::stoll(name.substr(layer.size()));
+  int64_t expert = 0;
+  const auto [rest, error] = std::from_chars(name.data() + layer.size(), name.data() + name.size(), expert);
+  if (error != std::errc()) return std::nullopt;
   const int64_t elements = element_count(tensor.shape);
-  const auto is = [&](const std::string& projection) { return name.ends_with("." + projection + ".weight"); };
-  if (is(experts.down)) return FusedExpert{layer + "down_proj", expert, tensor.shape, expert * elements};
+  const auto is = [rest = std::string_view(rest)](const std::string& projection) {
+    return rest == "." + projection + ".weight";
+  };
+  if (is(experts.down) || is(kGateUp)) {
+    return FusedExpert{layer + (is(kGateUp) ? kGateUp : "down_proj"), expert, tensor.shape, expert * elements,
+                       experts.transposed};
+  }
+  if (!is(experts.gate) && !is(experts.up)) return std::nullopt;
   const int64_t matrix = 2 * expert + (is(experts.up) ? 1 : 0);
-  return FusedExpert{layer + "gate_up_proj", expert, {2 * tensor.shape[0], tensor.shape[1]}, matrix * elements};
+  return FusedExpert{layer + kGateUp, expert, {2 * tensor.shape[0], tensor.shape[1]}, matrix * elements};
 }
 
 std::vector<std::string> TensorNames::token_tables() const {
-  return tied ? std::vector{embedding} : std::vector{embedding, head};
+  std::vector<std::string> tables = tied ? std::vector{embedding} : std::vector{embedding, head};
+  tables.insert(tables.end(), other_token_tables.begin(), other_token_tables.end());
+  return tables;
 }
 
 }  // namespace spillway

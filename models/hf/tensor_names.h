@@ -27,6 +27,8 @@ struct FusedExpert {
   Shape shape;              // Of one expert's share.
   int64_t first = 0;        // The matrix's first element in the whole tensor.
   bool transposed = false;  // The share is stored with the sides of `shape` exchanged.
+
+  Shape stored_shape(int64_t experts) const { return {experts, shape[transposed ? 1 : 0], shape[transposed ? 0 : 1]}; }
 };
 
 // The names under which one family's folders store the tensors that its graph wants.
@@ -52,7 +54,7 @@ struct TensorNames {
 
   std::optional<FusedExpert> fused_expert_of(const TensorInfo& tensor) const;
 
-  // The embedding, and the head unless it is tied.
+  // The embedding, the head unless it is tied, and the others.
   std::vector<std::string> token_tables() const;
 };
 

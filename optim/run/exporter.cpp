@@ -113,6 +113,7 @@ ExportedTensors Exporter::exported_tensors() const {
                           .type = options.export_dtype.value_or(weights_.stored_type),
                           .unused = stored_.unused(),
                           .seed = options.seed};
+  if (weights_.files) tensors.stored_names = weights_.files->stored_names();
   if (options.export_dtype || !weights_.files) return tensors;
   for (const TensorInfo& tensor : tensors.model)
     tensors.other_types[tensor.name] = weights_.files->type_of(tensor.name);
@@ -178,6 +179,7 @@ void Exporter::describe(RunRecord& record) const {
 void Exporter::add_model_files(const fs::path& checkpoint) const {
   const fs::path folder = checkpoint / kModelFolder;
   blueprint_.model().files().write_to(folder);
+  write_stored_names(folder, exported_tensors().stored_names);
   nlohmann::json types;
   for (const auto& [name, type] : exported_tensors().other_types) types[name] = stored_name_of(type);
   if (!types.empty()) write_text(folder / kOtherTypesFile, types.dump(2) + "\n");
@@ -231,6 +233,7 @@ void CheckpointExporter::write_model(const fs::path& out, std::optional<DType> t
                           .seed = std::strtoull(seed.c_str(), nullptr, 10),
                           .max_shard_bytes = max_shard_bytes};
   const fs::path folder = checkpoint_.folder() / kModelFolder;
+  tensors.stored_names = read_stored_names(folder);
   if (!type && fs::exists(folder / kOtherTypesFile)) {
     const Json types = Json::read(folder / kOtherTypesFile);
     for (const std::string& name : types.keys())

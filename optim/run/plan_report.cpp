@@ -41,7 +41,7 @@ struct Figures {
     }
     for (size_t i = 0; i < layout.chunks.size(); ++i) {
       if (plan.placement.chunks[i].retained)
-        retained_bytes += layout.chunks[i].whole_elements() * size_of(blueprint.step().format().weights);
+        retained_bytes += layout.chunks[i].shards * layout.chunks[i].weight_bytes();
     }
     tokens_a_second =
         static_cast<double>(blueprint.step().options().batch * blueprint.step().sequence_length()) / plan.step_seconds;

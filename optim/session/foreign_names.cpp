@@ -36,6 +36,7 @@ constexpr Names kNames[] = {
     {"--max-grad-norm", " gradient-clipping "},
     {"--precision", " bf16 fp16 torch-dtype dtype "},
     {"--recompute", " gradient-checkpointing "},
+    {"--base-dtype", " load-in-4bit load-in-8bit quantization-bit bnb-4bit-quant-type "},
     {"--lora-rank", " lora-r use-peft adapter "},
     {"--lora-target", " lora-target-modules target-modules "},
     {"--save-every", " save-steps "},

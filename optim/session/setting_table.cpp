@@ -80,6 +80,9 @@ void add_lora(Table& table, Settings& o) {
   table.add(
       repeated("--lora-target", "GLOB", o.lora_target, "Adapt only these projections, such as q_proj; repeatable"),
       kOverRun);
+  table.add(choice<Codes>("--base-dtype", o.base_dtype, {{"nf4", Codes::kNf4}, {"fp8", Codes::kFp8}},
+                          "Quantise the frozen projections while loading (as the folder has them)"),
+            kOverRun);
 }
 
 void add_run(Table& table, Settings& o) {

@@ -13,6 +13,8 @@
 #include "models/hf/chat_files.h"
 #include "models/hf/config.h"
 #include "models/hf/config_values.h"
+#include "models/hf/language_model.h"
+#include "models/hf/quantised_base.h"
 #include "optim/data/hub.h"
 
 namespace spillway {
@@ -93,7 +95,8 @@ void SourceModel::choose_rows(const Identity& recorded) {
   if (recorded.contains(kGrownVocabulary)) {
     vocabulary = std::max(vocabulary, recorded_value(recorded, kGrownVocabulary).integer(1, kMaxWidth));
   }
-  files_ = with_vocabulary(*stored_files_, stored_vocabulary_, vocabulary);
+  files_ = with_vocabulary(from_scratch_ ? language_model_of(*stored_files_) : *stored_files_, stored_vocabulary_,
+                           vocabulary);
   config_ = read_model_config(files_->config());
   if (adapted_) lora_tokens_ = recorded_lora_tokens(recorded);
   std::erase_if(lora_tokens_, [&](int32_t token) { return token >= vocabulary; });
@@ -159,16 +162,22 @@ Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abili
   const auto is_frozen = [globs = settings.freeze, adapted](const std::string& name) {
     return (adapted && !is_adapter(name)) || is_named(globs, name);
   };
+  const Json stored_config = files_ ? files_->config() : Json::parse("{}", "the model");
+  const BaseChoice base{settings.base_dtype, adapted, from_scratch_};
   const GraphOptions options{.type = *settings.precision,
                              .gradient_type = *settings.grad_dtype,
                              .mesh = mesh,
                              .is_frozen = is_frozen,
                              .device = device,
-                             .deterministic = settings.deterministic};
+                             .deterministic = settings.deterministic,
+                             .codes_of = base_codes(base, stored_config, config_.names, weights_)};
   const FineTuning tuning{lora(settings), balance_weight(settings)};
   Graph graph = config_.graph(options, tuning);
   tuning.lora.check(graph.tensors());
   check_frozen(graph, settings.freeze);
+  if (settings.base_dtype && !has_codes(graph)) {
+    refuse("--base-dtype finds no frozen projection of {} that it can quantise; leave it out", config_.architecture);
+  }
   return graph;
 }
 
@@ -185,7 +194,9 @@ SourceModel::Weights SourceModel::open_weights(const Graph& graph) const {
     weights.source = with_new_rows(weights.files, tensors);
     weights.stored_type = weights.files->stored_type();
   }
-  weights.source = with_new_adapters(weights.source, tensors, seed_);
+  const std::shared_ptr<const TensorSource> base = weights.files ? weights.files : weights.source;
+  weights.source = as_encoded(with_new_adapters(weights.source, tensors, seed_), base, graph);
+  weights.quantised = has_codes(graph);
   if (!files_) return weights;
   weights.identity = identify(stored_files_->config(), weights.files.get(), graph.type());
   if (config_.vocabulary != stored_vocabulary_) weights.identity[kGrownVocabulary] = std::to_string(config_.vocabulary);

@@ -56,6 +56,7 @@ class SourceModel {
     DType stored_type = DType::kFp32;
     std::shared_ptr<const WeightFiles> files;  // Null for random weights.
     Identity identity;                         // Tells models apart, wherever their folders lie.
+    bool quantised = false;  // Some are held as codes, and `source` gives the values that those stand for.
     // The tensors of a head that an adapter has untied, and the stored ones that they start from.
     std::map<std::string, std::string> copies;
 

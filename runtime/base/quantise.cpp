@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <vector>
 
 #include "runtime/base/codes.h"
 
@@ -98,6 +99,20 @@ void dequantise(const Encoding& encoding, const std::byte* blocks, int64_t first
   with_type(encoding.type, [&]<class T>(T) {
     for (float& value : out) value = widen(narrow<T>(value));
   });
+}
+
+void dequantise_from(const Encoding& encoding, int64_t first, std::span<float> out,
+                     const std::function<void(int64_t first, const CodeRun&)>& read_codes) {
+  constexpr int64_t kPiece = 32768;
+  std::vector<std::byte> blocks(encoding.bytes(std::min(kPiece, std::ssize(out) + encoding.group())));
+  while (!out.empty()) {
+    const int64_t before = first % encoding.group();
+    const int64_t count = std::min(std::ssize(out), kPiece - before);
+    read_codes(first - before, {encoding.codes, blocks.data(), 0, round_up(before + count, encoding.group())});
+    dequantise(encoding, blocks.data(), before, out.first(count));
+    first += count;
+    out = out.subspan(count);
+  }
 }
 
 }  // namespace spillway

@@ -4,9 +4,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "runtime/base/encoding.h"
+#include "runtime/base/tensor_source.h"
 
 namespace spillway {
 
@@ -16,5 +18,9 @@ void quantise(Codes codes, std::span<const float> values, std::byte* blocks, int
 
 // The elements from `first` on, as a product reads them.
 void dequantise(const Encoding& encoding, const std::byte* blocks, int64_t first, std::span<float> out);
+
+// The same for a tensor whose codes are elsewhere. It asks for the groups that hold those elements, a piece at a time.
+void dequantise_from(const Encoding& encoding, int64_t first, std::span<float> out,
+                     const std::function<void(int64_t first, const CodeRun&)>& read_codes);
 
 }  // namespace spillway
