@@ -3,6 +3,7 @@
 #include "models/families/families.h"
 #include "models/hf/classic_keys.h"
 #include "models/layers/projection.h"
+#include "models/layers/trained_rows.h"
 #include "runtime/ops/classic.h"
 
 namespace spillway {
@@ -31,32 +32,34 @@ ValueId feed_forward(const Layers& layer, const ClassicConfig& config, ValueId x
   return output(layer, config, ops::gelu(layer.graph, wide, config.gelu), x);
 }
 
-ValueId embed(const Layers& layers, const ClassicConfig& config, ValueId words) {
+ValueId embed(const Layers& layers, const ClassicConfig& config, ValueId words, const ops::TokenRows& rows) {
   Graph& graph = layers.graph;
   const auto table = [&](const char* name, int64_t rows) {
     return graph.parameter({layers.prefix + name + ".weight", {rows, config.hidden}}, {0, config.init_deviation});
   };
   const ValueId positions = table("position_embeddings", config.positions);
   const ValueId token_types = table("token_type_embeddings", config.token_types);
-  ValueId x = graph.redistribute(ops::embedding(graph, words, config.padding_id), Sharding::kReplicated);
+  ValueId x = ops::add_token_rows(graph, ops::embedding(graph, words, config.padding_id), rows, config.padding_id);
+  x = graph.redistribute(x, Sharding::kReplicated);
   x = layers.layer_norm("LayerNorm", ops::add_positions(graph, x, positions, token_types), config.norm_epsilon);
   return ops::dropout(graph, x, {layers.prefix, config.embedding_dropout});
 }
 
-void predict(const Layers& head, const ClassicConfig& config, ValueId x, ValueId words) {
+void predict(const Layers& head, const ClassicConfig& config, ValueId x, ValueId words, const ops::TokenRows& rows) {
   Graph& graph = head.graph;
   const Layers transform = head.within("transform");
   x = Projection(transform, {config.hidden, {{"dense", config.hidden}}, Sharding::kReplicated, true}).apply(x);
   x = transform.layer_norm("LayerNorm", ops::gelu(graph, x, config.gelu), config.norm_epsilon);
   x = graph.redistribute(x, Sharding::kShared);
   const ValueId bias = graph.parameter({kTiedBias, {config.vocabulary}}, {}, Sharding::kColumns);
-  if (config.tied_embeddings) return ops::head_loss(graph, x, words, bias);
+  if (config.tied_embeddings) return ops::head_loss(graph, x, words, bias, rows);
   const Projection decoder(head, {.inputs = config.hidden,
                                   .outputs = {{"decoder", config.vocabulary}},
                                   .sharding = Sharding::kRows,
                                   .bias = true,
                                   .plain = true});
-  ops::head_loss(graph, x, decoder.tensors().weights[0], decoder.tensors().biases[0]);
+  ops::head_loss(graph, x, decoder.tensors().weights[0], decoder.tensors().biases[0],
+                 trained_rows(graph, config.tuning.lora, head.prefix + "decoder", config.hidden));
 }
 
 ClassicConfig read_sizes(const Json& config) {
@@ -90,13 +93,14 @@ Graph bert_graph(const ClassicConfig& config, GraphOptions options) {
     };
   }
   Graph graph(std::move(options));
-  const Layers model{graph, "bert.", config.init_deviation};
+  const Layers model{graph, "bert.", config.init_deviation, &config.tuning};
 
   graph.begin_block("embedding");
   graph.keep_tokens_whole(true);
   const ValueId words = graph.parameter({"bert.embeddings.word_embeddings.weight", {config.vocabulary, config.hidden}},
                                         {0, config.init_deviation, config.padding_id}, Sharding::kRows);
-  ValueId x = embed(model.within("embeddings"), config, words);
+  const ops::TokenRows rows = trained_rows(graph, config.tuning.lora, "bert.embeddings.word_embeddings", config.hidden);
+  ValueId x = embed(model.within("embeddings"), config, words, rows);
   graph.keep_tokens_whole(false);
   x = graph.redistribute(x, Sharding::kReplicated);
 
@@ -107,7 +111,7 @@ Graph bert_graph(const ClassicConfig& config, GraphOptions options) {
   }
 
   graph.begin_block("head");
-  predict({graph, "cls.predictions.", config.init_deviation}, config, x, words);
+  predict({graph, "cls.predictions.", config.init_deviation, &config.tuning}, config, x, words, rows);
   return graph;
 }
 
@@ -124,13 +128,18 @@ ModelConfig families::bert(const Json& config) {
           .max_positions = sizes.positions,
           .learned_positions = true,
           .masked_lm = true,
+          .takes_adapters = true,
           .names = {.body = "bert.",
                     .embedding = "bert.embeddings.word_embeddings",
                     .head = "cls.predictions.decoder",
                     .tied = sizes.tied_embeddings,
                     .tied_biases = {{kTiedBias, "cls.predictions.decoder.bias"}},
                     .renamings = {{"LayerNorm.weight", "LayerNorm.gamma"}, {"LayerNorm.bias", "LayerNorm.beta"}}},
-          .graph = [sizes](GraphOptions options, const FineTuning&) { return bert_graph(sizes, std::move(options)); }};
+          .graph = [sizes](GraphOptions options, const FineTuning& tuning) {
+            ClassicConfig tuned = sizes;
+            tuned.tuning = tuning;
+            return bert_graph(tuned, std::move(options));
+          }};
 }
 
 }  // namespace spillway

@@ -3,6 +3,7 @@
 // GPT-2 and BERT, under Hugging Face's tensor names. Both have learned positions, layer norms, biases, GELU and
 // dropout.
 
+#include "models/fine_tuning.h"
 #include "runtime/graph/graph.h"
 #include "runtime/kernels/attention_shape.h"
 #include "runtime/kernels/gelu.h"
@@ -25,6 +26,7 @@ struct ClassicConfig {
   float attention_dropout = 0;
   int token_types = 2;      // BERT only. Every token has the first.
   int32_t padding_id = -1;  // BERT only. Looking this id up sends it no gradient.
+  FineTuning tuning;
 
   AttentionShape attention(bool causal) const { return {heads, heads, static_cast<int>(hidden / heads), 0, causal}; }
 };

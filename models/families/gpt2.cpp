@@ -5,6 +5,7 @@
 #include "models/families/families.h"
 #include "models/hf/classic_keys.h"
 #include "models/layers/projection.h"
+#include "models/layers/trained_rows.h"
 #include "runtime/ops/classic.h"
 
 namespace spillway {
@@ -71,7 +72,7 @@ ClassicConfig read_sizes(const Json& config) {
 
 Graph gpt2_graph(const ClassicConfig& config, GraphOptions options) {
   Graph graph(std::move(options));
-  const Layers model{graph, "transformer.", config.init_deviation};
+  const Layers model{graph, "transformer.", config.init_deviation, &config.tuning};
   const Initializer normal{0, config.init_deviation};
   const Shape table_shape = {config.vocabulary, config.hidden};
 
@@ -79,7 +80,9 @@ Graph gpt2_graph(const ClassicConfig& config, GraphOptions options) {
   graph.keep_tokens_whole(true);
   const ValueId table = graph.parameter({"transformer.wte.weight", table_shape}, normal, Sharding::kRows);
   const ValueId positions = graph.parameter({"transformer.wpe.weight", {config.positions, config.hidden}}, normal);
-  ValueId x = graph.redistribute(ops::embedding(graph, table), Sharding::kReplicated);
+  const ops::TokenRows rows = trained_rows(graph, config.tuning.lora, "transformer.wte", config.hidden);
+  ValueId x =
+      graph.redistribute(ops::add_token_rows(graph, ops::embedding(graph, table), rows, -1), Sharding::kReplicated);
   x = ops::dropout(graph, ops::add_positions(graph, x, positions), {model.prefix, config.embedding_dropout});
   graph.keep_tokens_whole(false);
   x = graph.redistribute(x, Sharding::kReplicated);
@@ -92,9 +95,12 @@ Graph gpt2_graph(const ClassicConfig& config, GraphOptions options) {
 
   graph.begin_block("head");
   x = graph.redistribute(model.layer_norm("ln_f", x, config.norm_epsilon), Sharding::kShared);
-  ops::head_loss(
-      graph, x,
-      config.tied_embeddings ? table : graph.parameter({"lm_head.weight", table_shape}, normal, Sharding::kRows));
+  if (config.tied_embeddings) {
+    ops::head_loss(graph, x, table, kNoValue, rows);
+  } else {
+    const ValueId head = graph.parameter({"lm_head.weight", table_shape}, normal, Sharding::kRows);
+    ops::head_loss(graph, x, head, kNoValue, trained_rows(graph, config.tuning.lora, "lm_head", config.hidden));
+  }
   return graph;
 }
 
@@ -108,8 +114,14 @@ ModelConfig families::gpt2(const Json& config) {
           .vocabulary = sizes.vocabulary,
           .max_positions = sizes.positions,
           .learned_positions = true,
+          .takes_adapters = true,
+          .transposed_projections = true,
           .names = {"transformer.", "transformer.wte", "lm_head", sizes.tied_embeddings},
-          .graph = [sizes](GraphOptions options, const FineTuning&) { return gpt2_graph(sizes, std::move(options)); }};
+          .graph = [sizes](GraphOptions options, const FineTuning& tuning) {
+            ClassicConfig tuned = sizes;
+            tuned.tuning = tuning;
+            return gpt2_graph(tuned, std::move(options));
+          }};
 }
 
 }  // namespace spillway

@@ -1,6 +1,6 @@
 #include "models/hf/destination.h"
 
-#include "models/adapters/peft.h"
+#include "models/adapters/peft_names.h"
 #include "models/hf/model_files.h"
 #include "models/hf/shards.h"
 #include "runtime/base/error.h"

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "runtime/ops/scale.h"
-#include "runtime/ops/token_rows.h"
 
 namespace spillway {
 
@@ -43,21 +42,18 @@ DecoderGraph::DecoderGraph(const Decoder& decoder, Graph& graph, const FineTunin
 
 DecoderGraph::Table DecoderGraph::declare_table(const std::string& module, int64_t zero_row) const {
   Graph& graph = body_.graph;
-  Table table{graph.parameter({module + ".weight", {decoder_.vocabulary, decoder_.hidden}},
-                              {0, decoder_.init_deviation, zero_row}, Sharding::kRows)};
-  const int64_t rows = std::ssize(body_.tuning->lora.tokens);
-  if (rows > 0) table.changes = graph.parameter({module + kTokenChanges, {rows, decoder_.hidden}}, {});
-  return table;
+  return {graph.parameter({module + ".weight", {decoder_.vocabulary, decoder_.hidden}},
+                          {0, decoder_.init_deviation, zero_row}, Sharding::kRows),
+          trained_rows(graph, body_.tuning->lora, module, decoder_.hidden)};
 }
 
 ValueId DecoderGraph::embed(float scale) {
   Graph& graph = body_.graph;
   graph.begin_block("embedding");
   embedding_ = declare_table(decoder_.names.embedding, decoder_.padding_id);
-  ValueId x = graph.redistribute(ops::embedding(graph, embedding_.weight, decoder_.padding_id), Sharding::kReplicated);
-  if (embedding_.changes != kNoValue)
-    x = ops::add_token_rows(graph, x, {embedding_.changes, body_.tuning->lora.tokens}, decoder_.padding_id);
-  return ops::scale(graph, x, scale);
+  ValueId x = ops::embedding(graph, embedding_.weight, decoder_.padding_id);
+  x = ops::add_token_rows(graph, x, embedding_.rows, decoder_.padding_id);
+  return ops::scale(graph, graph.redistribute(x, Sharding::kReplicated), scale);
 }
 
 Layers DecoderGraph::begin_layer(int index) const {
@@ -73,7 +69,7 @@ Layers DecoderGraph::begin_head() const {
 void DecoderGraph::predict(ValueId x, float cap) const {
   x = body_.graph.redistribute(x, Sharding::kShared);
   const Table head = decoder_.names.tied ? embedding_ : declare_table(decoder_.names.head, -1);
-  ops::head_loss(body_.graph, x, head.weight, kNoValue, {head.changes, body_.tuning->lora.tokens}, cap);
+  ops::head_loss(body_.graph, x, head.weight, kNoValue, head.rows, cap);
 }
 
 }  // namespace spillway

@@ -4,6 +4,7 @@
 
 #include "models/layers/attention.h"
 #include "models/layers/experts.h"
+#include "models/layers/trained_rows.h"
 #include "models/model_config.h"
 
 namespace spillway {
@@ -53,7 +54,7 @@ class DecoderGraph {
  private:
   struct Table {
     ValueId weight = kNoValue;
-    ValueId changes = kNoValue;  // To the rows that LoRA trains.
+    ops::TokenRows rows;  // That LoRA trains.
   };
 
   Table declare_table(const std::string& module, int64_t zero_row) const;

@@ -62,8 +62,12 @@ int64_t spare_host_bytes(const Blueprint& blueprint, const Plan& plan) {
 
 int64_t run_checkpoint_bytes(const Blueprint& blueprint) {
   if (blueprint.options().no_save) return 0;
-  return checkpoint_bytes(blueprint.step().graph().parameters(), blueprint.step().format(),
-                          content_of(blueprint.options()));
+  std::vector<Parameter> saved = blueprint.step().graph().parameters();
+  if (const Lora lora = blueprint.model().lora(blueprint.options()); lora.rank > 0) {
+    for (Parameter& parameter : saved)
+      std::erase_if(parameter.parts, [&](const TensorInfo& tensor) { return !lora.owns(tensor.name); });
+  }
+  return checkpoint_bytes(saved, blueprint.step().format(), content_of(blueprint.options()));
 }
 
 void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const RunFolder& folder, int64_t steps_left,

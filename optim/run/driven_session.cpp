@@ -46,21 +46,14 @@ RunSettings settings_of(const Blueprint& blueprint, const SourceModel::Weights& 
 DrivenSession::DrivenSession(Settings settings, const Notify& notify, World* world, const ChatTokens& chat_tokens)
     : blueprint_(open_blueprint(std::move(settings), notify, world, chat_tokens)),
       weights_(blueprint_->open_weights()),
+      loader_(*blueprint_, weights_),
       exporter_(*blueprint_, weights_),
       settings_(settings_of(*blueprint_, weights_)) {
-  std::optional<CheckpointReader> start;
-  if (const fs::path& folder = blueprint_->options().init_from; !folder.empty()) {
-    start.emplace(find_checkpoint(folder), kWeightsOnly).require_tensors(blueprint_->step().graph().tensors());
-  }
+  fail_together(blueprint_->world(), [&] { loader_.open_start(); });
   Plan plan = blueprint_->plan();
   notify(plan_summary(*blueprint_, plan));
   session_ = blueprint_->make_session(std::move(plan), 1);
-  if (start) {
-    load_on_all_ranks(*start, *session_);
-  } else {
-    session_->state().load(Field::kWeight, *weights_.source);
-  }
-  exporter_.hold(start ? start->folder() : "");
+  exporter_.hold(loader_.load_start(*session_));
 }
 
 // In their order, so that the log-probabilities are too. Room that stays empty costs no work.
@@ -137,14 +130,15 @@ void DrivenSession::resume(const fs::path& checkpoint) {
     const fs::path folder = find_checkpoint(checkpoint);
     if (blueprint_->options().no_load_optimizer || lacks_moments(blueprint_->step(), reader.emplace(folder)))
       reader.emplace(folder, kWeightsOnly);
+    loader_.check_base(*reader);
     require_allowed_changes(*blueprint_, *reader, settings_);
-    reader->require_tensors(blueprint_->step().graph().tensors());
+    loader_.check_tensors(*reader);
     recorded_progress(reader->record());
     // Damage that showed only while loading would leave the session half changed.
     if (blueprint_->world().rank() == 0) reader->verify();
   });
   session_->drop_gradients();
-  load_on_all_ranks(*reader, *session_);
+  loader_.load(*reader, *session_);
   restore_progress(*reader, *session_, blueprint_->notify());
   exporter_.hold(reader->folder());
 }

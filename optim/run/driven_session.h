@@ -1,6 +1,7 @@
 #pragma once
 
 #include "optim/run/exporter.h"
+#include "optim/run/loader.h"
 #include "optim/run/run_settings.h"
 #include "placement/trace/trace_report.h"
 
@@ -47,6 +48,7 @@ class DrivenSession {
 
   std::unique_ptr<Blueprint> blueprint_;
   SourceModel::Weights weights_;
+  Loader loader_;
   Exporter exporter_;
   RunSettings settings_;
   std::unique_ptr<Session> session_;

@@ -4,14 +4,8 @@
 
 #include "chunks/state/state_dict.h"
 #include "optim/run/run_record.h"
-#include "runtime/base/hash.h"
 
 namespace spillway {
-
-std::string identity_of(const CheckpointReader& checkpoint) {
-  return fmt::format("a checkpoint of step {} (fingerprint {:016x})", checkpoint.record().step,
-                     Hash().add(checkpoint.manifest().text()).value());
-}
 
 void check_allowed_names(const Settings& options, const RunSettings& settings) {
   for (const std::string& name : options.allow_change) {
@@ -46,19 +40,6 @@ bool lacks_moments(const TrainingStep& step, const CheckpointReader& checkpoint)
   return std::ranges::any_of(
       tensors_with(Field::kFirstMoment, step.graph().parameters(), step.format()),
       [&](const TensorInfo& tensor) { return !checkpoint.has(Field::kFirstMoment, tensor.name); });
-}
-
-// Each rank reads only its own pieces, so damage that one finds must stop them all.
-void load_on_all_ranks(const CheckpointReader& checkpoint, Session& session) {
-  std::string found;
-  try {
-    load_checkpoint(checkpoint, session.state());
-  } catch (const DamagedCheckpoint& damage) {
-    found = damage.what();
-  }
-  for (const std::string& damage : session.world().all_gather(found)) {
-    if (!damage.empty()) throw DamagedCheckpoint(damage);
-  }
 }
 
 void restore_progress(const CheckpointReader& checkpoint, Session& session, const Notify& notify) {

@@ -7,9 +7,6 @@
 
 namespace spillway {
 
-// Tells different checkpoints apart, wherever their files lie.
-std::string identity_of(const CheckpointReader& checkpoint);
-
 // Refuses an --allow-change that names none of the settings.
 void check_allowed_names(const Settings& options, const RunSettings& settings);
 
@@ -21,9 +18,6 @@ void require_allowed_changes(const Blueprint& blueprint, const CheckpointReader&
 // All tensors share one bias correction, which is right only if their moments have one age. So if any is missing, the
 // checkpoint has to be opened for its weights alone.
 bool lacks_moments(const TrainingStep& step, const CheckpointReader& checkpoint);
-
-// Throws DamagedCheckpoint on all ranks if any finds damage.
-void load_on_all_ranks(const CheckpointReader& checkpoint, Session& session);
 
 void restore_progress(const CheckpointReader& checkpoint, Session& session, const Notify& notify);
 

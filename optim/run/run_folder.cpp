@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "chunks/checkpoint/reader.h"
+#include "models/adapters/peft_adapter.h"
 #include "optim/session/setting_table.h"
 #include "runtime/base/hash.h"
 #include "runtime/io/json.h"
@@ -18,6 +19,7 @@ namespace fs = std::filesystem;
 // In the ledger, beside the settings: for each folder of results, a digest of what was written, or one of these.
 constexpr const char* kOfUnknownOrigin = "unknown";  // From a release that kept no ledger.
 constexpr const char* kBeingWritten = "being written";
+constexpr const char* kNotWritten = "not written";
 
 std::string ledger_key(const fs::path& result) { return "wrote " + result.filename().string(); }
 
@@ -71,6 +73,14 @@ bool is_recorded(const RunSettings& known, const fs::path& result) {
   return written->second == kBeingWritten || present.empty() || written->second == present;
 }
 
+fs::path set_aside(const fs::path& result) {
+  fs::path aside = fs::path(result) += ".kept";
+  for (int copy = 2; fs::exists(fs::symlink_status(aside)); ++copy)
+    aside = fs::path(result) += fmt::format(".kept-{}", copy);
+  fs::rename(result, aside);
+  return aside;
+}
+
 bool lies_within(const fs::path& inner, const fs::path& outer) {
   return std::ranges::mismatch(outer, inner).in1 == outer.end();
 }
@@ -110,8 +120,12 @@ RunSettings RunFolder::earlier_settings() const {
   return overwrite_ ? RunSettings{} : read_settings(finished());
 }
 
-bool RunFolder::holds_finished(const RunSettings& request) const {
-  if (!lock_ || !has_ended() || !fs::exists(final_model())) return false;
+bool RunFolder::holds_finished(const RunSettings& request, bool wants_model) const {
+  if (!lock_ || !has_ended()) return false;
+  const RunSettings known = read_settings(ledger());
+  const bool only_adapter =
+      known.contains(ledger_key(final_model())) && known.at(ledger_key(final_model())) == kNotWritten;
+  if (!fs::exists(only_adapter ? adapter() : final_model())) return false;
   const RunSettings before = read_settings(finished());
   const std::vector<std::string> changed = changed_settings(before, request);
   if (!changed.empty() && saved_steps().empty()) {
@@ -120,11 +134,12 @@ bool RunFolder::holds_finished(const RunSettings& request) const {
         "with --overwrite",
         path_.string(), describe_change(changed.front(), before, request));
   }
-  const RunSettings known = read_settings(ledger());
   const auto is_as_written = [&](const fs::path& result) {
     return !known.contains(ledger_key(result)) || known.at(ledger_key(result)) == digest_of(result);
   };
-  return changed.empty() && holds_something(final_model()) && is_as_written(final_model()) && is_as_written(adapter());
+  if (!changed.empty() || !is_as_written(adapter())) return false;
+  if (only_adapter) return !wants_model || saved_steps().empty() || holds_something(final_model());
+  return holds_something(final_model()) && is_as_written(final_model());
 }
 
 std::vector<fs::path> RunFolder::all_results() const {
@@ -137,7 +152,8 @@ void RunFolder::require_inputs_outside(const Settings& options) const {
   std::vector<fs::path> inputs = {options.model, options.init_from, options.chat_template};
   inputs.insert(inputs.end(), options.data.begin(), options.data.end());
   inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
-  if (!options.init_from.empty()) inputs.push_back(find_checkpoint(options.init_from));
+  if (!options.init_from.empty() && !is_peft_adapter(options.init_from))
+    inputs.push_back(find_checkpoint(options.init_from));
   std::error_code no_folder;
   for (const fs::directory_entry& file : fs::directory_iterator(options.model, no_folder)) {
     if (file.is_symlink()) inputs.push_back(file);
@@ -219,11 +235,8 @@ void RunFolder::make_way_for(const std::vector<fs::path>& results, const Notify&
   for (const fs::path& result : results) {
     if (result.empty()) continue;
     if (holds_something(result) && !is_recorded(known, result)) {
-      fs::path aside = fs::path(result) += ".kept";
-      for (int copy = 2; fs::exists(fs::symlink_status(aside)); ++copy)
-        aside = fs::path(result) += fmt::format(".kept-{}", copy);
-      fs::rename(result, aside);
-      notify(fmt::format("{} is not known to be this run's, so it is kept as {}.", result.string(), aside.string()));
+      notify(fmt::format("{} is not known to be this run's, so it is kept as {}.", result.string(),
+                         set_aside(result).string()));
     }
     known[ledger_key(result)] = kBeingWritten;
   }
@@ -235,6 +248,16 @@ void RunFolder::record_results(const std::vector<fs::path>& results) const {
   for (const fs::path& result : results) {
     if (!result.empty()) known[ledger_key(result)] = digest_of(result);
   }
+  write_settings(ledger(), known);
+}
+
+void RunFolder::record_no_model(const Notify& notify) const {
+  if (holds_something(final_model())) {
+    notify(fmt::format("{} is not of the last step, so it is kept as {}.", final_model().string(),
+                       set_aside(final_model()).string()));
+  }
+  RunSettings known = read_settings(ledger());
+  known[ledger_key(final_model())] = kNotWritten;
   write_settings(ledger(), known);
 }
 

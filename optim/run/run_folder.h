@@ -37,8 +37,9 @@ class RunFolder {
   bool has_ended() const;
 
   // Whether just this run has ended here, and its model is still there. Refuses if another has, and left no checkpoint
-  // to go on from. `request` is from whole_request().
-  bool holds_finished(const RunSettings& request) const;
+  // to go on from. `request` is from whole_request(). A run that left only its adapter has not finished if it now
+  // `wants_model`, and has a checkpoint to write that from.
+  bool holds_finished(const RunSettings& request, bool wants_model) const;
 
   // Refuses if the run would replace a result that it did not write, or if --overwrite would delete one of its inputs.
   void require_own_results(const RunSettings& request, const Settings& options) const;
@@ -53,6 +54,8 @@ class RunFolder {
   // the run's own is moved aside. An empty path stands for none.
   void make_way_for(const std::vector<std::filesystem::path>& results, const Notify& notify) const;
   void record_results(const std::vector<std::filesystem::path>& results) const;
+  // For a run that ends with only its adapter. A merged model of an earlier step is moved aside.
+  void record_no_model(const Notify& notify) const;
   void mark_finished(const RunSettings& recorded) const;
 
  private:

@@ -1,7 +1,6 @@
 #include "optim/run/run_memory.h"
 
-#include "chunks/checkpoint/series.h"
-#include "optim/run/resuming.h"
+#include "optim/run/loader.h"
 #include "optim/session/setting_table.h"
 
 namespace spillway {
@@ -48,7 +47,7 @@ std::string start_identity(const Settings& given, const RunSettings& earlier, bo
   const bool same_folder = !before.empty() && recorded(earlier, "init-from-folder") == start_path(given);
   if (same_folder && !has_ended) return before;
   try {
-    return identity_of(CheckpointReader(find_checkpoint(given.init_from), {}));
+    return identity_of_start(given.init_from);
   } catch (const Refusal&) {
     if (!same_folder && (earlier.empty() || !before.empty())) throw;
     return before.empty() ? "a checkpoint that is gone" : before;

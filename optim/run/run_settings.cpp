@@ -21,6 +21,15 @@ std::string frozen_set(const Graph& graph) {
   return fmt::format("{} and {} more (fingerprint {:016x})", names[0], names.size() - 1, hash.value());
 }
 
+// A release that had no such flag ran as if it were left out.
+RunSettings with_later_flags(RunSettings recorded) {
+  if (!recorded.contains("lora-rank")) return recorded;
+  for (const auto& [name, value] : shown_settings({}, Constancy::kOverRun)) {
+    if (name.starts_with("lora-") || name == "base-dtype") recorded.emplace(name, value);
+  }
+  return recorded;
+}
+
 }  // namespace
 
 RunSettings run_settings(const Blueprint& blueprint, const SourceModel::Weights& weights) {
@@ -51,16 +60,17 @@ void require_ranks_agree(const Blueprint& blueprint, RunSettings settings, const
 }
 
 std::vector<std::string> changed_settings(const RunSettings& before, const RunSettings& now) {
+  const RunSettings earlier = with_later_flags(before);
   std::vector<std::string> names;
   for (const auto& [name, value] : now) {
-    if (before.contains(name) && before.at(name) != value) names.push_back(name);
+    if (earlier.contains(name) && earlier.at(name) != value) names.push_back(name);
   }
   if (std::ranges::count(names, kSampledIdentity) > 0) std::erase(names, kTensorsIdentity);
   return names;
 }
 
 std::string describe_change(const std::string& name, const RunSettings& before, const RunSettings& now) {
-  return fmt::format("--{} was {} and is now {}", name, before.at(name), now.at(name));
+  return fmt::format("--{} was {} and is now {}", name, with_later_flags(before).at(name), now.at(name));
 }
 
 }  // namespace spillway

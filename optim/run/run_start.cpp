@@ -7,8 +7,10 @@
 
 namespace spillway {
 
-RunStart::RunStart(const Blueprint& blueprint, const RunFolder& folder, RunSettings settings, int64_t sequences)
+RunStart::RunStart(const Blueprint& blueprint, const SourceModel::Weights& weights, const RunFolder& folder,
+                   RunSettings settings, int64_t sequences)
     : blueprint_(blueprint),
+      loader_(blueprint, weights),
       series_(folder.checkpoints()),
       settings_(std::move(settings)),
       sequences_(sequences),
@@ -23,14 +25,12 @@ RunStart::RunStart(const Blueprint& blueprint, const RunFolder& folder, RunSetti
     refuse("--require-checkpoint was given, but {} has none; check --out", series_.folder().string());
   }
   total_steps_ = spillway::total_steps(options, sequences, 0, {});
-  if (options.init_from.empty()) return;
-  checkpoint_ = std::make_unique<CheckpointReader>(find_checkpoint(options.init_from), kWeightsOnly);
-  checkpoint_->require_tensors(blueprint.step().graph().tensors());
+  loader_.open_start();
 }
 
 std::string RunStart::origin() const {
-  if (!checkpoint_) return "the model";
-  return identity_of(*checkpoint_);
+  if (checkpoint_) return identity_of(*checkpoint_);
+  return blueprint_.options().init_from.empty() ? "the model" : identity_of_start(blueprint_.options().init_from);
 }
 
 void RunStart::open_newest() {
@@ -66,8 +66,9 @@ void RunStart::accept_checkpoint() {
     if (of_order.contains(name)) loop_ = {{loop_.position.epoch, 0}};
   }
   if (total_steps_ == 0) total_steps_ = spillway::total_steps(blueprint_.options(), sequences_, step_, loop_.position);
+  loader_.check_base(*checkpoint_);
   check_settings();
-  checkpoint_->require_tensors(blueprint_.step().graph().tensors());
+  loader_.check_tensors(*checkpoint_);
   if (step_ > total_steps_) {
     refuse("{} is past the end of this run; raise --steps or --epochs", checkpoint_->folder().string());
   }
@@ -86,35 +87,35 @@ void RunStart::check_settings() {
   require_allowed_changes(blueprint_, *checkpoint_, now, "choose another --out, ");
 }
 
-void RunStart::load_first_model(Session& session, const TensorSource& model_weights) const {
+void RunStart::load_first_model(Session& session) {
   const std::filesystem::path& start = blueprint_.options().init_from;
   const std::string& first = settings_.at("init-from");
-  if (start.empty() && first == kLeftOut) return session.state().load(Field::kWeight, model_weights);
-  std::optional<CheckpointReader> checkpoint;
-  if (start.empty() || identity_of(checkpoint.emplace(find_checkpoint(start), kWeightsOnly)) != first) {
+  if ((start.empty() ? kLeftOut : identity_of_start(start)) != first) {
     refuse("the new pairs need the model that this run started from; name that, {}, as --init-from", first);
   }
-  load_on_all_ranks(*checkpoint, session);
+  loader_.open_start();
+  loader_.load_start(session);
 }
 
-LoopState RunStart::load(Session& session, const TensorSource& model_weights) {
+LoopState RunStart::load(Session& session) {
   if (!checkpoint_) {
-    session.state().load(Field::kWeight, model_weights);
+    loaded_ = loader_.load_start(session);
+    if (const std::filesystem::path& start = blueprint_.options().init_from; !start.empty())
+      blueprint_.notify()(
+          fmt::format("Starting from the weights of {}.", (loaded_.empty() ? start : loaded_).string()));
     return {};
   }
   for (;;) {
     try {
-      load_on_all_ranks(*checkpoint_, session);
-      if (!candidates_.empty()) restore_progress(*checkpoint_, session, blueprint_.notify());
+      loader_.load(*checkpoint_, session);
+      restore_progress(*checkpoint_, session, blueprint_.notify());
       break;
     } catch (const DamagedCheckpoint& damage) {
-      if (candidates_.empty()) throw;
       pass_over(damage);
       open_newest();
     }
   }
-  blueprint_.notify()(fmt::format("{} {}.", candidates_.empty() ? "Starting from the weights of" : "Resuming from",
-                                  checkpoint_->folder().string()));
+  blueprint_.notify()(fmt::format("Resuming from {}.", checkpoint_->folder().string()));
   loaded_ = checkpoint_->folder();
   checkpoint_.reset();  // Open files would hold their disk space after they are deleted.
   return loop_;

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "chunks/checkpoint/reader.h"
+#include "optim/run/loader.h"
 #include "optim/run/run_folder.h"
 #include "optim/run/run_record.h"
 
@@ -13,7 +13,8 @@ namespace spillway {
 class RunStart {
  public:
   // Opens the checkpoint and compares settings, so that a refusal comes before memory is allocated.
-  RunStart(const Blueprint& blueprint, const RunFolder& folder, RunSettings settings, int64_t sequences);
+  RunStart(const Blueprint& blueprint, const SourceModel::Weights& weights, const RunFolder& folder,
+           RunSettings settings, int64_t sequences);
 
   int64_t total_steps() const { return total_steps_; }
   int64_t step() const { return step_; }  // It falls if `load` finds damage.
@@ -22,13 +23,13 @@ class RunStart {
   std::string origin() const;
 
   // Sets the session's tensors and progress, and says where the data goes on.
-  LoopState load(Session& session, const TensorSource& model_weights);
+  LoopState load(Session& session);
   const std::filesystem::path& loaded() const { return loaded_; }  // The checkpoint that it took, if any.
 
   // The checkpoint that `load` will resume from, if any.
-  const CheckpointReader* resumed() const { return candidates_.empty() ? nullptr : checkpoint_.get(); }
+  const CheckpointReader* resumed() const { return checkpoint_.get(); }
   // Sets the weights that the run had before its first step.
-  void load_first_model(Session& session, const TensorSource& model_weights) const;
+  void load_first_model(Session& session);
 
   // Renames the damaged checkpoints that were passed over, so that they are neither tried again nor counted as kept.
   void set_damaged_aside() const;
@@ -40,6 +41,7 @@ class RunStart {
   void pass_over(const DamagedCheckpoint& damage);
 
   const Blueprint& blueprint_;
+  Loader loader_;
   CheckpointSeries series_;
   RunSettings settings_;
   int64_t sequences_;

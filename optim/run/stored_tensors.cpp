@@ -72,10 +72,10 @@ StoredTensors::StoredTensors(const Graph& graph, const SourceModel::Weights& wei
   const std::map<std::string, DType> saved = saved_types(start.get());
   const auto in_start = std::make_shared<CheckpointWeights>(start);
   for (const Parameter& parameter : graph.parameters()) {
-    if (parameter.trainable) continue;
+    if (parameter.trainable || !parameter.encoding.is_plain()) continue;
     for (const TensorInfo& tensor : parameter.parts) {
       const bool in_files = weights.files && !is_adapter(tensor.name);
-      const Frozen stored{tensor.shape, in_files ? weights.files->type_of(tensor.name) : working_, weights.source};
+      const Frozen stored{tensor.shape, in_files ? weights.type_of(tensor.name) : working_, weights.source};
       if (!start) {
         if (!holds(working_, stored.type)) frozen_[tensor.name] = stored;
       } else if (in_files && !holds(saved.at(tensor.name), stored.type) &&

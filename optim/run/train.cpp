@@ -5,6 +5,7 @@
 #include "optim/run/preferences.h"
 #include "optim/run/prepared_run.h"
 #include "optim/run/run_memory.h"
+#include "optim/run/run_results.h"
 #include "optim/run/run_start.h"
 #include "runtime/base/units.h"
 
@@ -23,26 +24,25 @@ void note_short_run(const Blueprint& blueprint, const Dataset& data, int64_t ste
 }
 
 // Loads the state that the run goes on from. Under DPO the first model scores every pair that has no score yet.
-LoopState load_state(const PreparedRun& run, RunStart& start, Session& session, const TensorSource& weights,
-                     Reference& reference) {
+LoopState load_state(const PreparedRun& run, RunStart& start, Session& session, Reference& reference) {
   const Blueprint& blueprint = *run.blueprint;
-  if (blueprint.options().loss != LossKind::kDpo) return start.load(session, weights);
+  if (blueprint.options().loss != LossKind::kDpo) return start.load(session);
   const auto score = [&] {
     blueprint.notify()("Scoring the pairs with the first model.");
     reference.compute(session, run.data->training, blueprint.notify());
     if (run.data->evaluation) reference.compute(session, *run.data->evaluation, blueprint.notify());
   };
   if (start.resumed() == nullptr) {
-    const LoopState state = start.load(session, weights);
+    const LoopState state = start.load(session);
     score();
     return state;
   }
   reference.read(start.resumed()->folder());
   if (!reference.covers(run.data->training) || (run.data->evaluation && !reference.covers(*run.data->evaluation))) {
-    start.load_first_model(session, weights);
+    start.load_first_model(session);
     score();
   }
-  return start.load(session, weights);
+  return start.load(session);
 }
 
 std::unique_ptr<Objective> objective_of(const Settings& options, const Reference& reference) {
@@ -71,19 +71,20 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
   require_ranks_agree(blueprint, settings, evaluator.data_name());
   fail_together(world, [&] { settings["init-from"] = start_identity(given, earlier, folder.has_ended()); });
   const RunSettings request = whole_request(settings, options);
+  const ExportFolders results = results_of(blueprint, folder);
   bool finished = false;
   on_first_rank(world, [&] {
-    finished = folder.holds_finished(request);
+    finished = folder.holds_finished(request, !results.model.empty());
     if (finished && options.keep_best && !std::filesystem::exists(folder.best_record())) {
       refuse("this run has finished without --keep-best; leave it out, or start afresh with --overwrite");
     }
   });
   if (on_any_rank(world, finished)) {
-    notify(fmt::format("This run has finished already; its model is {}.", folder.final_model().string()));
+    notify(fmt::format("This run has finished already; {}.", describe_results(folder)));
     return true;
   }
   notify(fmt::format("Data: {}", data.describe()));
-  RunStart start(blueprint, folder, settings, data.sequences());
+  RunStart start(blueprint, weights, folder, settings, data.sequences());
   require_same_on_ranks(world, "the start, from --out or --init-from,", start.origin());
   on_first_rank(world, [&] { folder.require_own_results(request, options); });
   const int64_t steps = start.total_steps();
@@ -92,7 +93,6 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
   note_short_run(blueprint, data, steps);
 
   Exporter exporter(blueprint, weights);
-  const ExportFolders results{folder.final_model(), options.lora_rank > 0 ? folder.adapter() : ""};
   const auto check_results = [&] {
     if (options.no_save) return;
     exporter.check(results);
@@ -101,15 +101,16 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
   on_first_rank(world, [&] {
     folder.clear_leftovers();
     if (!options.overwrite) check_results();
-    check_disk_for_run(blueprint, plan, folder, steps - start.step(),
-                       exporter.bytes() * (options.keep_best && options.lora_rank == 0 ? 2 : 1) + exporter.held_bytes(),
-                       exporter.checkpoint_bytes());
+    check_disk_for_run(
+        blueprint, plan, folder, steps - start.step(),
+        exporter.bytes(results) + exporter.bytes(BestModel::folders(options, folder)) + exporter.held_bytes(),
+        exporter.checkpoint_bytes());
     folder.create();
   });
 
   const std::unique_ptr<Session> session = blueprint.make_session(std::move(plan), steps);
   Reference reference;
-  const LoopState state = load_state(run, start, *session, *weights.source, reference);
+  const LoopState state = load_state(run, start, *session, reference);
   on_first_rank(world, [&] {
     start.set_damaged_aside();
     folder.begin(request);
@@ -136,12 +137,8 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
     return false;
   }
   if (options.no_save) return true;
-  on_first_rank(world, [&] { folder.make_way_for({results.model, results.adapter}, notify); });
-  exporter.write(*session, results);
-  on_first_rank(world, [&] {
-    folder.record_results({results.model, results.adapter});
-    folder.mark_finished(with_choices(request));
-  });
+  write_results(blueprint, exporter, *session, folder);
+  on_first_rank(world, [&] { folder.mark_finished(with_choices(request)); });
   return true;
 }
 

@@ -41,18 +41,6 @@ int64_t warmup_steps(const Settings& options, int64_t total_steps) {
   return static_cast<int64_t>(std::ceil(steps - 1e-6));
 }
 
-void complete_lora(Settings& options) {
-  if (options.lora_rank == 0) {
-    if (options.lora_alpha || !options.lora_target.empty()) {
-      refuse("--lora-alpha and --lora-target need --lora-rank, such as 16");
-    }
-    return;
-  }
-  if (options.tp > 1) refuse("--lora-rank does not work with --tp {}; use --pp or --zero 3 instead", options.tp);
-  options.lora_alpha = options.lora_alpha.value_or(2 * options.lora_rank);
-  options.lr = options.lr.value_or(2e-4);
-}
-
 FixedChoices choices_fixed_by(const Settings& options, const TrainingStep& step) {
   FixedChoices fixed{
       .micro_batch = options.micro_batch, .prefetch = options.prefetch, .keep_gathered = options.keep_gathered};
@@ -82,11 +70,11 @@ Blueprint::Blueprint(Settings options, Purpose purpose, Notify notify, World* wo
       threads_(Topology().cpus()),
       model_(std::move(model)) {
   options_.placement = policy_of(options_);
-  complete_lora(options_);
-  options_.lr = options_.lr.value_or(options_.from_scratch ? 3e-4 : 2e-5);
   fail_together(world_, [&] {
     if (!model_) model_ = std::make_shared<SourceModel>(options_, purpose == Purpose::kRun, notify_);
   });
+  model_->complete_lora(options_);
+  options_.lr = options_.lr.value_or(options_.from_scratch ? 3e-4 : 2e-5);
   options_.batch = options_.batch.value_or(kDefaultBatch);
   options_.seq_len = options_.seq_len.value_or(std::min(kDefaultSequenceLength, config().max_positions));
   config().check_sequence_length(*options_.seq_len);
@@ -230,7 +218,7 @@ bool Blueprint::surely_fits(Settings changed) const {
   }
   try {
     if (policy_of(changed) == PolicyKind::kStatic) return false;  // Its own refusal names fractions that fit.
-    complete_lora(changed);
+    model_->complete_lora(changed);
     complete_precision(changed);
     for (int stage = 0; stage < shape_.pipeline; ++stage) {
       const std::unique_ptr<TrainingStep> step = build_step(changed, first_of_stage(shape_, stage));

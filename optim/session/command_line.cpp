@@ -35,12 +35,14 @@ std::string exact_size(int64_t bytes) {
 
 // A repeated option shows its values sorted and run together, which cannot be taken apart again.
 std::vector<std::string> values_of(const Option& option, const Settings& settings) {
-  const std::map<std::string, std::vector<std::string>> lists = {{"--freeze", settings.freeze},
-                                                                 {"--data", settings.data},
-                                                                 {"--lora-target", settings.lora_target},
-                                                                 {"--track", settings.track},
-                                                                 {"--allow-change", settings.allow_change},
-                                                                 {"--eval-data", settings.eval_data}};
+  const std::map<std::string, std::vector<std::string>> lists = {
+      {"--freeze", settings.freeze},
+      {"--data", settings.data},
+      {"--lora-target", settings.lora_target},
+      {"--lora-modules-to-save", settings.lora_modules_to_save},
+      {"--track", settings.track},
+      {"--allow-change", settings.allow_change},
+      {"--eval-data", settings.eval_data}};
   if (lists.contains(option.name)) return lists.at(option.name);
   return {option.placeholder == "SIZE" ? exact_size(std::stoll(option.show())) : option.show()};
 }

@@ -77,12 +77,21 @@ void add_lora(Table& table, Settings& o) {
   table.add(shown_as_zero(number("--lora-alpha", o.lora_alpha, 1e-6, 1e6,
                                  "Adapters are scaled by this over the rank (twice the rank)")),
             kOverRun);
-  table.add(
-      repeated("--lora-target", "GLOB", o.lora_target, "Adapt only these projections, such as q_proj; repeatable"),
-      kOverRun);
   table.add(choice<Codes>("--base-dtype", o.base_dtype, {{"nf4", Codes::kNf4}, {"fp8", Codes::kFp8}},
                           "Quantise the frozen projections while loading (as the folder has them)"),
             kOverRun);
+  table.add(repeated("--lora-target", "LIST", o.lora_target,
+                     "What to adapt, such as q_proj,v_proj, all-linear or experts=4 (attention and dense MLPs)"),
+            kOverRun);
+  table.add(toggle("--lora-rslora", o.lora_rslora, "Scale by alpha over the square root of the rank"), kOverRun);
+  table.add(shown_as_zero(number("--lora-dropout", o.lora_dropout, 0, 0.99, "Of each adapter's input (0)")), kOverRun);
+  table.add(repeated("--lora-modules-to-save", "LIST", o.lora_modules_to_save,
+                     "Modules to train whole, such as lm_head,embed_tokens"),
+            kOverRun);
+  table.add_to_loop(toggle("--no-merge", o.no_merge, "Write the adapter, and no merged model"), kOverRanks);
+  table.add_to_loop(toggle("--merge", o.merge,
+                           "Write the merged model also over a quantised base, and refuse a disk too small for it"),
+                    kOverRanks);
 }
 
 void add_run(Table& table, Settings& o) {
@@ -113,7 +122,8 @@ void add_checkpoints(Table& table, Settings& o) {
   table.add(toggle("--no-load-optimizer", o.no_load_optimizer, "Resume with moments of zero"));
   table.add_to_loop(
       toggle("--require-checkpoint", o.require_checkpoint, "Refuse to start unless there is one to resume from"));
-  table.add(text("--init-from", "FOLDER", o.init_from, "Start a new run from this checkpoint's weights"));
+  table.add(text("--init-from", "FOLDER", o.init_from,
+                 "Start a new run from this checkpoint's weights, or this PEFT adapter"));
   table.add(repeated("--allow-change", "NAME", o.allow_change,
                      "Resume although this setting differs, such as lr; repeatable"));
 }

@@ -9,6 +9,8 @@
 #include "chunks/checkpoint/reader.h"
 #include "chunks/checkpoint/series.h"
 #include "chunks/state/random_weights.h"
+#include "models/adapters/peft_adapter.h"
+#include "models/adapters/untied_head.h"
 #include "models/hf/added_tokens.h"
 #include "models/hf/chat_files.h"
 #include "models/hf/config.h"
@@ -16,6 +18,7 @@
 #include "models/hf/language_model.h"
 #include "models/hf/quantised_base.h"
 #include "optim/data/hub.h"
+#include "optim/session/lora_settings.h"
 
 namespace spillway {
 namespace {
@@ -77,10 +80,17 @@ SourceModel::SourceModel(const Settings& settings, bool with_weights, Notify not
   added_tokens_ = added_token_ids(*stored_files_);
   if (loads) weights_ = std::make_shared<WeightFiles>(resolved.folder, stored_files_->config(), notify_);
 
-  const bool starts_from_checkpoint = earlier.empty() && with_weights && !settings.init_from.empty();
+  const bool starts_from_adapter = earlier.empty() && is_peft_adapter(settings.init_from);
+  const bool starts_from_checkpoint =
+      earlier.empty() && with_weights && !settings.init_from.empty() && !starts_from_adapter;
   rows_are_settled_ = starts_from_checkpoint || !earlier.empty();
-  choose_rows(starts_from_checkpoint ? CheckpointReader(find_checkpoint(settings.init_from), {}).record().settings
-                                     : earlier);
+  const Identity recorded =
+      starts_from_checkpoint ? CheckpointReader(find_checkpoint(settings.init_from), {}).record().settings : earlier;
+  started_ = started_adapter(recorded);
+  untied_ = recorded.contains(kUntiedHead);
+  if (starts_from_adapter) take_adapter(settings.init_from);
+  adapted_ |= started_.rank > 0;
+  choose_rows(recorded);
   if (with_weights && rows_are_settled_) {
     add_stop_tokens(*files_, learned_stop_tokens(starts_from_checkpoint ? settings.init_from : settings.out));
   }
@@ -90,6 +100,13 @@ SourceModel::SourceModel(const Settings& settings, bool with_weights, Notify not
 SourceModel::SourceModel(const Settings& settings, ModelConfig own)
     : from_scratch_(true), adapted_(settings.lora_rank > 0), seed_(settings.seed), config_(std::move(own)) {}
 
+void SourceModel::take_adapter(const std::filesystem::path& folder) {
+  const PeftAdapter adapter(folder, read_model_config(stored_files_->config()));
+  started_ = adapter.lora();
+  untied_ = adapter.unties();
+  if (untied_) notify_("The adapter does not keep the head tied to the embedding, so the merged model will have both.");
+}
+
 void SourceModel::choose_rows(const Identity& recorded) {
   int64_t vocabulary = rows_are_settled_ ? stored_vocabulary_ : vocabulary_for(added_tokens_, stored_vocabulary_);
   if (recorded.contains(kGrownVocabulary)) {
@@ -97,9 +114,15 @@ void SourceModel::choose_rows(const Identity& recorded) {
   }
   files_ = with_vocabulary(from_scratch_ ? language_model_of(*stored_files_) : *stored_files_, stored_vocabulary_,
                            vocabulary);
+  if (untied_) files_ = with_untied_head(*files_);
   config_ = read_model_config(files_->config());
-  if (adapted_) lora_tokens_ = recorded_lora_tokens(recorded);
-  std::erase_if(lora_tokens_, [&](int32_t token) { return token >= vocabulary; });
+  if (adapted_) lora_tokens_ = rows_are_settled_ ? recorded_lora_tokens(recorded) : started_.tokens;
+  if (!rows_are_settled_ && !lora_tokens_.empty() && lora_tokens_.back() >= vocabulary) {
+    refuse("the adapter trains token {}, and the model has {}; put the adapter's tokenizer into the folder of --model",
+           lora_tokens_.back(), vocabulary);
+  }
+  std::erase_if(lora_tokens_,
+                [&](int32_t token) { return token >= (rows_are_settled_ ? vocabulary : stored_vocabulary_); });
   if (rows_are_settled_ || vocabulary == stored_vocabulary_) return;
   for (int64_t token = stored_vocabulary_; adapted_ && token < vocabulary; ++token)
     lora_tokens_.push_back(static_cast<int32_t>(token));
@@ -130,8 +153,9 @@ void SourceModel::set_chat_tokens(const ChatTokens& tokens) {
   if (used.empty()) return;
   std::set<int32_t> trained(lora_tokens_.begin(), lora_tokens_.end());
   for (const std::string& table : config_.names.token_tables()) {
-    const TensorInfo& tensor = *std::ranges::find(weights_->tensors(), table + ".weight", &TensorInfo::name);
-    for (const int32_t token : untrained_tokens(*weights_, tensor, used, added_tokens_)) trained.insert(token);
+    const auto tensor = std::ranges::find(weights_->tensors(), table + ".weight", &TensorInfo::name);
+    if (tensor == weights_->tensors().end()) continue;  // A head that the adapter has untied.
+    for (const int32_t token : untrained_tokens(*weights_, *tensor, used, added_tokens_)) trained.insert(token);
   }
   if (const size_t more = trained.size() - lora_tokens_.size(); more > 0) {
     notify_(fmt::format("The model never learned {} of the chats' tokens, so their rows are trained with the adapter.",
@@ -140,8 +164,12 @@ void SourceModel::set_chat_tokens(const ChatTokens& tokens) {
   lora_tokens_.assign(trained.begin(), trained.end());
 }
 
+void SourceModel::complete_lora(Settings& settings) const { complete_lora_settings(settings, started_); }
+
 Lora SourceModel::lora(const Settings& settings) const {
-  return {settings.lora_rank, settings.lora_alpha.value_or(0), settings.lora_target, lora_tokens_};
+  Lora lora = lora_of(settings, config_.names, lora_tokens_);
+  if (lora.tokens == started_.tokens) lora.only_table = started_.only_table;
+  return lora;
 }
 
 float SourceModel::balance_weight(const Settings& settings) const {
@@ -154,16 +182,17 @@ float SourceModel::balance_weight(const Settings& settings) const {
 }
 
 Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abilities& device) const {
-  const bool adapted = settings.lora_rank > 0;  // A plan also tries other settings than the run's.
-  if (adapted && !config_.takes_adapters) {
-    refuse("--lora-rank works with Llama-like decoders, not with {}; --freeze trains part of any model",
+  // A plan also tries other settings than the run's.
+  const FineTuning tuning{lora(settings), balance_weight(settings)};
+  if (tuning.lora.rank > 0 && !config_.takes_adapters) {
+    refuse("--lora-rank works with Hugging Face models, not with {}; --freeze trains part of any model",
            config_.architecture);
   }
-  const auto is_frozen = [globs = settings.freeze, adapted](const std::string& name) {
-    return (adapted && !is_adapter(name)) || is_named(globs, name);
+  const auto is_frozen = [globs = settings.freeze, lora = tuning.lora](const std::string& name) {
+    return (lora.rank > 0 && !lora.owns(name)) || is_named(globs, name);
   };
   const Json stored_config = files_ ? files_->config() : Json::parse("{}", "the model");
-  const BaseChoice base{settings.base_dtype, adapted, from_scratch_};
+  const BaseChoice base{settings.base_dtype, tuning.lora.rank > 0, from_scratch_};
   const GraphOptions options{.type = *settings.precision,
                              .gradient_type = *settings.grad_dtype,
                              .mesh = mesh,
@@ -171,7 +200,6 @@ Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abili
                              .device = device,
                              .deterministic = settings.deterministic,
                              .codes_of = base_codes(base, stored_config, config_.names, weights_)};
-  const FineTuning tuning{lora(settings), balance_weight(settings)};
   Graph graph = config_.graph(options, tuning);
   tuning.lora.check(graph.tensors());
   check_frozen(graph, settings.freeze);
@@ -193,6 +221,10 @@ SourceModel::Weights SourceModel::open_weights(const Graph& graph) const {
                         : std::make_shared<WeightFiles>(stored_files_->location(), stored_files_->config(), notify_);
     weights.source = with_new_rows(weights.files, tensors);
     weights.stored_type = weights.files->stored_type();
+    if (untied_) {
+      weights.copies = copies_for_head(config_.names);
+      weights.source = with_copies(weights.source, weights.copies);
+    }
   }
   const std::shared_ptr<const TensorSource> base = weights.files ? weights.files : weights.source;
   weights.source = as_encoded(with_new_adapters(weights.source, tensors, seed_), base, graph);
@@ -201,6 +233,8 @@ SourceModel::Weights SourceModel::open_weights(const Graph& graph) const {
   weights.identity = identify(stored_files_->config(), weights.files.get(), graph.type());
   if (config_.vocabulary != stored_vocabulary_) weights.identity[kGrownVocabulary] = std::to_string(config_.vocabulary);
   if (!lora_tokens_.empty()) weights.identity[kLoraTokens] = fmt::format("[{}]", fmt::join(lora_tokens_, ", "));
+  if (started_.rank > 0) weights.identity[kStartedAdapter] = describe_started(started_);
+  if (untied_) weights.identity[kUntiedHead] = "on";
   return weights;
 }
 

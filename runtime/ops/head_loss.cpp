@@ -20,8 +20,9 @@ struct Head {
   DType type = DType::kFp32;
   DType gradient_type = DType::kFp32;
   int32_t first_id = 0;
-  int ranks = 1;  // That the vocabulary is split over.
-  std::vector<TokenRun> changed;
+  int ranks = 1;                  // That the vocabulary is split over.
+  std::vector<TokenRun> changed;  // Those among this rank's rows, counted from its first.
+  int64_t changed_rows = 0;       // Of all ranks.
   float cap = 0;
   bool input_gradient = false;
   bool weight_gradient = false;
@@ -66,7 +67,7 @@ class HeadLoss final : public Op {
            summary_bytes(task.extent, head_.ranks) +
            (head_.bias_gradient ? partials_workspace(slice(task.extent), head_.vocabulary) : 0) +
            (sums(task) > 0 ? product_into_workspace(head_.gradient_type, head_.vocabulary, head_.hidden) : 0) +
-           (head_.changes_gradient ? product_into_workspace(head_.gradient_type, changed_rows(), head_.hidden) : 0);
+           (head_.changes_gradient ? product_into_workspace(head_.gradient_type, head_.changed_rows, head_.hidden) : 0);
   }
 
   std::optional<Communication> communication() const override {
@@ -126,11 +127,12 @@ class HeadLoss final : public Op {
   }
 
  private:
-  // For the tokens that are no targets, and for a micro-batch that has none.
-  static void clear_results(const Launch& launch) {
+  // For the tokens that are no targets, for a micro-batch that has none, and for the changed rows of other ranks.
+  void clear_results(const Launch& launch) const {
     for (size_t operand = kLosses; operand < launch.arguments.size(); ++operand) {
       const Argument& result = launch.arguments[operand];
-      if (result.matrix && (operand < kOfTable || (launch.batch.targets == 0 && !result.updated)))
+      const bool has_gaps = launch.batch.targets == 0 || (operand == kOfChanges && head_.ranks > 1);
+      if (result.matrix && (operand < kOfTable || (has_gaps && !result.updated)))
         launch.kernels.of<BasicKernels>().fill(result.matrix.data, result.matrix.bytes(), 0);
     }
   }
@@ -159,8 +161,6 @@ class HeadLoss final : public Op {
       }
     }
   }
-
-  int64_t changed_rows() const { return head_.changed.back().row + head_.changed.back().count; }
 
   // With a split vocabulary the ranks exchange two numbers a token, and never the logits.
   void loss(const Launch& launch, const LogitShare& share, Workspace workspace) const {
@@ -201,6 +201,16 @@ class HeadLoss final : public Op {
   Head head_;
 };
 
+std::vector<TokenRun> runs_within(std::span<const int32_t> tokens, int32_t first_id, int64_t rows) {
+  const auto begin = std::ranges::lower_bound(tokens, first_id);
+  std::vector<TokenRun> runs = runs_of({begin, std::ranges::lower_bound(tokens, first_id + rows)});
+  for (TokenRun& run : runs) {
+    run.token -= first_id;
+    run.row += static_cast<int32_t>(begin - tokens.begin());
+  }
+  return runs;
+}
+
 }  // namespace
 
 void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) { head_loss(graph, x, weight, bias, {}); }
@@ -208,13 +218,15 @@ void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias) { head_los
 void head_loss(Graph& graph, ValueId x, ValueId weight, ValueId bias, const TokenRows& rows, float cap) {
   const Parameter& parameter = graph.parameter_of(weight);
   const bool split = product_sharding(graph.value(x).sharding, parameter.sharding) == Sharding::kColumns;
+  const auto first_id = static_cast<int32_t>(parameter.tiles.front().row);
   const Head head{parameter.reserved_elements() / parameter.cols,
                   parameter.cols,
                   graph.type(),
                   graph.gradient_type(),
-                  static_cast<int32_t>(parameter.tiles.front().row),
+                  first_id,
                   split ? graph.mesh().size(Group::kTensor) : 1,
-                  runs_of(rows.tokens),
+                  runs_within(rows.tokens, first_id, parameter.rows),
+                  std::ssize(rows.tokens),
                   cap};
   graph.add_node({std::make_shared<HeadLoss>(head),
                   {x, weight, graph.input(Input::kLabels), bias, graph.input(Input::kWeights), rows.changes,

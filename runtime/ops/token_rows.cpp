@@ -42,8 +42,8 @@ class TokenRowsGradient final : public Op {
 // ids, embedded, changes -> out
 class AddTokenRows final : public Op {
  public:
-  AddTokenRows(std::vector<TokenRun> runs, int32_t padding_id, DType type, int64_t width)
-      : runs_(std::move(runs)), padding_id_(padding_id), type_(type), width_(width) {}
+  AddTokenRows(std::vector<TokenRun> runs, bool adds, int32_t padding_id, DType type, int64_t width)
+      : runs_(std::move(runs)), adds_(adds), padding_id_(padding_id), type_(type), width_(width) {}
   std::string_view name() const override { return "token rows"; }
 
   Cost cost(const TaskShape& task) const override {
@@ -55,6 +55,7 @@ class AddTokenRows final : public Op {
   }
 
   void run(const Launch& launch) const override {
+    if (!adds_) return launch.kernels.of<BasicKernels>().copy(launch[1], launch[3]);
     const Matrix term =
         Workspace(launch.workspace.subspan(bytes_for_ids(launch.batch.extent))).take(type_, launch[1].rows, width_);
     for (const TokenRun& run : runs_) {
@@ -66,7 +67,7 @@ class AddTokenRows final : public Op {
   void backward(Backward& backward, const Node& node) const override {
     const ValueId out_gradient = backward.take(node.outputs[0]);
     if (const ValueId gradient = backward.gradient_like(node.inputs[2]); gradient != kNoValue) {
-      backward.add_node({std::make_shared<TokenRowsGradient>(runs_, padding_id_),
+      backward.add_node({std::make_shared<TokenRowsGradient>(adds_ ? runs_ : std::vector<TokenRun>(), padding_id_),
                          {node.inputs[0], backward.graph().input(Input::kOrder), out_gradient},
                          {gradient}});
     }
@@ -75,6 +76,7 @@ class AddTokenRows final : public Op {
 
  private:
   std::vector<TokenRun> runs_;
+  bool adds_;  // The first tensor rank does, for all.
   int32_t padding_id_;
   DType type_;
   int64_t width_;
@@ -92,9 +94,11 @@ std::vector<TokenRun> runs_of(std::span<const int32_t> tokens) {
 }
 
 ValueId add_token_rows(Graph& graph, ValueId embedded, const TokenRows& rows, int32_t padding_id) {
+  if (rows.changes == kNoValue) return embedded;
+  const bool adds = graph.mesh().coordinate(Group::kTensor) == 0;
   const int64_t width = graph.value(embedded).cols;
   const ValueId out = graph.activation("with token rows", width, graph.value(embedded).sharding);
-  graph.add_node({std::make_shared<AddTokenRows>(runs_of(rows.tokens), padding_id, graph.type(), width),
+  graph.add_node({std::make_shared<AddTokenRows>(runs_of(rows.tokens), adds, padding_id, graph.type(), width),
                   {graph.input(Input::kIds), embedded, rows.changes},
                   {out}});
   return out;

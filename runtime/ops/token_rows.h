@@ -10,7 +10,7 @@
 namespace spillway::ops {
 
 struct TokenRows {
-  ValueId changes = kNoValue;       // A row for each token. Not for tensor parallelism.
+  ValueId changes = kNoValue;       // A row for each token. Tensor ranks share it.
   std::span<const int32_t> tokens;  // Ascending.
 };
 
@@ -26,7 +26,8 @@ struct TokenRun {
 
 std::vector<TokenRun> runs_of(std::span<const int32_t> tokens);
 
-// Adds their changes to the embedded tokens. Looking up `padding_id` sends no gradient.
+// Adds their changes, if any, to the embedded tokens, before those are summed over the tensor ranks. Looking up
+// `padding_id` sends no gradient.
 ValueId add_token_rows(Graph& graph, ValueId embedded, const TokenRows& rows, int32_t padding_id);
 
 // As head_loss in ops.h, with these changes to the head. With a cap, a logit x counts as cap * tanh(x / cap).

@@ -53,9 +53,10 @@ void inspect_checkpoint(const fs::path& folder, const Request& request, bool wit
     has_moments |= checkpoint.has(Field::kFirstMoment, tensor.name);
   }
   for (const SavedFile& file : manifest.files) bytes += file.bytes;
-  fmt::print("{}: step {}, {} parameters in {} tensors, {} moments, {}; {}\n", printable(folder.string()),
-             manifest.record.step, with_commas(parameters), manifest.tensors.size(), has_moments ? "with" : "without",
-             format_bytes(bytes), request.verify ? "every byte verifies" : "complete (--verify reads every byte)");
+  fmt::print("{}: step {}, {}{} parameters in {} tensors, {} moments, {}; {}\n", printable(folder.string()),
+             manifest.record.step, manifest.record.without_base ? "an adapter of " : "", with_commas(parameters),
+             manifest.tensors.size(), has_moments ? "with" : "without", format_bytes(bytes),
+             request.verify ? "every byte verifies" : "complete (--verify reads every byte)");
   if (with_record) fmt::print("{}", record_table(manifest.record));
   if (request.tensors) fmt::print("\n{}", tensor_table(manifest));
 }

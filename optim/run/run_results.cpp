@@ -1,0 +1,36 @@
+#include "optim/run/run_results.h"
+
+#include "models/hf/quantised_base.h"
+#include "runtime/ranks/together.h"
+
+namespace spillway {
+
+// A quantised base is chosen for lack of room, and its merged model is several times its size.
+ExportFolders results_of(const Blueprint& blueprint, const RunFolder& folder) {
+  const Settings& options = blueprint.options();
+  if (options.lora_rank == 0) return {folder.final_model()};
+  const bool merges = options.merge || (!options.no_merge && !has_codes(blueprint.step().graph()));
+  return {merges ? folder.final_model() : "", folder.adapter(), !options.merge};
+}
+
+void write_results(const Blueprint& blueprint, const Exporter& exporter, Session& session, const RunFolder& folder) {
+  const ExportFolders results = results_of(blueprint, folder);
+  on_first_rank(blueprint.world(), [&] { folder.make_way_for({results.model, results.adapter}, blueprint.notify()); });
+  const bool has_model = exporter.write(session, results);
+  on_first_rank(blueprint.world(), [&] {
+    folder.record_results({has_model ? results.model : "", results.adapter});
+    if (!has_model) folder.record_no_model(blueprint.notify());
+  });
+  if (results.model.empty()) {
+    blueprint.notify()(
+        fmt::format("`spillway export {} --out FOLDER` writes the merged model.", folder.path().string()));
+  }
+}
+
+std::string describe_results(const RunFolder& folder) {
+  if (std::filesystem::exists(folder.final_model()))
+    return fmt::format("its model is {}", folder.final_model().string());
+  return fmt::format("its adapter is {}, and `spillway export` merges that", folder.adapter().string());
+}
+
+}  // namespace spillway
