@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "tests/parallel/layouts.h"
+#include "tests/support/recent.h"
 
 namespace spillway::test {
 namespace {
@@ -83,6 +84,18 @@ TEST_P(Layouts, ExpertsWithABalanceLoss) {
                           {.tp = 2, .ep = 2},
                           {.pp = 2, .ep = 2, .zero = 1},
                           {.tp = 2, .pp = 2, .ep = 2, .sp = true}});
+  });
+}
+
+TEST_P(Layouts, TheRecentFamilies) {
+  run_on(4, [&](World& world) {
+    for (const std::string name : kRecentModels) {
+      SCOPED_TRACE(name);
+      std::vector<Layout> layouts = {{.tp = 2, .zero = 3}, {.tp = 2, .pp = 2, .sp = true}};
+      if (name.ends_with("moe") || name.ends_with("oss")) layouts.push_back({.tp = 2, .ep = 4});
+      if (name.ends_with("gemma4_e")) layouts.push_back({.pp = 4});  // Its inputs and keys pass through stages.
+      expect_like_one_rank(world, Recipe::of_fixture(GetParam(), name).with(at_random(1, 2)), {batches_[0]}, layouts);
+    }
   });
 }
 

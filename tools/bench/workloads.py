@@ -23,6 +23,10 @@ MIB = 2**20
 GIB = 2**30
 WARM_UP_STEPS = 2  # The first has no update to finish, and both still try kernels.
 SMALL_STATE = "--no-master-weights --moments int8 --max-grad-norm 0"
+WHOLE_HOST = "--host-memory 116GiB"
+LORA = "--lora-rank 16"
+NF4 = "--base-dtype nf4"
+FP8 = "--matmul fp8"
 RESIDENT = "--optimizer sgd --no-master-weights --max-grad-norm 0 --recompute none --placement static"
 OFFLOADERS = ("gemini",)
 
@@ -45,11 +49,25 @@ WORKLOADS = {
     "W3": Workload("llama2-7b", 2048, 16, "--gpu-memory 24GiB"),
     "W4": Workload("llama3-8b", 1024, 512, steps=2),
     "W5": Workload("llama2-13b", 2048, 16, steps=4),
-    "W6": Workload("qwen2.5-32b", 2048, 16, SMALL_STATE, steps=3),
+    "W6": Workload("qwen2.5-32b", 2048, 16, f"{SMALL_STATE} {WHOLE_HOST}", steps=3),
     "W7": Workload("qwen3-30b-a3b", 2048, 16, SMALL_STATE, steps=4),
     "C1": Workload("qwen3-8b", 2048, 16, chats=True),
-    "L1": Workload("qwen3-8b", 2048, 16, "--lora-rank 16", chats=True),
-    "lora": Workload("qwen2.5-32b", 2048, 16, "--lora-rank 16 --gpu-memory 24GiB", steps=3),
+    "L1": Workload("qwen3-8b", 2048, 16, LORA, chats=True),
+    "X1": Workload("qwen3-8b", 131072, 1, f"{LORA} --gpu-memory 24GiB", steps=2),
+    "F1": Workload("llama2-7b", 2048, 16, FP8),
+    "F2": Workload("llama3-8b", 1024, 512, FP8, steps=2),
+    "F3": Workload("qwen2.5-32b", 2048, 16, f"{FP8} {SMALL_STATE} {WHOLE_HOST}", steps=3),
+    "F4": Workload("qwen3-8b", 2048, 16, f"{FP8} {LORA}", chats=True),
+    "M1": Workload("qwen3.5-9b", 2048, 16, steps=5, chats=True),
+    "M2": Workload("gemma3-12b", 2048, 16, WHOLE_HOST, steps=4, chats=True),
+    "M3": Workload("qwen3.5-35b-a3b", 2048, 16, LORA, chats=True),
+    "M4": Workload("gemma4-31b", 2048, 16, LORA, steps=3, chats=True),
+    "Q1": Workload("llama3.3-70b", 2048, 16, f"{LORA} {NF4} --gpu-memory 24GiB --host-memory 60GiB", steps=2),
+    "Q2": Workload("gpt-oss-120b", 2048, 16, LORA, steps=4, chats=True),
+    "Q3": Workload("qwen3-235b-a22b", 2048, 16, f"{LORA} {NF4} {WHOLE_HOST}", steps=2),
+    "D1": Workload("qwen3-1.7b", 2048, 128, "--gpu-memory 8GiB --host-memory 6GiB --offload-dir spill", steps=3),
+    "small": Workload("qwen3-0.6b", 2048, 16, steps=12, chats=True),
+    "lora": Workload("qwen2.5-32b", 2048, 16, f"{LORA} --gpu-memory 24GiB", steps=3),
     "long": Workload("llama3-8b", 65536, 1, steps=2),
     "resident": Workload("llama2-7b", 2048, 4, RESIDENT, steps=12, peers=("compiled",)),
 }
@@ -103,7 +121,8 @@ def measure(program: str, workload: Workload, steps: int, extra: str) -> str:
         out = f"{scratch}/run"
         first_step = train([program, "train", *flags, *data, "--steps", str(steps), "--out", out])
         lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
-    plan = json.loads(subprocess.run([program, "plan", *flags, "--json"], check=True, stdout=subprocess.PIPE).stdout)
+        planned = subprocess.run([program, "plan", *flags, *data, "--json"], check=True, stdout=subprocess.PIPE)
+    plan = json.loads(planned.stdout)
     steady = [line for line in lines if "loss" in line][min(WARM_UP_STEPS, steps - 1) :]
     losses = [line["loss"] for line in lines if "loss" in line]
     seconds = statistics.median(line["step_seconds"] for line in steady)
@@ -127,8 +146,10 @@ def measure_static(program: str, workload: Workload, steps: int, extra: str) -> 
 
 
 def trace(program: str, workload: Workload, steps: int, extra: str) -> str:
-    command = [program, "trace", *flags_of(workload, extra), "--steps", str(max(steps, 2))]
-    return "\n" + subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    with tempfile.TemporaryDirectory() as scratch:
+        data = data_flags(workload, steps, extra, Path(scratch))
+        command = [program, "trace", *flags_of(workload, extra), *data, "--steps", str(max(steps, 2))]
+        return "\n" + subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def measure_peer(peer: str, workload: Workload) -> str:
