@@ -18,7 +18,7 @@ ops::Routes route_by(const Layers& layers, const std::string& name, ValueId x, c
                     {experts.top_k, experts.normalise, layers.tuning->balance_weight / parts});
 }
 
-ValueId apply_experts(const Layers& mixture, ValueId x, const ops::Routes& routes, const Experts& experts,
+ValueId apply_experts(const Layers& mixture, ValueId x, ops::Routes routes, const Experts& experts,
                       const ExpertNames& names, ValueId residual) {
   Graph& graph = mixture.graph;
   const int64_t hidden = graph.value(x).cols;
@@ -42,8 +42,13 @@ ValueId apply_experts(const Layers& mixture, ValueId x, const ops::Routes& route
           experts.gating.interleaved ? std::vector<Outputs>{{"gate_up_proj", 2 * width}}
                                      : std::vector<Outputs>{{names.gate, width}, {names.up, width}},
           Sharding::kRows);
-  held.slots = ops::slot_glu(graph, held.slots, experts.gating, held.slots_a_token,
-                             held.all_counts == kNoValue ? kNoValue : held.counts);
+  if (cut && !experts.bias && !experts.gating.interleaved) {
+    // The down projection is linear, so the weights can come before it. Then the backward pass never needs its result.
+    held.slots = ops::weighted_glu(graph, held.slots, experts.gating, routes);
+    routes.weights = kNoValue;
+  } else {
+    held.slots = ops::slot_glu(graph, held.slots, experts.gating, held.slots_a_token, cut ? kNoValue : held.counts);
+  }
   project("experts' down", width, {{names.down, hidden}}, Sharding::kColumns);
   const ValueId slots = ops::return_from_experts(graph, held, routes);
 

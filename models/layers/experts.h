@@ -21,7 +21,7 @@ ops::Routes route_by(const Layers& layers, const std::string& name, ValueId x, c
 
 // The routed mixture of gated MLPs of x, added to the residual if there is one. The experts' gate and up projections
 // are one parameter and their down projections another.
-ValueId apply_experts(const Layers& mixture, ValueId x, const ops::Routes& routes, const Experts& experts,
+ValueId apply_experts(const Layers& mixture, ValueId x, ops::Routes routes, const Experts& experts,
                       const ExpertNames& names, ValueId residual);
 
 // Both, with a router named gate.

@@ -1,10 +1,14 @@
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/cpu/rows.h"
+#include "runtime/kernels/glu.h"
 #include "runtime/kernels/slots.h"
 
 namespace spillway {
 namespace {
+
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 class CpuSlotKernels final : public SlotKernels {
  public:
@@ -37,6 +41,36 @@ class CpuSlotKernels final : public SlotKernels {
         row[i] = narrow<T>(weight * widen(gradient[i]));
       }
       if (weight_gradients != nullptr) weight_gradients[slot] = static_cast<float>(along);
+    });
+  }
+
+  void weighted_glu(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out) override {
+    for_each_row(out, [&]<class T>(T, int64_t slot) {
+      const T* in = gate_up.row<T>(slots.places[slot]);
+      for (int64_t i = 0; i < out.cols; ++i) {
+        const float value = gated(gating, widen(in[i]), widen(in[out.cols + i]), sigmoid).value;
+        out.row<T>(slots.places[slot])[i] = narrow<T>(value * slots.weights[slot]);
+      }
+    });
+  }
+
+  void weighted_glu_backward(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out_gradient,
+                             float* weight_gradients, bool remake) override {
+    const int64_t width = out_gradient.cols;
+    for_each_row(out_gradient, [&]<class T>(T, int64_t slot) {
+      T* in = gate_up.row<T>(slots.places[slot]);
+      T* gradients = out_gradient.row<T>(slots.places[slot]);
+      const float weight = slots.weights[slot];
+      double along = 0;
+      for (int64_t i = 0; i < width; ++i) {
+        const Gated result = gated(gating, widen(in[i]), widen(in[width + i]), sigmoid);
+        const float gradient = widen(gradients[i]);
+        along += gradient * result.value;
+        in[i] = narrow<T>(gradient * weight * result.by_gate);
+        in[width + i] = narrow<T>(gradient * weight * result.by_up);
+        if (remake) gradients[i] = narrow<T>(result.value * weight);
+      }
+      weight_gradients[slot] = static_cast<float>(along);
     });
   }
 };

@@ -1,17 +1,10 @@
 #include "runtime/cuda/on_stream.h"
+#include "runtime/cuda/sigmoid.cuh"
 #include "runtime/cuda/vectors.cuh"
 #include "runtime/kernels/glu.h"
 
 namespace spillway {
 namespace {
-
-template <class T>
-struct Sigmoid {
-  __device__ float operator()(float x) const {
-    const float denominator = 1 + exponential<T>(-x);
-    return sizeof(T) == 4 ? 1 / denominator : __fdividef(1, denominator);
-  }
-};
 
 // The inputs of N results: two vectors, which are the halves' or follow each other.
 template <class T, int N, bool kInterleaved>

@@ -1,5 +1,7 @@
 #include "runtime/cuda/on_stream.h"
+#include "runtime/cuda/sigmoid.cuh"
 #include "runtime/cuda/vectors.cuh"
+#include "runtime/kernels/glu.h"
 #include "runtime/kernels/slots.h"
 
 namespace spillway {
@@ -56,6 +58,38 @@ __global__ void combine_backward_kernel(Matrix sorted, Slots slots, Matrix out_g
   if (threadIdx.x == 0 && weight_gradients != nullptr) weight_gradients[slot] = along;
 }
 
+// A warp a slot. Backward, `values` holds the result's gradient.
+template <class T, int N, bool kBackward>
+__global__ void weighted_glu_kernel(Gating gating, Matrix gate_up, Slots slots, Matrix values, float* weight_gradients,
+                                    bool writes_result) {
+  const int64_t slot = int64_t{blockIdx.x} * kSlotsABlock + threadIdx.y;
+  if (slot >= values.rows) return;
+  T* in = gate_up.row<T>(slots.places[slot]);
+  T* out = values.row<T>(slots.places[slot]);
+  const float weight = slots.weights[slot];
+  float along = 0;
+#pragma unroll 2
+  for (int column = threadIdx.x * N; column < values.cols; column += blockDim.x * N) {
+    auto gate = Vector<T, N>::load(in + column);
+    auto up = Vector<T, N>::load(in + values.cols + column);
+    Vector<T, N> result{};
+    if (kBackward) result = Vector<T, N>::load(out + column);
+    for (int i = 0; i < N; ++i) {
+      const Gated terms = gated(gating, gate[i], up[i], Sigmoid<T>{});
+      along += result[i] * terms.value;
+      gate.set(i, result[i] * weight * terms.by_gate);
+      up.set(i, result[i] * weight * terms.by_up);
+      result.set(i, terms.value * weight);
+    }
+    if (kBackward) gate.store(in + column);
+    if (kBackward) up.store(in + values.cols + column);
+    if (writes_result) result.store(out + column);
+  }
+  if (!kBackward) return;
+  along = sum_row(along);
+  if (threadIdx.x == 0) weight_gradients[slot] = along;
+}
+
 class CudaSlotKernels final : public OnStream<SlotKernels> {
  public:
   using OnStream::OnStream;
@@ -83,6 +117,26 @@ class CudaSlotKernels final : public OnStream<SlotKernels> {
           <<<blocks, dim3(32, kSlotsABlock), 0, stream_>>>(sorted, slots, out_gradient, weight_gradients);
     });
     check_launch("combine backward");
+  }
+
+  void weighted_glu(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out) override {
+    launch_glu<false>(gating, gate_up, slots, out, nullptr, true);
+  }
+
+  void weighted_glu_backward(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out_gradient,
+                             float* weight_gradients, bool remake) override {
+    launch_glu<true>(gating, gate_up, slots, out_gradient, weight_gradients, remake);
+  }
+
+  template <bool kBackward>
+  void launch_glu(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix values, float* weight_gradients,
+                  bool writes_result) {
+    const auto blocks = ceil_div<int64_t>(values.rows, kSlotsABlock);
+    with_vectors(values.type, values.cols % kWide == 0 && rows_aligned({gate_up, values}), [&]<class T, int N>() {
+      weighted_glu_kernel<T, N, kBackward><<<blocks, dim3(32, kSlotsABlock), 0, stream_>>>(
+          gating, gate_up, slots, values, weight_gradients, writes_result);
+    });
+    check_launch("weighted gating");
   }
 };
 

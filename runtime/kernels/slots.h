@@ -2,6 +2,7 @@
 
 #include "runtime/base/matrix.h"
 #include "runtime/kernels/family.h"
+#include "runtime/kernels/gating.h"
 
 namespace spillway {
 
@@ -23,6 +24,12 @@ class SlotKernels : public KernelFamily {
   virtual void combine(Matrix sorted, const Slots& slots, Matrix addend, Matrix out) = 0;
   // Replaces `sorted` by its gradient. `weight_gradients` is optional.
   virtual void combine_backward(Matrix sorted, const Slots& slots, Matrix out_gradient, float* weight_gradients) = 0;
+
+  // As GluKernels' two, where gate and up stand side by side and each slot's result is multiplied by its weight.
+  virtual void weighted_glu(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out) = 0;
+  // Replaces `gate_up` by its gradient. With `remake`, it replaces `out_gradient` by weighted_glu's own bits.
+  virtual void weighted_glu_backward(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out_gradient,
+                                     float* weight_gradients, bool remake) = 0;
 };
 
 }  // namespace spillway

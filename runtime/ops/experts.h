@@ -63,7 +63,10 @@ ValueId add_expert_biases(Graph& graph, const HeldSlots& held, ValueId biases);
 // As ops::glu, for each slot. `counts`, if given, says how many slots are in use.
 ValueId slot_glu(Graph& graph, ValueId gate_up, const Gating& gating, int slots_a_token, ValueId counts = kNoValue);
 
-// The residual plus the weighted sum of each token's slots.
+// The same times each slot's weight, for slots that are on their tokens' rank. Gate and up stand side by side.
+ValueId weighted_glu(Graph& graph, ValueId gate_up, const Gating& gating, const Routes& routes);
+
+// The residual plus the sum of each token's slots, weighted unless the routes have no weights.
 ValueId combine(Graph& graph, ValueId slots, const Routes& routes, ValueId residual);
 
 // Such a value with its true rows.

@@ -29,7 +29,9 @@ class CombineGradient final : public SlotOp {
   }
 };
 
-// slots, places, weights, addend -> out. Without weights it is the derivative of Dispatch.
+std::shared_ptr<const Op> dispatch_op(int top_k);
+
+// slots, places, weights, addend -> out. Without weights, it and Dispatch are each other's derivative.
 class Combine final : public SlotOp {
  public:
   using SlotOp::SlotOp;
@@ -43,7 +45,11 @@ class Combine final : public SlotOp {
   void backward(Backward& backward, const Node& node) const override {
     const std::vector<ValueId>& in = node.inputs;
     const ValueId out_gradient = backward.take(node.outputs[0]);
-    if (backward.wants(in[0]) || backward.wants(in[2])) {
+    if (in[2] == kNoValue && backward.wants(in[0])) {
+      const ValueId gradient = backward.gradient_like(in[0]);
+      backward.add_node({dispatch_op(top_k()), {out_gradient, in[1]}, {gradient}});
+      backward.give(in[0], gradient);
+    } else if (backward.wants(in[0]) || backward.wants(in[2])) {
       const std::vector<ValueId> gradients = {backward.room_for_gradient(in[0]), backward.gradient_like(in[2])};
       backward.add_node({.op = std::make_shared<CombineGradient>(top_k()),
                          .inputs = {in[0], in[1], in[2], out_gradient},
@@ -77,11 +83,67 @@ class Dispatch final : public SlotOp {
   }
 };
 
+std::shared_ptr<const Op> dispatch_op(int top_k) { return std::make_shared<Dispatch>(top_k); }
+
+// gate_up, out_gradient, places, weights -> gate_up's gradient, over gate_up; weights' gradient; optionally out
+class WeightedGluGradient final : public SlotOp {
+ public:
+  WeightedGluGradient(const Gating& gating, int top_k) : SlotOp(top_k), gating_(gating) {}
+  std::string_view name() const override { return "gating gradient"; }
+
+  void run(const Launch& launch) const override {
+    launch.kernels.of<SlotKernels>().weighted_glu_backward(
+        gating_, sorted(launch, 4), {launch.data<int32_t>(2), top_k(), launch.data<float>(3)}, sorted(launch, 1),
+        launch.data<float>(5), static_cast<bool>(launch[6]));
+  }
+
+ private:
+  Gating gating_;
+};
+
+// gate_up, places, weights -> out
+class WeightedGlu final : public SlotOp {
+ public:
+  WeightedGlu(const Gating& gating, int top_k) : SlotOp(top_k), gating_(gating) {}
+  std::string_view name() const override { return "gating"; }
+
+  void run(const Launch& launch) const override {
+    launch.kernels.of<SlotKernels>().weighted_glu(
+        gating_, sorted(launch, 0), {launch.data<int32_t>(1), top_k(), launch.data<float>(2)}, sorted(launch, 3));
+  }
+
+  void backward(Backward& backward, const Node& node) const override {
+    const std::vector<ValueId>& in = node.inputs;
+    const ValueId out_gradient = backward.take(node.outputs[0]);
+    const std::vector<ValueId> gradients = {backward.room_for_gradient(in[0]), backward.room_for_gradient(in[2]),
+                                            kNoValue};
+    backward.add_node({.op = std::make_shared<WeightedGluGradient>(gating_, top_k()),
+                       .inputs = {in[0], out_gradient, in[1], in[2]},
+                       .outputs = gradients,
+                       .in_place = true,
+                       .remakes = backward.is_shared(out_gradient) ? kNoValue : node.outputs[0]});
+    backward.give(in[0], gradients[0]);
+    backward.give(in[2], gradients[1]);
+  }
+
+ private:
+  Gating gating_;
+};
+
 }  // namespace
 
 ValueId dispatch(Graph& graph, ValueId x, const Routes& routes) {
   const ValueId out = graph.activation("dispatched", graph.value(x).cols * routes.top_k, graph.value(x).sharding);
-  graph.add_node({std::make_shared<Dispatch>(routes.top_k), {x, routes.places}, {out}, Recompute::kCheap});
+  graph.add_node({dispatch_op(routes.top_k), {x, routes.places}, {out}, Recompute::kCheap});
+  return out;
+}
+
+ValueId weighted_glu(Graph& graph, ValueId gate_up, const Gating& gating, const Routes& routes) {
+  const ValueId out = graph.activation("gated", graph.value(gate_up).cols / 2, graph.value(gate_up).sharding);
+  graph.add_node({std::make_shared<WeightedGlu>(gating, routes.top_k),
+                  {gate_up, routes.places, routes.weights},
+                  {out},
+                  Recompute::kCheap});
   return out;
 }
 

@@ -10,6 +10,7 @@
 #include "runtime/kernels/norm.h"
 #include "runtime/kernels/rope.h"
 #include "runtime/kernels/scale.h"
+#include "runtime/kernels/slots.h"
 #include "tests/support/backend_test.h"
 
 namespace spillway::test {
@@ -69,6 +70,38 @@ TEST_P(DecoderKernels, GeluGatingAndClampedInterleavedGating) {
       }
     });
   }
+}
+
+TEST_P(DecoderKernels, GatingWeightedBySlot) {
+  const std::vector<int32_t> places = {3, 0, 10, 7, 1, 9, 2, 8, 4, 6, 5};
+  const auto silu = [](double x) { return x * sigmoid(x); };
+  for_each_view([&](DType type, View view) {
+    for (const int64_t width : {3, 520}) {
+      const Table in = random_table(kRows, 2 * width, type, 1, 4);
+      const Table dy = random_table(kRows, width, type, 2);
+      const Table weights = random_table(1, kRows, DType::kFp32, 3);
+      Table y(kRows, width);
+      Table dx(kRows, 2 * width);
+      Table of_weights(1, kRows);
+      for (int64_t slot = 0; slot < kRows; ++slot) {
+        for (int64_t i = 0, row = places[slot]; i < width; ++i) {
+          y(row, i) = silu(in(row, i)) * in(row, width + i) * weights(0, slot);
+          dx(row, i) = dy(row, i) * weights(0, slot) * slope(silu, in(row, i)) * in(row, width + i);
+          dx(row, width + i) = dy(row, i) * weights(0, slot) * silu(in(row, i));
+          of_weights(0, slot) += dy(row, i) * silu(in(row, i)) * in(row, width + i);
+        }
+      }
+      const Slots slots{device().upload(places), 1, device().upload(weights, DType::kFp32).row<float>(0)};
+      const Matrix gate_up = device().upload(in, type, view);
+      const Matrix out = device().blank(type, kRows, width, view);
+      const Matrix again = device().upload(dy, type, view);
+      const Matrix sums = device().blank(DType::kFp32, 1, kRows);
+      kernels().of<SlotKernels>().weighted_glu({}, gate_up, slots, out);
+      kernels().of<SlotKernels>().weighted_glu_backward({}, gate_up, slots, again, sums.row<float>(0), true);
+      EXPECT_EQ(differs(out, y) + differs(gate_up, dx) + differs(sums, of_weights), "");
+      EXPECT_EQ(mismatch(device().download(again), device().download(out)), "");
+    }
+  });
 }
 
 TEST_P(DecoderKernels, ASigmoidGateForEachElementOrEachRow) {
