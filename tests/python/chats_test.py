@@ -41,6 +41,16 @@ def test_chats_show_the_templates_own_tokens(chat_model):
     assert Encoder(str(chat_model), "", None).chat_tokens(rows) == ([end], [start, turn, end])
 
 
+def test_chats_also_end_where_their_tool_calls_end(chat_model):
+    (chat_model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}"
+        "{% endfor %}{{ '<|end|>' if m.tool_calls else '</s>' }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    turns = {"user": "q", "tool_call": '{"name": "f"}', "tool": "r", "assistant": "a"}
+    row = {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
+    assert Encoder(str(chat_model), "", None).chat_tokens([row])[0] == [1, 3]
+
+
 def test_an_export_stops_at_the_end_of_the_turns_that_it_learned(chat_model):
     settings = {"seq_len": 256, "device": "cpu"}
     spillway.train(chat_model, **settings, data=CHATS, steps=1, out="run", notify=None)

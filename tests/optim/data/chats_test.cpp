@@ -151,6 +151,14 @@ TEST_F(Chats, EndWhereTheirLastAnswerEnds) {
   EXPECT_THAT(chat_tokens().ends_of_turn, ElementsAre(kEnd));
 }
 
+// As in Gemma 4 and gpt-oss, where a model that did not stop after its call would make up the result.
+TEST_F(Chats, AlsoEndWhereTheirToolCallsEnd) {
+  use("{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %}"
+      "{{ '<|end|>' if m.tool_calls else '</s>' }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}");
+  open(chat(kQuestion + turn("assistant", "", kCall) + "," + turn("tool", "r") + "," + turn("assistant", "a")));
+  EXPECT_THAT(chat_tokens().ends_of_turn, ElementsAre(kEnd, kEndOfTurn));
+}
+
 class Pairs : public Chats {
  protected:
   Pairs() { options.pairs = true; }

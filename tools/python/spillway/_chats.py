@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from spillway_python import errors
-from spillway_python.rows import Encoded, Kind, RowEncoder
+from spillway_python.rows import Encoded, Kind, RowEncoder, ends_of_targets
 from spillway_python.tokenizer import IGNORED
 
 from ._native import Refusal
@@ -49,6 +49,8 @@ class Encoder:
             if Kind.CHAT in kind and last is not None:
                 used.update(ids)
                 ends.update([last] if Kind.ENDS_TURN in kind else [])
+                if Kind.OTHER_STOPS in kind:
+                    ends.update(labels[i] for i in ends_of_targets(labels))
         added = {number for number, token in self._encoder.tokenizer.added.items() if token.content.strip()}
         return sorted(ends), sorted(ends | (used & added))
 

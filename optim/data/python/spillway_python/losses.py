@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from . import tools
 from .errors import BadRow, brief
-from .messages import REASONING, split_reasoning
+from .messages import written_calls
+from .reasoning import REASONING, split_reasoning
 from .sandbox import Rejected
 from .template import Chat, Template
 from .values import Json
@@ -75,6 +76,8 @@ class MarkedChat:
         result = {**turn, "content": reasoning + self.around(answer, index, what, start=is_last)}
         if turn.get(REASONING[0]):
             result |= dict.fromkeys(REASONING, self.around(turn[REASONING[0]], index, thought))
+        if calls := written_calls(turn):
+            result["function_calls"] = self.around(calls, index, "the tool call")
         if "tool_calls" in turn:
             result["tool_calls"] = []
             for call in turn["tool_calls"]:

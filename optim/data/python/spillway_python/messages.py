@@ -1,11 +1,12 @@
 """Brings chats, as people have them, into the form that chat templates expect."""
 
-import json
 import re
 from typing import Any
 
 from . import tools
+from .contents import WITHIN, Parts, Structure
 from .errors import BadRow, brief
+from .reasoning import REASONING, without_reasoning
 from .values import Json, first_key, is_off, objects, present, string, unpacked
 
 ROLES = {
@@ -19,9 +20,9 @@ ROLES = {
     "tool_response": "tool",
     "observation": "tool",
 }
-KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+RESULT_ROLES = ("tool", "ipython", "environment")
+KNOWN_ROLES = ("system", "developer", "user", "assistant", *RESULT_ROLES)
 CALL_ROLES = ("function_call", "tool_call")
-REASONING = ("reasoning_content", "thinking", "reasoning")
 SWITCHES = ("weight", "loss", "train", "training", "loss_mask", "label")  # Any that is off makes a turn context.
 MEDIA = re.compile(
     r"(decoded_|input_)?(image|img|picture|photo|screenshot|video|audio)s?"
@@ -30,13 +31,6 @@ MEDIA = re.compile(
 )
 TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "reasoning")
 SYSTEM = ("system", "system_prompt", "system_message")
-END_OF_REASONING = re.compile(r"</[\w:]*(?:think|thought|reason)\w*>|\[/THINK\]|<channel\|>")
-
-
-def split_reasoning(content: str) -> tuple[str, str]:
-    """The reasoning that an answer starts with, tags included, and the rest."""
-    end = max((tag.end() for tag in END_OF_REASONING.finditer(content)), default=0)
-    return content[:end], content[end:]
 
 
 def refuse_media(value: Json, name: str) -> None:
@@ -46,6 +40,11 @@ def refuse_media(value: Json, name: str) -> None:
                 f"{name} has `{key}` attached, which the model cannot see, so it would learn to make up descriptions; "
                 f"remove such rows, or the key if the text does not depend on it"
             )
+
+
+def role_of(raw: Json) -> str:
+    role = str(raw.get("role", raw.get("from"))).strip().lower()
+    return ROLES.get(role, role)
 
 
 def is_context(value: Json) -> bool:
@@ -58,26 +57,41 @@ def is_part(value: Any) -> bool:
     return kind in TEXT_PARTS or bool(MEDIA.fullmatch(kind))
 
 
-def read_parts(parts: list[Any], name: str) -> Json:
+def read_parts(given: list[Any], name: str, role: str) -> Json:
     """The content, and what else the parts say about their message."""
-    texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
+    parts: list[Json] = []
     switched_off = set()
-    for raw in parts:
+    for raw in given:
         if isinstance(raw, str):
-            texts["content"].append(raw)
+            parts.append({"type": "text", "text": raw})
             continue
         part = present(objects([raw], name)[0])
         kind = part.get("type", "text")
-        keys = [key for key in ("text", "value", "content", "thinking") if key in part]
-        if kind not in TEXT_PARTS or not keys:
-            raise BadRow(f"{name} has a part of type {brief(part.get('type'))}, but only text can be trained on")
+        if kind not in TEXT_PARTS:
+            raise BadRow(
+                f"{name} has a part of type {brief(kind)}, but only text can be trained on; remove such rows, or the "
+                "part if the text does not depend on it"
+            )
         refuse_media(part, name)
-        texts["reasoning_content" if kind in REASONING else "content"].append(string(part[keys[0]], name))
+        key = next((key for key in ("text", "value", "content", "thinking") if key in part), None)
+        if not key:
+            raise BadRow(f"{name} has a part without text; its keys are {brief(list(part))}")
+        kind = "thinking" if kind in REASONING else "text"
+        parts.append({"type": kind, kind: string(part[key], name)})
         switched_off.add(is_context(part))
     if len(switched_off) > 1:
         raise BadRow(f"{name} has parts that are to be trained on and parts that are not; mark whole messages")
-    found: Json = {key: "".join(pieces) for key, pieces in texts.items() if pieces or key == "content"}
-    return found | ({"weight": 0} if True in switched_off else {})
+    found: Json = {"weight": 0} if True in switched_off else {}
+    if role == "assistant" and (thoughts := [part["thinking"] for part in parts if "thinking" in part]):
+        found[REASONING[0]] = "".join(thoughts)
+        parts = [part for part in parts if "text" in part]
+    return found | {"content": Parts(parts) if parts else ""}
+
+
+def written_calls(turn: Json) -> str:
+    """OLMo's data has its calls as finished text, which only its own templates take."""
+    calls = turn.get("function_calls")
+    return calls if isinstance(calls, str) else ""
 
 
 def message(given: Json, name: str, defined: list[Json], is_padded: bool) -> Json:
@@ -86,9 +100,7 @@ def message(given: Json, name: str, defined: list[Json], is_padded: bool) -> Jso
     refuse_media(raw, name)
     if raw.get("train_detail"):
         raise BadRow(f"{name} has train_detail, but only whole messages can be marked; use `train: false`")
-    named = raw.get("role", raw.get("from"))
-    role = str(named).strip().lower()
-    role = ROLES.get(role, role)
+    role = role_of(raw)
     content = raw.get("content", raw.get("value"))
     result = {key: value for key, value in raw.items() if key not in ("from", "value", "tool_calls", "function_call")}
     calls = unpacked(raw.get("tool_calls") or raw.get("function_call"))
@@ -96,18 +108,19 @@ def message(given: Json, name: str, defined: list[Json], is_padded: bool) -> Jso
         is_padded = is_padded and not isinstance(content, str)
         role, calls, content = "assistant", calls or unpacked(content), None
     if role not in KNOWN_ROLES:
+        named = raw.get("role", raw.get("from"))
         raise BadRow(f"{name} has the role {brief(named)}; use system, user, assistant or tool")
     if calls:
         listed = objects([calls] if isinstance(calls, dict) else calls, f"{name}.tool_calls")
         result["tool_calls"] = [tools.call(call, name, defined, is_padded) for call in listed]
-    elif content is None:
+    elif content is None and not written_calls(raw):
         raise BadRow(f"{name} has no content; its keys are {brief(list(raw))}")
 
     has_parts = isinstance(content, list) and any(map(is_part, content))
-    if role in ("tool", "ipython") and isinstance(content, dict | list) and not has_parts:
-        content = json.dumps(content, ensure_ascii=False)
+    if role in RESULT_ROLES and isinstance(content, dict | list) and not has_parts:
+        content = Structure(content)
     if isinstance(content, list):
-        result |= read_parts(content, f"{name}.content")
+        result |= read_parts(content, f"{name}.content", role)
     else:
         result["content"] = "" if content is None else string(content, f"{name}.content")
     # Templates differ in the name that they know reasoning by.
@@ -120,6 +133,25 @@ def is_target(turn: Json) -> bool:
     return bool(turn["role"] == "assistant" and turn.get("weight") != 0)
 
 
+def one_by_one(given: Json, name: str) -> list[Json]:
+    """Gemma 4's form has the calls, their results and the answer in one message, and the results are no targets."""
+    raw = present(given)
+    responses = unpacked(raw.pop("tool_responses", None))
+    if not responses or role_of(raw) != "assistant":
+        return [given]
+    turns = [raw | {"content": ""}] if raw.get("tool_calls") else []
+    for response in map(present, objects(responses, f"{name}.tool_responses")):
+        if "response" not in response:
+            raise BadRow(f"{name} has the tool response {brief(response)}, which needs a name and a response")
+        value = response["response"]
+        content = value if isinstance(value, str) else Structure(value)
+        turns.append({"role": "tool", "name": response.get("name", "unknown"), "content": content, WITHIN: True})
+    if raw.get("content"):
+        answer = without_reasoning(raw) | {"tool_calls": None, WITHIN: True} if raw.get("tool_calls") else raw
+        turns.append(answer)
+    return turns
+
+
 def chat(row: Json, key: str) -> list[Json]:
     """The messages under a key, in OpenAI's form or ShareGPT's."""
     listed = objects([row[key]] if isinstance(row[key], dict) else row[key], key)
@@ -127,13 +159,13 @@ def chat(row: Json, key: str) -> list[Json]:
     defined = tools.definitions(row)
     turns: list[Json] = []
     for i, raw in enumerate(listed):
-        turn = message(raw, f"{key}[{i}]", defined, is_padded)
+        turn, *rest = (message(one, f"{key}[{i}]", defined, is_padded) for one in one_by_one(raw, f"{key}[{i}]"))
         # Calls that stand as messages of their own are part of the answer before them.
-        is_call = str(raw.get("role") or raw.get("from")).strip().lower() in CALL_ROLES
+        is_call = role_of(present(raw)) in CALL_ROLES
         if is_call and turns and turns[-1]["role"] == "assistant" and is_target(turns[-1]) == is_target(turn):
             turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + turn["tool_calls"]
         else:
-            turns.append(turn)
+            turns += [turn, *rest]
     return turns
 
 

@@ -4,6 +4,7 @@ from itertools import takewhile
 
 from . import messages
 from .errors import BadRow
+from .reasoning import REASONING
 from .template import shared_length
 from .values import Json, first_key, string
 
@@ -49,7 +50,7 @@ def question(row: Json) -> list[Json]:
 def said(turn: Json) -> tuple[object, ...]:
     """A turn without its ids and notes."""
     calls = [call["function"] for call in turn.get("tool_calls", ())]
-    return turn["role"], turn["content"], turn.get(messages.REASONING[0]), calls
+    return turn["role"], turn["content"], turn.get(REASONING[0]), calls
 
 
 def chat(row: Json, side: str) -> list[Json]:

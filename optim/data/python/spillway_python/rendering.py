@@ -11,70 +11,88 @@ from dataclasses import replace
 from itertools import product
 
 from . import tools
+from .contents import Parts, with_own_tags
 from .errors import BadRow
 from .losses import LostText, MarkedChat
-from .messages import END_OF_REASONING, REASONING, is_target, split_reasoning
+from .messages import is_target
+from .reasoning import END_OF_REASONING, REASONING, THINK, split_reasoning
 from .sandbox import Rejected
 from .template import Chat, Template
 from .tokenizer import Span
+from .turns import missing_stop, target_spans
 from .values import Json
 
 Rendered = tuple[str, list[Span]]
 
-USUAL_ROLES = {"developer": "system", "ipython": "tool"}
+USUAL_ROLES = {"developer": "system", "ipython": "tool", "environment": "tool"}
 OPEN_TAG = re.compile(r"(<[^<>\s]+>|\[[A-Z]+\])(\s*)\Z")
 
 
-def with_inline_reasoning(turn: Json) -> Json:
-    content = f"<think>\n{turn[REASONING[0]].strip()}\n</think>\n\n{turn['content']}"
-    return {key: value for key, value in turn.items() if key not in REASONING} | {"content": content}
+def usual_form(template: Template, chat: Chat) -> Chat:
+    """With the reasoning where the model has it."""
+    turns = [with_own_tags(turn, template.tags or THINK) for turn in chat.messages]
+    other_tags = template.named_tags if template.named_tags != THINK else None
+    if other_tags or (template.holds_reasoning and template.tags != THINK):
+        # To its model, these tags would be part of the answer.
+        turns = [THINK.apart(turn) if turn["content"].lstrip().startswith("<think>") else turn for turn in turns]
+    if other_tags and template.keeps_inline and not template.holds_reasoning:
+        turns = [other_tags.inline(turn) for turn in turns]
+    if template.thinks_aloud:
+        turns = [as_thought(turn) for turn in turns]
+    chat = replace(chat, messages=turns)
+    if any(isinstance(turn["content"], Parts) for turn in turns):
+        with suppress(BadRow):  # Templates may trim or space each part. Any other difference is that they take none.
+            apart, joined = (template.render(replace(chat, keeps_parts=keeps), len(turns)) for keeps in (True, False))
+            return replace(chat, keeps_parts="".join(apart.split()) == "".join(joined.split()))
+    return chat
 
 
-def with_reasoning_apart(turn: Json) -> Json:
-    reasoning, tag, answer = turn["content"].partition("</think>")
-    if turn["role"] != "assistant" or not tag or turn.get(REASONING[0]):
+def as_thought(turn: Json) -> Json:
+    if "tool_calls" not in turn or not turn["content"] or turn.get(REASONING[0]):
         return turn
-    return (
-        turn
-        | dict.fromkeys(REASONING, reasoning.strip().removeprefix("<think>").strip())
-        | {"content": answer.lstrip()}
-    )
+    return turn | dict.fromkeys(REASONING, turn["content"]) | {"content": ""}
+
+
+def reasoning_places(template: Template, turns: list[Json], last: int) -> list[list[Json]]:
+    answer, tags = turns[last], template.tags
+    if not tags or bool(answer.get(REASONING[0])) == (tags.closing.strip() in answer["content"]):
+        return [turns]
+    if not answer.get(REASONING[0]):
+        return [turns, [tags.apart(turn) for turn in turns]]
+    only_last = [*turns[:last], tags.inline(answer), *turns[last + 1 :]]
+    every = [tags.inline(turn) for turn in turns] if template.keeps_inline else only_last
+    return [turns, only_last] if every == only_last else [turns, every, only_last]
 
 
 def forms(template: Template, chat: Chat, last: int) -> Iterator[Chat]:
     """The usual one first."""
-    if template.holds_reasoning and not template.has_think_tags:  # To its model, the tags would be part of the answer.
-        turns = [
-            with_reasoning_apart(turn) if turn["content"].lstrip().startswith("<think>") else turn
-            for turn in chat.messages
-        ]
-        chat = replace(chat, messages=turns)
-    calls = [call for turn in chat.messages for call in turn.get("tool_calls", ())]
-    answer = chat.messages[last]
-    choices = (
-        any(turn["role"] in USUAL_ROLES for turn in chat.messages),
-        template.has_think_tags and bool(answer.get(REASONING[0])) != ("</think>" in answer["content"]),
-        bool(calls),
-        bool(calls),
-    )
-    for renamed, reasoning_moved, no_content, as_text in product(*((False, True)[: 1 + choice] for choice in choices)):
-        messages = [dict(turn) for turn in chat.messages]
+    chat = usual_form(template, chat)
+    roles = (False, True)[: 1 + any(turn["role"] in USUAL_ROLES for turn in chat.messages)]
+    calls = (False, True)[: 1 + any("tool_calls" in turn for turn in chat.messages)]
+    places = reasoning_places(template, chat.messages, last)
+    for renamed, turns, no_content, as_text in product(roles, places, calls, calls):
+        messages = [dict(turn) for turn in turns]
         for turn in messages:
             turn["role"] = USUAL_ROLES.get(turn["role"], turn["role"]) if renamed else turn["role"]
             if "tool_calls" in turn:
                 turn["tool_calls"] = [tools.with_arguments(call, as_text) for call in turn["tool_calls"]]
-        if reasoning_moved and answer.get(REASONING[0]):
-            messages[last] = with_inline_reasoning(messages[last])
-        elif reasoning_moved:
-            messages = [with_reasoning_apart(turn) for turn in messages]
         yield replace(chat, messages=messages, blank=None if no_content else "")
+
+
+def require_room_to_reason(prompt: str) -> None:
+    tag = OPEN_TAG.search(prompt[-100:])
+    if tag and END_OF_REASONING.fullmatch(tag.group(1)):
+        raise BadRow(
+            "the answer has reasoning, but the chat template's prompt rules that out; turn it on in the row's "
+            "chat_template_kwargs, such as with enable_thinking"
+        )
 
 
 def whole(template: Template, chat: Chat, last: int) -> Rendered:
     count = len(chat.messages)
     text = template.render(chat, count)
     MarkedChat(chat, last).require(template, range(last + 1), count)
-    return text, template.spans(chat, text, count)
+    return text, target_spans(template, chat, text, count)
 
 
 def through_last_answer(template: Template, chat: Chat, last: int) -> Rendered:
@@ -92,21 +110,17 @@ def as_at_inference(template: Template, chat: Chat, last: int) -> Rendered:
     marked.require(template, range(last, last + 1), last + 1)
     prompt = template.render(chat, last, prompt=True)
     finished = template.render(chat, last + 1)
-    answer = finished[slice(*template.spans(chat, finished, last + 1)[-1])]
+    answer = finished[slice(*target_spans(template, chat, finished, last + 1)[-1])]
     if reasoning:
+        require_room_to_reason(prompt)
         tag = OPEN_TAG.search(prompt[-100:])
-        if tag and END_OF_REASONING.fullmatch(tag.group(1)):
-            raise BadRow(
-                "the answer has reasoning, but the chat template's prompt rules that out; turn it on in the row's "
-                "chat_template_kwargs, such as with enable_thinking"
-            )
         if tag and reasoning.lstrip().startswith(tag.group(1)):  # The prompt has opened the reasoning.
             reasoning = reasoning.lstrip().removeprefix(tag.group(1))
             reasoning = reasoning.lstrip() if tag.group(2) else reasoning
         gap = rest[: len(rest) - len(rest.lstrip())]
         answer = reasoning + gap + split_reasoning(answer)[1].lstrip()
     text = prompt + answer
-    return text, [*template.spans(chat, text, last, prompt=True), (len(prompt), len(text))]
+    return text, [*target_spans(template, chat, text, last, prompt=True), (len(prompt), len(text))]
 
 
 def prints_python(given: Chat, form: Chat, text: str) -> bool:
@@ -130,7 +144,7 @@ def closed(template: Template, chat: Chat, last: int, rendered: Rendered) -> Ren
     if not template.ends_in_stop(text, spans[-1]) and last + 1 < len(chat.messages):
         with suppress(BadRow):
             text, spans = through_last_answer(template, chat, last)
-    if template.ends_in_stop(text, spans[-1]) or not (stop := template.missing_stop(chat, last)):
+    if template.ends_in_stop(text, spans[-1]) or not (stop := missing_stop(template, chat, last)):
         return text, spans
     begin, end = spans[-1]
     return text[:end] + stop, [*spans[:-1], (begin, end + len(stop))]
@@ -151,6 +165,8 @@ def render(template: Template, chat: Chat) -> Rendered:
         for way in ways:
             try:
                 text, spans = closed(template, form, last, way(template, form, last))
+                if chat.messages[last].get(REASONING[0]) and END_OF_REASONING.search(text, *spans[-1]):
+                    require_room_to_reason(text[: spans[-1][0]])
             except BadRow as failure:
                 failures.append(failure)
                 if not isinstance(failure, LostText):  # Only a loss is mended by the other ways.

@@ -5,6 +5,7 @@ import os
 from array import array
 from enum import IntFlag
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Kind(IntFlag):
     TEXT = 2  # Running text, which may be cut anywhere.
     CHAT = 4
     ENDS_TURN = 8  # The last target is a token at which generation must stop.
+    OTHER_STOPS = 64  # Every run of targets ends in such a token, and not all in the same.
 
 
 class Encoded(NamedTuple):
@@ -42,6 +44,11 @@ class Encoded(NamedTuple):
 
 def without_targets(ids: Ids) -> Encoded:
     return Encoded(ids, array("i", [IGNORED]) * len(ids))
+
+
+def ends_of_targets(labels: Ids) -> list[int]:
+    """The last place of each run of targets."""
+    return [i for i, (label, after) in enumerate(pairwise([*labels, IGNORED])) if after == IGNORED != label]
 
 
 def is_switched_off(row: Json) -> bool:
@@ -189,4 +196,13 @@ class RowEncoder:
         text, spans = render(template, Chat(messages.with_system(row, turns), defined or None, present(options)))
         ends_turn = Kind.ENDS_TURN if spans and template.ends_in_stop(text, spans[-1]) else Kind.PLAIN
         # The template writes the start token if the model wants one, so the tokenizer adds nothing.
-        return Encoded(*self.tokenizer.encode_with_targets(text, spans), Kind.CHAT | ends_turn)
+        ids, labels = self.tokenizer.encode_with_targets(text, spans)
+        id_of = self.tokenizer.backend.token_to_id
+        ends = ends_of_targets(labels) if len(spans) > 1 else []
+        # A model that learned to end answers as the history shows them would not stop.
+        written = {id_of(shown): id_of(stop) for shown, stop in template.stands_for.items()}
+        for i in ends:
+            labels[i] = written.get(labels[i], labels[i])
+        stops = {labels[i] for i in ends}
+        others = Kind.OTHER_STOPS if len(stops) > 1 and stops <= set(map(id_of, template.stops)) else Kind.PLAIN
+        return Encoded(ids, labels, Kind.CHAT | ends_turn | others)

@@ -1,24 +1,22 @@
-"""Renders a chat with one template, and finds the assistant's turns in the result.
-
-Few templates mark those turns, so they are found by rendering the chat up to each one. A turn runs from the end of the
-generation prompt through the token that ends it, which is just what the model will be asked to write.
-"""
+"""Renders a chat with one template, whose habits it learns from a few small chats."""
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from .errors import BadRow, brief
-from .messages import REASONING, is_target, split_reasoning
-from .sandbox import GENERATION_MARKS, Program
+from .contents import with_parts, with_results_within, with_structure
+from .errors import BadRow
+from .reasoning import REASONING, THINK, tags_in
+from .sandbox import Program
 from .tokenizer import Span, Tokenizer
 from .values import Json
 
 QUESTION = {"role": "user", "content": "Q1?"}
-RESULT = {"role": "tool", "content": "T1."}
-CALL = {
+ANSWER = {"role": "assistant", "content": "A1!"}
+RESULT: Json = {"role": "tool", "content": "T1.", "tool_call_id": "call00001"}
+CALL: Json = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": "F1", "arguments": {}}}],
@@ -31,6 +29,7 @@ class Chat:
     tools: list[Json] | None = None
     options: Json | None = None  # Further variables for the template, such as enable_thinking.
     blank: str | None = ""  # The content of a turn that only calls tools.
+    keeps_parts: bool = False  # Whether contents that came as lists of parts go to the template as such.
 
 
 def shared_length(first: str, second: str) -> int:
@@ -42,30 +41,47 @@ def any_of(words: set[str] | list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
 
 
-def landmarks(turn: Json) -> list[str]:
-    """Text that any template must write for this turn."""
-    names = [str(call["function"]["name"]) for call in turn.get("tool_calls", ())]
-    return [*names, split_reasoning(turn["content"])[1].strip()[-20:].strip()]
-
-
 class Template:
     def __init__(self, source: str, tokenizer: Tokenizer, today: datetime) -> None:
         self.program = Program(source, today)
         self.variables: Json = {**tokenizer.named, "documents": None}
-        self.has_think_tags = "</think>" in source or "</think>" in tokenizer.added_tokens()
+        self.named_tags = tags_in(source)  # Around reasoning.
+        self.tags = self.named_tags or tags_in(" ".join(tokenizer.added_tokens()))
         self.stops = tokenizer.stop_tokens()  # Those at which generation must stop.
         self.closers = any_of(self.stops)  # The tokens that end a turn.
         self.closes_turns = False  # Whether a token follows a chat's last answer.
         self.opener = ""  # The text that starts an assistant's turn.
         self.trailer = ""  # What follows the last turn only, and is no part of it.
         self.ending = ""  # What ends the last turn, if nothing ends the others.
-        self.holds_reasoning = False  # Whether it writes reasoning that is given apart from the content.
+        self.stands_for: dict[str, str] = {}  # For a token that ends only earlier answers, the stop that it replaces.
+        self.holds_results = "tool_responses" in source
+        self.needs_parts = self.dumps_results = False  # As the probes for these find them.
+
+        in_parts = with_parts(QUESTION, always=True)
+        self.needs_parts = "Q1?" not in self.tried(QUESTION) and "Q1?" in self.tried(in_parts)
         with suppress(BadRow):  # A template that rejects a probe may still take the user's chats.
             self.probe(any_of(tokenizer.added_tokens()))
+        self.probe_call([token.content for token in tokenizer.added.values() if token.special])
+
+        thought = dict.fromkeys(REASONING, "R1.")
+        # Whether it writes reasoning that is given apart from the content, and that within an earlier answer.
+        self.holds_reasoning = "R1." in self.tried(QUESTION, ANSWER | thought)
+        self.keeps_inline = "R1." in self.tried(QUESTION, (self.tags or THINK).inline(ANSWER | thought), QUESTION)
+        # Whether it writes the text beside a call as reasoning, or only after the call's result.
+        beside = CALL | {"content": "R1."}
+        self.thinks_aloud = "R1." in (text := self.tried(QUESTION, beside)) and text == self.tried(
+            QUESTION, CALL | thought
+        )
+        self.defers_text = "R1." in self.tried(QUESTION, beside, RESULT, ANSWER).partition("T1.")[2]
+        # Whether it makes JSON of a result even if that is JSON already.
+        as_text, as_value = (self.tried(QUESTION, CALL, RESULT | {"content": one}) for one in ('{"T": 1}', {"T": 1}))
+        self.dumps_results = '{"T": 1}' in as_value and '{"T": 1}' not in as_text
+
+    def tried(self, *messages: Json) -> str:
+        """Empty if the template rejects them."""
         with suppress(BadRow):
-            self.probe_reasoning()
-        with suppress(BadRow):
-            self.probe_call([token.content for token in tokenizer.added.values() if token.special])
+            return self.render(Chat(list(messages)), len(messages))
+        return ""
 
     def probe(self, added: re.Pattern[str]) -> None:
         turns = {"Q1?": "user", "A1!": "assistant", "Q2?": "user", "A2!": "assistant"}
@@ -76,6 +92,8 @@ class Template:
         ends = {token.group() for token in (first, last) if token}
         self.stops |= {end.group()} if (end := last or first) else set()
         self.closes_turns = bool(last)
+        if first and last and first.group() not in self.stops:
+            self.stands_for[first.group()] = last.group()
         self.closers = any_of(self.stops | ends)
         if last and not self.closers.search(after_first.partition("Q2?")[0]):
             self.ending = after_last.strip()
@@ -91,13 +109,9 @@ class Template:
         between = between.removeprefix(bare) or between
         self.opener = re.sub(r"<[^<>]*\Z", "", self.closers.split(between)[-1].lstrip())  # Never half a token.
 
-    def probe_reasoning(self) -> None:
-        answer = {"role": "assistant", "content": "A1!", **dict.fromkeys(REASONING, "R1.")}
-        self.holds_reasoning = "R1." in self.render(Chat([QUESTION, answer]), 2)
-
     def probe_call(self, special: list[str]) -> None:
         """A call may end in a token of its own, which the model's configs do not always list."""
-        _, name, after = self.render(Chat([QUESTION, CALL]), 2).rpartition("F1")
+        _, name, after = self.tried(QUESTION, CALL).rpartition("F1")
         end = next((token for token in special if after.rstrip().endswith(token)), None)
         if name and end and self.closes_turns and not self.closers.search(after):
             self.stops.add(end)
@@ -105,6 +119,12 @@ class Template:
 
     def render(self, chat: Chat, count: int, prompt: bool = False, **more: Any) -> str:
         messages = chat.messages[:count]
+        if self.holds_results:
+            messages = with_results_within(messages)
+        if self.dumps_results:
+            messages = [with_structure(turn) for turn in messages]
+        if self.needs_parts or chat.keeps_parts:
+            messages = [with_parts(turn, always=self.needs_parts) for turn in messages]
         if chat.blank is None:
             messages = [
                 {**turn, "content": turn["content"] or None} if "tool_calls" in turn else turn for turn in messages
@@ -117,119 +137,3 @@ class Template:
 
     def ends_in_stop(self, text: str, span: Span) -> bool:
         return text.endswith(tuple(self.stops), *span)
-
-    def missing_stop(self, chat: Chat, last: int) -> str:
-        """For an answer that the template leaves open: the stop token with which it would go on, or the end token."""
-        turns = chat.messages[: last + 1]
-        with suppress(BadRow):
-            longer = replace(chat, messages=[*turns, RESULT if "tool_calls" in turns[last] else QUESTION])
-            text = self.render(longer, last + 2)
-            span = self.find_turn(longer, last, text)
-            if stop := max((stop for stop in self.stops if text.endswith(stop, *span)), key=len, default=None):
-                return stop
-        return str(self.variables.get("eos_token") or min(self.stops, default=""))
-
-    def as_written(self, chat: Chat, count: int, prompt: bool) -> Chat:
-        """Without the thoughts that the template drops, since it may write those as turns of their own until then."""
-        whole = None
-        for i, turn in enumerate(chat.messages[: count - 1]):
-            if turn["role"] != "assistant":
-                continue
-            plain = {key: value for key, value in turn.items() if key not in REASONING}
-            plain |= {"content": ""} if "tool_calls" in turn else {}
-            if plain != turn:
-                whole = whole or self.render(chat, count, prompt)
-                shorter = replace(chat, messages=[*chat.messages[:i], plain, *chat.messages[i + 1 :]])
-                with suppress(BadRow):
-                    chat = shorter if self.render(shorter, count, prompt) == whole else chat
-        return chat
-
-    def spans(self, chat: Chat, text: str, count: int, prompt: bool = False) -> list[Span]:
-        """Of the targets among the first `count` messages, in a text that starts with what those render as."""
-        turns = [i for i in range(count) if chat.messages[i]["role"] == "assistant"]
-        marked = self.marked_spans(chat, text, count, prompt)
-        if len(marked) == len(turns):
-            return [span for i, span in zip(turns, marked, strict=True) if is_target(chat.messages[i])]
-        chat = self.as_written(chat, count, prompt)
-        return [self.find_turn(chat, i, text) for i in turns if is_target(chat.messages[i])]
-
-    def marked_spans(self, chat: Chat, text: str, count: int, prompt: bool) -> list[Span]:
-        if not self.program.has_marks:
-            return []
-        pieces = any_of(list(GENERATION_MARKS.values())).split(self.render(chat, count, prompt, **GENERATION_MARKS))
-        if not text.startswith("".join(pieces)):
-            return []
-        spans, end = [], 0
-        for outside, inside in zip(pieces[::2], pieces[1::2], strict=False):
-            begin = end + len(outside)
-            end = closed = begin + len(inside)
-            # Some templates have the header inside their marks, or leave the end of the turn outside.
-            header = text.find(self.opener, max(0, begin - len(self.opener)), begin + len(self.opener))
-            if self.opener and header >= 0:
-                begin = header + len(self.opener)
-            closers = [closer.end() for closer in self.closers.finditer(text, begin, end)]
-            if closers and not text[closers[-1] : end].strip():
-                closed = closers[-1]
-            elif not closers and (closer := self.closers.search(text, end)) and not text[end : closer.start()].strip():
-                closed = closer.end()
-            spans.append((begin, closed))
-        return spans
-
-    def find_turn(self, chat: Chat, index: int, text: str) -> Span:
-        last = index + 1 == len(chat.messages)
-        through = self.without_trailer(text if last else self.render(chat, index + 1))
-        if not last and self.ending and through.rstrip().endswith(self.ending):
-            through = through[: through.rindex(self.ending)]
-        if index > 0:
-            before = self.render(chat, index, prompt=True)
-        else:  # Templates cannot render an empty chat.
-            before = "".join(text.partition(self.opener)[:2]) if self.opener else ""
-
-        span: Span | None
-        if text.startswith(before) and text.startswith(through):
-            ends = [closer.end() for closer in self.closers.finditer(text, len(before), len(through))]
-            span = len(before), ends[-1] if ends else len(through)
-            # A model that has no token for the end of a turn stops by writing the next one's header.
-            if not ends and (header := any_of(self.stops).match(text, len(through))):
-                span = len(before), header.end()
-        else:
-            span = self.align(text, before, through if last else self.render(chat, index + 1, prompt=True))
-            # A turn that no token ends must not run on into the next message.
-            if span and span[0] < len(through) < span[1] and text.startswith(through):
-                header = any_of(self.stops).match(text, len(through))
-                span = span[0], header.end() if header else len(through)
-
-        turn = chat.messages[index]
-        following = "" if last else chat.messages[index + 1]["content"].strip()
-        if span and following and text.find(following, *span) >= 0 and following not in through:
-            span = None
-        if span is None or span[0] > span[1] or any(text.find(part, *span) < 0 for part in landmarks(turn)):
-            raise BadRow(
-                f"cannot find the turn with {brief(landmarks(turn)[0])} in what the chat template writes; give "
-                "--chat-template a copy of it with {% generation %} and {% endgeneration %} around such turns"
-            )
-        return span
-
-    def align(self, text: str, before: str, through: str) -> Span | None:
-        """For templates that write a turn differently once others follow: many drop old reasoning, or move the system
-        prompt to the last question. The number of turn ends stays the same, so it shows where this turn lies."""
-        ends, ends_before, ends_through = (
-            [0, *(closer.end() for closer in self.closers.finditer(part))] for part in (text, before, through)
-        )
-        if not len(ends_before) <= len(ends_through) <= len(ends):
-            return None
-        begin, end = ends[len(ends_before) - 1], ends[len(ends_through) - 1]
-        if len(ends_before) == len(ends_through):  # Only the next turn's header ends this one.
-            end = [*ends, len(text)][len(ends_through)]
-        prompt = before[ends_before[-1] :]
-        if self.opener and not text.startswith(prompt, begin):
-            while self.opener in prompt:
-                prompt = prompt.partition(self.opener)[2]
-                found = text.find(self.opener, begin, end)
-                if found < 0:
-                    return None
-                begin = found + len(self.opener)
-        if text.startswith(prompt, begin):
-            return begin + len(prompt), end
-        # What is left of the prompt may be a "<think>" that the finished chat lacks, but never a question.
-        return (begin, end) if self.opener and text.endswith(self.opener, 0, begin) else None

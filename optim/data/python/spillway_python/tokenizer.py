@@ -25,6 +25,8 @@ class Tokenizer:
         self.folder = folder
         self.backend, self.named = tokenizer_files.load(folder)
         self.added = self.backend.get_added_tokens_decoder()
+        # These take in the white space after them, which does not make a header part of the answer.
+        self.greedy = {i for i, token in self.added.items() if token.rstrip and token.content.strip()}
 
         # What the tokenizer puts around a text. Most add no end token, without which a model never learns to stop.
         probe = self.backend.encode("a")
@@ -81,6 +83,11 @@ class Tokenizer:
             for begin, end in ((begin - origin, end - origin) for begin, end in spans):
                 first, last = bisect_left(offsets, (begin, 0)), bisect_left(offsets, (end, 0))
                 while begin < end and first > 0 and offsets[first - 1][1] > begin:
+                    if (
+                        ids[first - 1] in self.greedy
+                        and text[origin + begin : origin + offsets[first - 1][1]].isspace()
+                    ):
+                        break
                     first -= 1
                 labels[first:last] = ids[first:last]
             all_ids.fromlist(ids)
@@ -143,6 +150,6 @@ class Tokenizer:
         """The tokens at which generation stops."""
         named = None
         with suppress(Refusal):
-            named = tokenizer_files.read_object(self.folder / "generation_config.json").get("eos_token_id")
+            named = tokenizer_files.stop_ids(self.folder)
         ids = [*(named if isinstance(named, list) else [named]), self.id_of("eos_token")]
         return {self.added[i].content for i in ids if isinstance(i, int) and i in self.added}

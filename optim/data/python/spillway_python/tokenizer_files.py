@@ -119,6 +119,16 @@ def load(folder: Path) -> tuple[Any, dict[str, Any]]:
     return backend, {key: text_of(entry) for key, entry in named.items()}
 
 
+def stop_ids(folder: Path) -> Any:
+    """One id or a list. The model's config decides where the generation config does not."""
+    if (ids := read_object(folder / "generation_config.json").get("eos_token_id")) is not None:
+        return ids
+    config = read_object(folder / "config.json")
+    inner = config.get("text_config")  # Of a model that also sees.
+    ids = config.get("eos_token_id")
+    return inner.get("eos_token_id") if ids is None and isinstance(inner, dict) else ids
+
+
 def chat_templates(folder: Path) -> dict[str, str]:
     """By name. Most models have only "default"."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
