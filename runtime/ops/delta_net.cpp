@@ -1,0 +1,185 @@
+#include "runtime/ops/delta_net.h"
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "runtime/base/error.h"
+#include "runtime/graph/autodiff.h"
+#include "runtime/ops/delta_pass.h"
+
+namespace spillway::ops {
+namespace {
+
+// The rule's operands. The gradient's begin alike.
+enum Operand : uint8_t { kProjected, kGates, kConvolution, kLogRates, kStepBiases, kOut, kStates, kRuleOperands };
+
+// Empty if the chunked kernels take the layer.
+std::string why_plain(const DeltaNet& shape, DType type) {
+  using Chunked = ChunkedDeltaKernels;
+  if (type == DType::kFp32) return "fp32";
+  if (shape.key_size != Chunked::kHeadSize) return fmt::format("keys of {}", shape.key_size);
+  if (shape.value_size != Chunked::kHeadSize) return fmt::format("values of {}", shape.value_size);
+  if (shape.convolution_width != Chunked::kConvolutionWidth) {
+    return fmt::format("a convolution of width {}", shape.convolution_width);
+  }
+  return {};
+}
+
+int64_t gates_column(const DeltaNet& shape) { return shape.qkv_width() + shape.value_width(); }
+Matrix z_in(Matrix projected, const DeltaNet& shape) {
+  return projected.columns(shape.qkv_width(), shape.value_width());
+}
+Matrix gates_in(Matrix projected, const DeltaNet& shape) {
+  return projected.columns(gates_column(shape), 2 * int64_t{shape.value_heads});
+}
+
+DeltaOperands operands_of(const Launch& launch, const DeltaNet& shape) {
+  return {launch.batch.row_starts,
+          launch[kProjected].columns(0, shape.qkv_width()),
+          launch[kGates] ? launch[kGates] : gates_in(launch[kProjected], shape),
+          {launch[kConvolution], launch[kLogRates], launch[kStepBiases]},
+          launch[kOut],
+          launch[kStates]};
+}
+
+Cost rule_cost(const DeltaPass& pass, bool on_gpu, const Extent& extent, bool backward) {
+  const DeltaNet& shape = pass.shape;
+  const auto tokens = static_cast<double>(extent.tokens);
+  const auto elements = static_cast<double>(shape.state_elements());
+  (void)on_gpu;
+  return {.bytes = tokens * elements * (backward ? 64 : 16)};
+}
+
+// The rule's operands, the norm's weight, the result's gradient -> the gradients of the rule's inputs and of that
+// weight.
+class DeltaGradient final : public Op {
+ public:
+  DeltaGradient(const DeltaPass& pass, bool on_gpu, int64_t unwanted_columns)
+      : pass_(pass), on_gpu_(on_gpu), unwanted_columns_(unwanted_columns) {}
+  std::string_view name() const override { return "delta rule gradient"; }
+  Cost cost(const TaskShape& task) const override { return rule_cost(pass_, on_gpu_, task.extent, true); }
+
+  int64_t workspace_bytes(const TaskShape& task) const override {
+    return pass_.workspace_bytes(task.extent.tokens, true) + 2 * kAlignment +
+           Workspace::bytes_for(pass_.type, task.extent.tokens, unwanted_columns_);
+  }
+
+  void run(const Launch& launch) const override {
+    constexpr size_t kOutputs = kRuleOperands + 2;
+    const DeltaNet& shape = pass_.shape;
+    Workspace workspace(launch.workspace);
+    // The kernels write a projection's gradient even if nothing behind it trains.
+    const auto gradient_of = [&](Operand input) {
+      const Matrix wanted = launch[kOutputs + input];
+      return wanted ? wanted : workspace.take(pass_.type, launch[input].rows, launch[input].cols);
+    };
+    const Matrix projected = gradient_of(kProjected);
+    const DeltaGradients gradients{launch[kRuleOperands + 1],
+                                   projected.columns(0, shape.qkv_width()),
+                                   z_in(projected, shape),
+                                   launch[kGates] ? gradient_of(kGates) : gates_in(projected, shape),
+                                   launch.sink(kOutputs + kConvolution),
+                                   launch.sink(kOutputs + kLogRates),
+                                   launch.sink(kOutputs + kStepBiases),
+                                   launch.sink(kOutputs + kStepBiases + 1)};
+    pass_.backward(launch.kernels, pass_.kernels_in(launch.kernels), operands_of(launch, shape),
+                   {launch[kOut], z_in(launch[kProjected], shape), launch[kRuleOperands], shape.norm_epsilon},
+                   gradients, workspace.rest());
+  }
+
+ private:
+  DeltaPass pass_;
+  bool on_gpu_;
+  int64_t unwanted_columns_;
+};
+
+// The convolution and the rule. Their derivative is part of the norm's.
+class DeltaRule final : public Op {
+ public:
+  DeltaRule(const DeltaPass& pass, bool on_gpu) : pass_(pass), on_gpu_(on_gpu) {}
+  std::string_view name() const override { return "delta rule"; }
+  Cost cost(const TaskShape& task) const override { return rule_cost(pass_, on_gpu_, task.extent, false); }
+  int64_t workspace_bytes(const TaskShape& task) const override {
+    return pass_.workspace_bytes(task.extent.tokens, false);
+  }
+
+  void run(const Launch& launch) const override {
+    pass_.forward(pass_.kernels_in(launch.kernels), operands_of(launch, pass_.shape), launch.workspace);
+  }
+
+  std::string slow_path() const override {
+    if (!on_gpu_ || pass_.chunked) return {};
+    return "Gated DeltaNet goes a token at a time, since no chunked kernel takes " + why_plain(pass_.shape, pass_.type);
+  }
+
+ private:
+  DeltaPass pass_;
+  bool on_gpu_;
+};
+
+// out, projected, weight -> result. It is a node of its own because it is cheap to compute again. One op makes its
+// gradients and the rule's, since they fill one matrix.
+class DeltaNorm final : public Op {
+ public:
+  DeltaNorm(const DeltaPass& pass, Node rule) : pass_(pass), rule_(std::move(rule)) {}
+  std::string_view name() const override { return "gated norm"; }
+
+  Cost cost(const TaskShape& task) const override {
+    return {.bytes = static_cast<double>(3 * task.extent.tokens * pass_.shape.value_width() * size_of(pass_.type))};
+  }
+
+  void run(const Launch& launch) const override {
+    const DeltaNet& shape = pass_.shape;
+    pass_.kernels_in(launch.kernels)
+        .gated_norm({launch[0], z_in(launch[1], shape), launch[2], shape.norm_epsilon}, launch[3]);
+  }
+
+  void backward(Backward& backward, const Node& node) const override {
+    const ValueId weight = node.inputs[2];
+    Node gradient{.inputs = rule_.inputs};
+    gradient.inputs.insert(gradient.inputs.end(),
+                           {rule_.outputs[0], rule_.outputs[1], weight, backward.take(node.outputs[0])});
+    for (const ValueId input : rule_.inputs) gradient.outputs.push_back(backward.gradient_like(input));
+    gradient.outputs.push_back(backward.gradient_like(weight));
+    int64_t unwanted_columns = 0;
+    for (const Operand operand : {kProjected, kGates}) {
+      const ValueId input = rule_.inputs[operand];
+      if (input != kNoValue && !backward.wants(input)) unwanted_columns += backward.graph().value(input).cols;
+    }
+    gradient.op = std::make_shared<DeltaGradient>(pass_, backward.graph().device().is_gpu(), unwanted_columns);
+    backward.add_node(gradient);
+    for (const Operand operand : {kProjected, kGates}) backward.give(rule_.inputs[operand], gradient.outputs[operand]);
+  }
+
+ private:
+  DeltaPass pass_;
+  Node rule_;
+};
+
+}  // namespace
+
+ValueId delta_net(Graph& graph, const DeltaInputs& inputs, const DeltaNet& shape) {
+  const int64_t columns = graph.value(inputs.projected).cols;
+  if (columns != gates_column(shape) + (inputs.gates == kNoValue ? 2 * shape.value_heads : 0)) {
+    fail("{} columns do not make {} key heads and {} value heads", columns, shape.key_heads, shape.value_heads);
+  }
+  const bool on_gpu = graph.device().is_gpu();
+  const DeltaPass pass{shape, graph.type(), on_gpu && why_plain(shape, graph.type()).empty()};
+  const Sharding sharding = graph.value(inputs.projected).sharding;
+  const ValueId out = graph.activation("delta rule", shape.value_width(), sharding);
+  const ValueId states = graph.add_value({.name = graph.value(out).name + " states", .cols = pass.state_columns()});
+  const Node rule{std::make_shared<DeltaRule>(pass, on_gpu),
+                  {inputs.projected, inputs.gates, inputs.convolution, inputs.log_rates, inputs.step_biases},
+                  {out, states}};
+  graph.add_node(rule);
+  const ValueId result = graph.activation("gated norm", shape.value_width(), sharding);
+  graph.add_node({std::make_shared<DeltaNorm>(pass, rule),
+                  {out, inputs.projected, inputs.norm_weight},
+                  {result},
+                  Recompute::kCheap});
+  return result;
+}
+
+}  // namespace spillway::ops
