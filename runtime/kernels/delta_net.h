@@ -113,6 +113,7 @@ class ChunkedDeltaKernels : public DeltaKernels {
  public:
   static constexpr int kHeadSize = 128;
   static constexpr int kConvolutionWidth = 4;
+  static constexpr int kLargestGroup = 64;
   // Of workspace, for each chunk and value head: what the scans need of it, and the terms of its gates' gradients.
   static constexpr int kRecordBytes = 11 * 1024;
   static constexpr int kTermBytes = 3 * 1024;

@@ -21,6 +21,7 @@ std::string why_plain(const DeltaNet& shape, DType type) {
   if (type == DType::kFp32) return "fp32";
   if (shape.key_size != Chunked::kHeadSize) return fmt::format("keys of {}", shape.key_size);
   if (shape.value_size != Chunked::kHeadSize) return fmt::format("values of {}", shape.value_size);
+  if (shape.group() > Chunked::kLargestGroup) return fmt::format("{} value heads for a key head", shape.group());
   if (shape.convolution_width != Chunked::kConvolutionWidth) {
     return fmt::format("a convolution of width {}", shape.convolution_width);
   }
@@ -44,12 +45,40 @@ DeltaOperands operands_of(const Launch& launch, const DeltaNet& shape) {
           launch[kStates]};
 }
 
-Cost rule_cost(const DeltaPass& pass, bool on_gpu, const Extent& extent, bool backward) {
+// The chunked kernels are bound by memory. Their times on an H100 are given as passes over a matrix like the values.
+double chunked_passes(const DeltaPass& pass, const Extent& extent, bool backward) {
+  constexpr double kMultiprocessors = 132;
   const DeltaNet& shape = pass.shape;
-  const auto tokens = static_cast<double>(extent.tokens);
+  const double keys = 1.0 / shape.group();
+  const auto row = static_cast<double>(extent.typical_row());
+  const auto piece = static_cast<double>(std::min<int64_t>(extent.tokens, pass.tokens_a_piece));
+  const auto longest = std::min(piece, static_cast<double>(extent.longest_row));
+  // A row's last chunk costs as much as a full one. A scan takes a multiprocessor for a row and a head, and lasts at
+  // least as long as its longest row.
+  const double padding = 1 + kDeltaChunk / row;
+  const double scanning = std::max(padding, kMultiprocessors * longest / (piece * shape.value_heads));
+  const double convolution = 2.3 * (1 + 2 * keys);
+  const double records = 2 * padding;
+  if (!backward) return convolution + records + 4.5 * scanning;
+  const double norm = 5.5;
+  return norm + 2.8 * convolution + records + 11 * scanning + (8 + 4 * keys) * padding;
+}
+
+// The plain ones are bound by their passes over the state, of which a GPU makes only a few at once.
+double plain_bytes(const DeltaPass& pass, bool on_gpu, bool backward) {
+  constexpr double kBytesAWait = 4e6;  // What a GPU moves while a team takes one step.
+  const DeltaNet& shape = pass.shape;
   const auto elements = static_cast<double>(shape.state_elements());
-  (void)on_gpu;
-  return {.bytes = tokens * elements * (backward ? 64 : 16)};
+  return (backward ? 5 : 1) * (on_gpu ? kBytesAWait * (1 + shape.key_size / 16.0) / 4 : 16 * elements);
+}
+
+Cost rule_cost(const DeltaPass& pass, bool on_gpu, const Extent& extent, bool backward) {
+  const auto tokens = static_cast<double>(extent.tokens);
+  const auto pieces = static_cast<double>(ceil_div<int64_t>(extent.tokens, pass.tokens_a_piece));
+  const auto values = static_cast<double>(pass.shape.value_width() * size_of(pass.type));
+  return {.bytes = tokens * (pass.chunked ? values * chunked_passes(pass, extent, backward)
+                                          : plain_bytes(pass, on_gpu, backward)),
+          .more_launches = on_gpu ? (backward ? 7 * pieces + 5 : 3 * pieces - 1) : 0};
 }
 
 // The rule's operands, the norm's weight, the result's gradient -> the gradients of the rule's inputs and of that

@@ -2,12 +2,15 @@
 #include "runtime/host/host.h"
 #include "runtime/host/parallel.h"
 #include "tools/bench/checkpoint_rates.h"
+#include "tools/bench/delta_rates.h"
 #include "tools/bench/kernel_rates.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
 
 namespace spillway {
 namespace {
+
+enum class Part : uint8_t { kCpuUpdate, kKernels, kDeltaNet };
 
 void bench_cpu_update(int64_t parameters, int threads) {
   const ThreadLimit limit(threads);
@@ -37,18 +40,19 @@ void bench_checkpoint(Arguments arguments, const Notify& notify) {
 void bench_command(Arguments arguments, const Notify& notify) {
   if (!arguments.empty() && arguments[0] == "checkpoint") return bench_checkpoint(arguments.subspan(1), notify);
   Flags flags("bench", "Measures one part alone. tools/bench/workloads.py measures whole steps.");
-  std::optional<bool> kernels;
+  std::optional<Part> part;
   int64_t parameters = int64_t{1} << 28;
   int threads = Topology().cpus();
-  flags.add(
-      option::choice<bool>("part", kernels, {{"cpu-update", false}, {"kernels", true}},
-                           "The CPU's AdamW, or the GPU's kernels at 7B shapes; see also `bench checkpoint --help`"));
+  flags.add(option::choice<Part>(
+      "part", part, {{"cpu-update", Part::kCpuUpdate}, {"kernels", Part::kKernels}, {"delta-net", Part::kDeltaNet}},
+      "The CPU's AdamW, the GPU's kernels at 7B shapes, or Gated DeltaNet; see also `bench checkpoint --help`"));
   flags.add(
       option::integer("--parameters", parameters, 1, int64_t{1} << 36, "For cpu-update; each takes 16 bytes (2^28)"));
   flags.add(option::integer("--threads", threads, 1, 4096, "For cpu-update (all that are allowed)"));
   if (!flags.parse(arguments)) return;
-  if (!kernels) refuse("say what to measure: `spillway bench cpu-update`, `kernels` or `checkpoint`");
-  if (*kernels) return fmt::print("{}", measure_kernels(*make_cuda_backend(false)));
+  if (!part) refuse("say what to measure: `spillway bench cpu-update`, `kernels`, `delta-net` or `checkpoint`");
+  if (*part == Part::kKernels) return fmt::print("{}", measure_kernels(*make_cuda_backend(false)));
+  if (*part == Part::kDeltaNet) return fmt::print("{}", measure_delta_net(*make_cuda_backend(false)));
   bench_cpu_update(parameters, threads);
 }
 

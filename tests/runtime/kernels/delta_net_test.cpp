@@ -173,5 +173,54 @@ TEST_P(PlainDelta, GivesARowTheSameBitsWhereverItLies) {
   expect_rows_independent({{2, 4, 8, 6, 4, 1e-6F}, DType::kFp32});
 }
 
+class ChunkedDelta : public DeltaTest {
+ protected:
+  // Beside the plain kernels in fp32, which the reference has vouched for.
+  void expect_like_plain(const DeltaNet& shape, DType type, const Problem& problem) {
+    expect_near(run({shape, type, true}, problem), run({shape, DType::kFp32}, problem), 8 * roundoff(type));
+  }
+};
+ON_BACKENDS(ChunkedDelta, "cuda");
+
+TEST_P(ChunkedDelta, AgreesWithTheReference) {
+  constexpr DeltaNet kShape{1, 2, 128, 128, 4, 1e-6F};
+  const Problem problem(kShape, DType::kBf16, {67, 3}, {-4, -1});
+  expect_near(run({kShape, DType::kBf16, true}, problem), reference(kShape, problem), 8 * roundoff(DType::kBf16));
+}
+
+TEST_P(ChunkedDelta, TakesAnyGroupOfHeadsAndAnyRows) {
+  for (const auto& [group, type] : {std::pair(1, DType::kBf16), {2, DType::kFp16}, {3, DType::kBf16}}) {
+    SCOPED_TRACE(fmt::format("{}, groups of {}", name_of(type), group));
+    const DeltaNet shape{2, 2 * group, 128, 128, 4, 1e-6F};
+    expect_like_plain(shape, type, Problem(shape, type, {1, 200, 2, 64, 63, 65, 130}));
+  }
+}
+
+TEST_P(ChunkedDelta, TakesMoreRowsThanAPieceHolds) {
+  constexpr DeltaNet kShape{1, 1, 128, 128, 4, 1e-4F};
+  std::vector<int32_t> lengths(kMostDeltaRows + 9, 1);
+  lengths[kMostDeltaRows - 1] = lengths[kMostDeltaRows] = 70;
+  expect_like_plain(kShape, DType::kBf16, Problem(kShape, DType::kBf16, lengths, {-2}));
+}
+
+TEST_P(ChunkedDelta, KeepsTheTinyGradientsOfHeadsThatForgetAtOnce) {
+  constexpr DeltaNet kShape{1, 4, 128, 128, 4, 1e-4F};
+  expect_like_plain(kShape, DType::kBf16, Problem(kShape, DType::kBf16, {300}, {4, 3, 9, 3.5}));
+}
+
+// A long run of one token makes the triangular system as hard as it can be.
+TEST_P(ChunkedDelta, SolvesForKeysThatAreNearlyEqual) {
+  constexpr DeltaNet kShape{1, 2, 128, 128, 4, 1e-6F};
+  Problem problem(kShape, DType::kBf16, {200}, {-9, -5});
+  for (int64_t token = 1; token < problem.tokens; ++token) {
+    for (int i = 0; i < 112; ++i) problem.in.qkv(token, 128 + i) = problem.in.qkv(0, 128 + i);
+  }
+  expect_like_plain(kShape, DType::kBf16, problem);
+}
+
+TEST_P(ChunkedDelta, GivesARowTheSameBitsWhereverItLies) {
+  expect_rows_independent({{1, 2, 128, 128, 4, 1e-6F}, DType::kBf16, true});
+}
+
 }  // namespace
 }  // namespace spillway::test
