@@ -53,10 +53,10 @@ std::optional<Schedule> schedule_as_guest(const PlacementProblem& problem, const
   }
   for (int prefetch = host.placement.prefetch;; prefetch /= 2) {
     Draft draft(problem, guest, prefetch);
-    const auto fits = [&](Space space) {
-      return move_in(draft.lowered(), space, host.schedule.homes, host.schedule.bytes_in(space));
+    const auto fits = [&](const Tier& tier) {
+      return move_in(draft.lowered(), tier.space, host.schedule.homes, host.schedule.bytes_in(tier.space));
     };
-    if (fits(Space::kDevice) && fits(Space::kHost))
+    if (std::ranges::all_of(kTiers, fits))
       return make_plan(draft.lowered(), host.footprint, problem.machine.rates).schedule;
     if (prefetch == 0) return std::nullopt;
   }

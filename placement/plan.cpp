@@ -116,6 +116,7 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
     lowered_.task_seconds.push_back(seconds_for(task, rates_, problem.workload.format().weights));
   }
   lengthen_lifetimes(lowered_, rates_, prefetch);
+  pass_through_ring(lowered_, prefetch);
   assign_addresses(lowered_);
   const int stages = problem.workload.graph().mesh().size(Group::kPipeline);
   bubble_factor_ = 1 + static_cast<double>((stages - 1) * lowered_.program.rounds) / lowered_.program.micro_batches;
@@ -125,7 +126,8 @@ Draft::Draft(const PlacementProblem& problem, Program program, int prefetch)
   const RankReserve ranks = rank_reserve(problem.machine, problem.workload.graph().mesh(), problem.workload.layout());
   const int64_t heap = problem.machine.has_gpu ? kHeapBytesATask * std::ssize(lowered_.program.tasks) : 0;
   footprint_ = {arena + device_reserve(problem.machine, pinned) + ranks.device,
-                pinned + heap + host_reserve(problem.machine) + ranks.host, pinned};
+                pinned + heap + host_reserve(problem.machine) + ranks.host, pinned,
+                lowered_.space_bytes[static_cast<int>(Space::kDisk)]};
 }
 
 Draft Draft::estimate(const PlacementProblem& problem, const Placement& placement) {

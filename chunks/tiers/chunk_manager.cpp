@@ -57,10 +57,15 @@ class ChunkManager::Window {
         StatePlanes::top_bytes(format_, round_up(count, kBlockElements)));
   }
 
+  // To the host, or else back home.
   void transfer(Space to) const {
     for (const Plane& plane : planes_) {
+      const bool up = to != Space::kHost;
+      if (plane.on_disk != kNoAddress) {
+        const std::span bytes(plane.host, plane.bytes);
+        up ? manager_.disk_->write(plane.on_disk, bytes) : manager_.disk_->read(plane.on_disk, bytes);
+      }
       if (plane.device == nullptr) continue;
-      const bool up = to == Space::kDevice;
       manager_.stream_->copy(up ? plane.device : plane.host, up ? plane.host : plane.device, plane.bytes);
     }
     if (planes_[0].device != nullptr || planes_[1].device != nullptr) manager_.stream_->synchronize();
@@ -116,17 +121,19 @@ class ChunkManager::Window {
     std::byte* host = nullptr;
     std::byte* device = nullptr;
     int64_t bytes = 0;
+    int64_t on_disk = kNoAddress;
   };
 
   void add(BufferId buffer, int64_t offset, int64_t bytes) {
     if (bytes == 0) return;
-    std::byte* home = manager_.home(buffer) + offset;
-    if (manager_.schedule_.program.buffers[buffer].home == Space::kHost) {
-      planes_[used_++] = {home};
-    } else {
-      planes_[used_++] = {free_, home, bytes};
-      free_ += round_up(bytes, kAlignment);
+    const Space home = manager_.schedule_.program.buffers[buffer].home;
+    if (home == Space::kHost) {
+      planes_[used_++] = {manager_.home(buffer) + offset};
+      return;
     }
+    planes_[used_++] = home == Space::kDisk ? Plane{free_, nullptr, bytes, manager_.schedule_.homes[buffer] + offset}
+                                            : Plane{free_, manager_.home(buffer) + offset, bytes};
+    free_ += round_up(bytes, kAlignment);
   }
 
   template <class T>
@@ -158,6 +165,12 @@ ChunkManager::ChunkManager(Backend& backend, std::span<const Parameter> paramete
       arena_(backend.allocate(schedule.bytes_in(Space::kDevice))),
       pool_(backend, round_up(schedule.bytes_in(Space::kHost), kAlignment) + transfer_bytes(layout), notify),
       stream_(pool_.make_copy_stream()) {
+  if (disk_ && !disk_->is_direct() && notify) {
+    notify(
+        fmt::format("warning: the file system at {} has no direct I/O. The offloaded state passes through the page "
+                    "cache, which is slower",
+                    offload_dir.string()));
+  }
   for (int index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
     for (const TensorInfo& part : parameter.parts) parts_[part.name] = {index, element_count(part.shape), {}};

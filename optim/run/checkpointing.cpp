@@ -5,6 +5,7 @@
 #include "chunks/checkpoint/snapshot.h"
 #include "runtime/base/units.h"
 #include "runtime/io/file.h"
+#include "runtime/io/spill_file.h"
 
 namespace spillway {
 namespace {
@@ -82,10 +83,15 @@ void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const RunF
   const int64_t each = run_checkpoint_bytes(blueprint) + added_to_checkpoint;
   const auto growth = [&](int64_t kept) { return std::min(saves * each, kept * each - present); };
   const int64_t needed = std::max({each, growth(options.keep_last + 1), growth(options.keep_last) + export_bytes});
+  // The spill files are not there yet.
+  const bool shared =
+      plan.footprint.disk > 0 && examine_disk(options.offload_dir).identity == examine_disk(series.folder()).identity;
+  const int64_t spilled = shared ? plan.footprint.disk * blueprint.host().ranks : 0;
   try {
-    require_free_disk(series.folder(), needed,
-                      fmt::format("the run, with checkpoints of {} and an export of {},", format_bytes(each),
-                                  format_bytes(export_bytes)));
+    require_free_disk(series.folder(), needed + spilled,
+                      fmt::format("the run, with checkpoints of {} and an export of {}{},", format_bytes(each),
+                                  format_bytes(export_bytes),
+                                  shared ? fmt::format(" beside {} of offloaded state", format_bytes(spilled)) : ""));
   } catch (const Refusal& refusal) {
     refuse("{}. --keep-last 1 and --no-save-optimizer need less, and --save-every 0 writes only the export",
            refusal.what());

@@ -48,6 +48,10 @@ struct Figures {
     const double stalled = std::reduce(stalls.begin(), stalls.end());
     bound_by = kStreamRoles[stalled < 0.1 * plan.step_seconds ? 0 : std::ranges::max_element(stalls) - stalls.begin()];
 
+    constexpr double kSecondsADay = 86400;
+    written_a_day =
+        std::llround(static_cast<double>(moved_bytes(plan, kDiskWriteStream)) * kSecondsADay / plan.step_seconds);
+
     const Settings& options = blueprint.options();
     export_bytes =
         options.no_save
@@ -65,6 +69,7 @@ struct Figures {
   std::array<double, kStreams> stalls;
   double tokens_a_second = 0;
   std::string bound_by;
+  int64_t written_a_day = 0;  // To the spill file.
 
   int64_t export_bytes = 0;
   int64_t checkpoint_bytes = 0;
@@ -102,6 +107,21 @@ std::string describe_slow_paths(const Graph& graph) {
   return text;
 }
 
+std::string describe_disk(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
+  if (blueprint.problem().budget.disk == 0) return "";
+  if (plan.footprint.disk == 0) return "\nOffloaded to the disk: nothing";
+  std::string homes;
+  for (const BufferKind kind : {BufferKind::kWeight, BufferKind::kGradient, BufferKind::kState}) {
+    const int64_t bytes = peak_contents(plan, Space::kDisk)[static_cast<int>(kind)];
+    if (bytes > 0) homes += fmt::format("{}{} {}", homes.empty() ? "" : ", ", name_of(kind), format_bytes(bytes));
+  }
+  const DiskRates& rates = blueprint.machine().rates.disk;
+  return fmt::format(
+      "\nOffloaded to the disk: {} ({}), read at {:.3g} GB/s and written at {:.3g}; {:.3g} TB written a day",
+      format_bytes(plan.footprint.disk), homes, rates.read_bytes / 1e9, rates.write_bytes / 1e9,
+      static_cast<double>(figures.written_a_day) / 1e12);
+}
+
 std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
   const Settings& options = blueprint.options();
   const auto& [resident, carried, streamed, on_cpu, disk_streamed, disk_on_cpu] = figures.path_shares;
@@ -123,7 +143,8 @@ std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures&
              100 * (carried + streamed + disk_streamed), 100 * (on_cpu + disk_on_cpu),
              options.keep_gathered
                  ? "all weights stay on the device (--keep-gathered), whatever the weight fractions say"
-                 : fmt::format("{} of weights on the host", format_bytes(figures.homes[1][0])));
+                 : fmt::format("{} of weights on the host", format_bytes(figures.homes[1][0]))) +
+         describe_disk(blueprint, plan, figures);
 }
 
 std::string memory_table(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
@@ -225,6 +246,8 @@ nlohmann::ordered_json stage_json(const Blueprint& blueprint, const Plan& plan) 
                                  {"device_bytes", plan.footprint.device},
                                  {"host_bytes", plan.footprint.host},
                                  {"pinned_bytes", plan.footprint.pinned},
+                                 {"disk_bytes", plan.footprint.disk},
+                                 {"disk_written_bytes_a_day", figures.written_a_day},
                                  {"state_bytes", peak_state_bytes(plan)},
                                  {"export_bytes", figures.export_bytes},
                                  {"checkpoint_bytes", figures.checkpoint_bytes},
@@ -296,8 +319,8 @@ std::string plan_json(std::span<const StagePlan> stages) {
   nlohmann::ordered_json json = stage_json(*stages.front().blueprint, stages.front().plan);
   for (const auto& [blueprint, plan] : stages.size() > 1 ? stages : stages.first(0)) {
     const nlohmann::ordered_json stage = stage_json(*blueprint, plan);
-    for (const char* key :
-         {"device_bytes", "host_bytes", "pinned_bytes", "state_bytes", "min_device_bytes", "step_seconds"}) {
+    for (const char* key : {"device_bytes", "host_bytes", "pinned_bytes", "disk_bytes", "disk_written_bytes_a_day",
+                            "state_bytes", "min_device_bytes", "step_seconds"}) {
       json[key] = std::max(json[key], stage[key]);
     }
     json["tokens_per_second"] = std::min(json["tokens_per_second"], stage["tokens_per_second"]);

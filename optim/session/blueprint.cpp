@@ -19,7 +19,8 @@ constexpr int64_t kFixedMicroBatchTokens = 4096;  // A micro-batch, where budget
 constexpr int kMostSequencesIn16Bits = 16;
 
 PolicyKind policy_of(const Settings& options) {
-  const bool has_fraction = options.shard_param_frac || options.offload_optim_frac || options.offload_param_frac;
+  const bool has_fraction =
+      options.shard_param_frac || options.offload_optim_frac || options.offload_param_frac || options.offload_disk_frac;
   if (has_fraction && options.placement == PolicyKind::kAuto) {
     refuse("--placement auto chooses the fractions itself; leave out either it or the --*-frac flags");
   }
@@ -82,7 +83,10 @@ Blueprint::Blueprint(Settings options, Purpose purpose, Notify notify, World* wo
     notify_(fmt::format("warning: --seq-len {} is longer than the {} positions in the model's config",
                         *options_.seq_len, config().max_positions));
   }
-  fail_together(world_, [&] { choose_machine(purpose); });
+  fail_together(world_, [&] {
+    choose_machine(purpose);
+    choose_disk();
+  });
   share_machine();
   choose_budget();
   complete_precision(options_);
@@ -139,6 +143,8 @@ void Blueprint::share_machine() {
   host_ = {machine_.host_bytes, world_.local_size()};
   machine_.host_bytes /= host_.ranks;
   machine_.device_bytes = machine_.has_gpu ? machine_.device_bytes / world_.ranks_on_gpu() : machine_.host_bytes;
+  share_disk(machine_, host_.ranks);
+  machine_.disk_bytes = std::ranges::min(all_gather_value(world_, machine_.disk_bytes));
   machine_.rates = all_gather_value(world_, machine_.rates).front();
   machine_.found_abilities = common_abilities(all_gather_value(world_, machine_.abilities()));
   machine_.host_bytes = std::ranges::min(all_gather_value(world_, machine_.host_bytes));
@@ -151,6 +157,9 @@ void Blueprint::choose_budget() {
     return asked && !backend_ ? *asked : std::min(asked.value_or(there), there);
   };
   budget_ = {limit(options_.gpu_memory, machine_.device_bytes), limit(options_.host_memory, machine_.host_bytes)};
+  budget_.disk = std::min(options_.disk_space.value_or(INT64_MAX), machine_.disk_bytes);
+  // A disk that is full is still one, and the refusal should say so.
+  if (!options_.offload_dir.empty()) budget_.disk = std::max<int64_t>(budget_.disk, 1);
   const bool resized = !backend_ && (options_.gpu_memory || options_.host_memory);
   if (!machine_.has_gpu && !resized) budget_.together = machine_.host_bytes;
   for (const auto& [flag, asked, got] : {std::tuple("--gpu-memory", options_.gpu_memory, budget_.device),
@@ -189,7 +198,7 @@ FixedChoices Blueprint::fixed_choices() const { return choices_fixed_by(options_
 
 Fractions Blueprint::fractions() const {
   return {options_.shard_param_frac.value_or(0), options_.offload_optim_frac.value_or(0),
-          options_.offload_param_frac.value_or(0)};
+          options_.offload_param_frac.value_or(0), options_.offload_disk_frac.value_or(0)};
 }
 
 // A pipeline's stages share the flags, so the remedy has to suit them all.
@@ -244,7 +253,7 @@ std::string Blueprint::advice() const {
   std::string_view command = purpose_ == Purpose::kRun && (!asked_.out.empty() || asked_.no_save) ? "train" : "plan";
   if (asked_.open_ended || asked_.model.empty()) command = "";  // No command line makes such a session.
   const auto fits = [&](const Settings& changed) { return surely_fits(changed); };
-  return text + describe_smaller_runs(asked_, smaller_runs(asked_, options_, fits), command);
+  return text + disk_offer() + describe_smaller_runs(asked_, smaller_runs(asked_, options_, fits), command);
 }
 
 Plan Blueprint::plan() const {
@@ -258,7 +267,9 @@ Plan Blueprint::plan() const {
       refuse("{}.{}", refusal.what(), advice());
     }
   });
-  return make_plan(problem(), placement);
+  Plan plan = make_plan(problem(), placement);
+  fail_together(world_, [&] { check_disk(plan); });
+  return plan;
 }
 
 std::unique_ptr<Session> Blueprint::make_session(Plan plan, int64_t total_steps, ExecutorOptions executor) {
@@ -271,7 +282,8 @@ std::unique_ptr<Session> Blueprint::make_session(Plan plan, int64_t total_steps,
                      executor,
                      notify_,
                      &world_,
-                     groups_});
+                     groups_,
+                     options_.offload_dir});
 }
 
 }  // namespace spillway

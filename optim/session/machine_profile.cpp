@@ -47,7 +47,20 @@ std::optional<Rates> cached_rates(const std::filesystem::path& file) {
   }
 }
 
+nlohmann::ordered_json json_of(const DiskRates& rates) {
+  return {{"read_bytes", rates.read_bytes}, {"write_bytes", rates.write_bytes}, {"duplex_share", rates.duplex_share}};
+}
+
 }  // namespace
+
+std::string disk_rates_text(const DiskRates& rates) { return json_of(rates).dump(2) + "\n"; }
+
+DiskRates read_disk_rates(const Json& json) {
+  DiskRates rates{json["read_bytes"].positive(), json["write_bytes"].positive()};
+  if (json["duplex_share"].is_set()) rates.duplex_share = json["duplex_share"].positive();
+  if (rates.duplex_share > 1) json["duplex_share"].reject("a share is at most 1");
+  return rates;
+}
 
 std::string machine_profile_text(const Machine& machine) {
   nlohmann::ordered_json json = {{"version", kProfileVersion},
@@ -60,6 +73,10 @@ std::string machine_profile_text(const Machine& machine) {
     json["abilities"] = {{"compute_capability", gpu.compute_capability},
                          {"cudnn_version", gpu.cudnn_version},
                          {"has_cutlass", gpu.has_cutlass}};
+  }
+  if (machine.disk_bytes > 0) {
+    json["disk"] = json_of(machine.rates.disk);
+    if (machine.disk_bytes != INT64_MAX) json["disk"]["free_bytes"] = machine.disk_bytes;
   }
   return json.dump(2) + "\n";
 }
@@ -82,6 +99,10 @@ Machine read_machine_profile(const std::string& file_or_name) {
     machine.found_abilities = {static_cast<int>(gpu["compute_capability"].integer(80, 999)),
                                static_cast<int>(gpu["cudnn_version"].integer(0, INT32_MAX)),
                                gpu["has_cutlass"].boolean()};
+  }
+  if (const Json disk = json["disk"]; disk.is_set()) {
+    machine.rates.disk = read_disk_rates(disk);
+    machine.disk_bytes = disk["free_bytes"].is_set() ? disk["free_bytes"].integer(1, INT64_MAX) : INT64_MAX;
   }
   // No probe measures these, so only a profile that was written by hand has them.
   const Json rates = json["rates"];

@@ -209,6 +209,12 @@ void add_placement(Table& table, Settings& o) {
   table.add(number("--offload-param-frac", o.offload_param_frac, 0, 1, "Share of weights whose home is the host"));
   table.add(number("--shard-param-frac", o.shard_param_frac, 0, 1,
                    "Share of offloaded or sharded weights released after each use"));
+  table.add(text("--offload-dir", "FOLDER", o.offload_dir, "Let what does not fit in memory live on that disk"));
+  table.add(
+      number("--offload-disk-frac", o.offload_disk_frac, 0, 1, "Share of offloaded bytes whose home is the disk"));
+  table.add(size("--disk-space", o.disk_space, "A hard budget for that disk (what is free)"));
+  table.add(size("--disk-read-rate", o.disk_read_rate, "What that disk reads in a second, such as 7GB (measured)"));
+  table.add(size("--disk-write-rate", o.disk_write_rate, "What it writes in a second (measured)"));
   table.add(toggle("--keep-gathered", o.keep_gathered, "Keep all weights on the device, whatever those two say"));
   table.add(integer("--micro-batch", o.micro_batch, 1, kMostSequences, "The most sequences at once (chosen)"));
   table.add(choice<RecomputeChoice>(

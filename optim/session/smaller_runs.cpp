@@ -26,7 +26,7 @@ Changes operator+(Changes first, const Changes& second) {
 Changes free_changes() {
   return {[](Settings& s) {
             if (s.placement == PolicyKind::kStatic) s.placement.reset();
-            s.shard_param_frac = s.offload_optim_frac = s.offload_param_frac = std::nullopt;
+            s.shard_param_frac = s.offload_optim_frac = s.offload_param_frac = s.offload_disk_frac = std::nullopt;
           },
           [](Settings& s) { s.prefetch.reset(); }, [](Settings& s) { s.keep_gathered = false; },
           [](Settings& s) { s.recompute = RecomputeChoice::kAuto; }, [](Settings& s) { s.chunk_size.reset(); },

@@ -4,6 +4,12 @@
 
 namespace spillway {
 
+void share_disk(Machine& machine, int ranks) {
+  if (machine.disk_bytes != INT64_MAX) machine.disk_bytes /= ranks;
+  machine.rates.disk.read_bytes /= ranks;
+  machine.rates.disk.write_bytes /= ranks;
+}
+
 Machine rank_share(Machine whole, int ranks) {
   if (ranks == 1) return whole;
   Rates& rates = whole.rates;
@@ -20,6 +26,7 @@ Machine rank_share(Machine whole, int ranks) {
   rates.duplex_bytes = std::min(rates.duplex_bytes, bandwidth / 2);
   rates.contended_duplex_bytes = std::min(rates.contended_duplex_bytes, (bandwidth - rates.contended_update_bytes) / 2);
   whole.host_bytes /= ranks;
+  share_disk(whole, ranks);
   if (whole.has_gpu) return whole;
 
   whole.device_bytes /= ranks;

@@ -8,4 +8,7 @@ namespace spillway {
 // link of its own, and they share the host's memory, its bandwidth and its cores.
 Machine rank_share(Machine whole, int ranks);
 
+// Leaves one rank's part of the disk's room and rates.
+void share_disk(Machine& machine, int ranks);
+
 }  // namespace spillway

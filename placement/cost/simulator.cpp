@@ -23,7 +23,7 @@ std::array<double, kStreams> speeds(const Running& running, const Rates& rates) 
     const auto [alone, duplex, contended] = rates_of(link, rates);
     double rate = both_ways ? duplex : alone;
     // They share the host's memory.
-    if (running[kHostStream] >= 0 && (link.from == Space::kHost || link.to == Space::kHost)) {
+    if (running[kHostStream] >= 0 && !runs_on_host(link.stream)) {
       rate = both_ways ? contended : 2 * contended;
       speed[kHostStream] = std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes);
     }

@@ -4,6 +4,7 @@
 // activations. Everything else is short-lived, and goes into the first gap above the lower stack.
 
 #include <algorithm>
+#include <utility>
 
 #include "placement/lower/lowering.h"
 #include "placement/lower/occupancy.h"
@@ -18,7 +19,7 @@ class Packer {
  public:
   explicit Packer(const Program& program) : program_(program) {}
 
-  int64_t pack(std::vector<Storage>& storages, Space space) {
+  int64_t pack(std::vector<Storage>& storages, Space space, int64_t ring_bytes) {
     std::vector<std::vector<Storage*>> lower(program_.sections.size());
     std::vector<Storage*> upper;
     std::vector<Storage*> loose;
@@ -31,8 +32,13 @@ class Packer {
         base_ += storage.bytes;
       }
     }
+    const int64_t ring = std::exchange(base_, base_ + ring_bytes);
     for (Storage& storage : storages) {
       if (storage.space != space || storage.fixed) continue;
+      if (storage.in_ring != kNoAddress) {
+        storage.address = ring + storage.in_ring;
+        continue;
+      }
       const size_t section = section_of(storage.begin);
       const int turn = program_.sections[section].turn;
       // A result that is born above a full lower stack and lives on would keep the upper stack from coming down.
@@ -120,8 +126,10 @@ class Packer {
 
 void assign_addresses(Lowered& lowered) {
   for (const Tier& tier : kTiers) {
+    if (std::ranges::count(lowered.storages, tier.space, &Storage::space) == 0) continue;
     Packer packer(lowered.program);
-    lowered.space_bytes[static_cast<int>(tier.space)] = packer.pack(lowered.storages, tier.space);
+    lowered.space_bytes[static_cast<int>(tier.space)] =
+        packer.pack(lowered.storages, tier.space, tier.space == Space::kHost ? lowered.ring_bytes : 0);
     lowered.packing_steps += packer.steps();
   }
 }

@@ -7,6 +7,8 @@
 namespace spillway {
 namespace {
 
+constexpr double kDiskLatency = 100e-6;
+
 struct LastUsers {
   int writer = -1;
   int task_reader = -1;    // On the compute or the host stream, where the latest stands for all.
@@ -66,7 +68,7 @@ WorkGraph derive_dependencies(const Lowered& lowered, const Section& section, co
       const Link& link = *link_on(next->stream);
       const double seconds = static_cast<double>(next->bytes) / rates_of(link, rates).alone;
       deriver.begin(next->stream, static_cast<int>(next - lowered.transfers.begin()),
-                    seconds + 2 * rates.launch_seconds);
+                    seconds + (runs_on_host(link.stream) ? kDiskLatency : 2 * rates.launch_seconds));
       deriver.touch(link.from, lowered.address(next->from), next->bytes, false);
       deriver.touch(link.to, lowered.address(next->to), next->bytes, true);
     }

@@ -29,7 +29,8 @@ class Lengthener {
           end_late(queue_of(link, section, &Transfer::from), rates_of(link, rates_).alone, section);
         }
       }
-      make_host_ring(section);
+      make_host_ring(section, false, 2 * prefetch_);
+      make_host_ring(section, true, std::min(prefetch_, 2));
       if (prefetch_ > 0) outlast_collectives(section);
     }
   }
@@ -37,6 +38,13 @@ class Lengthener {
  private:
   Storage& storage(Location location) { return lowered_.storages[location.storage]; }
   bool is_copy(Location location) { return lowered_.homes[storage(location).buffer] != location.storage; }
+
+  // One that passes through the ring goes at the disk's pace.
+  double seconds_of(const Transfer& transfer, double rate) {
+    if (storage(transfer.from).in_ring != kNoAddress) rate = std::min(rate, rates_.disk.read_bytes);
+    if (storage(transfer.to).in_ring != kNoAddress) rate = std::min(rate, rates_.disk.write_bytes);
+    return static_cast<double>(transfer.bytes) / rate;
+  }
 
   // The link's transfers that have a copy, and not a home, at that end.
   std::vector<const Transfer*> queue_of(const Link& link, const Section& section, Location Transfer::*end) {
@@ -68,7 +76,7 @@ class Lengthener {
     double next_start = clock_.back();
     for (int i = static_cast<int>(queue.size()) - 1; i >= 0; --i) {
       const Transfer& upload = *queue[i];
-      const double seconds = static_cast<double>(upload.bytes) / rate;
+      const double seconds = seconds_of(upload, rate);
       next_start = std::min(next_start, clock_[upload.task]) - seconds * (carried ? kCarriedSlack : kSlack);
       int begin = std::clamp(task_at(next_start), earliest, upload.task);
       if (!carried && i >= prefetch_) begin = std::max(begin, queue[i - prefetch_]->task);
@@ -82,7 +90,7 @@ class Lengthener {
       const Transfer& download = *queue[i];
       Storage& copy = storage(download.from);
       const bool carried = copy.wraps();
-      const double seconds = static_cast<double>(download.bytes) / rate;
+      const double seconds = seconds_of(download, rate);
       last_end = std::max(last_end, clock_[download.task + 1]) + seconds * (carried ? kCarriedSlack : kSlack);
       int end = std::min(task_at(last_end), (carried ? section.turn : section.end) - 1);
       if (!carried && i + prefetch_ < queue.size()) end = std::min(end, queue[i + prefetch_]->task);
@@ -107,18 +115,23 @@ class Lengthener {
     }
   }
 
-  // The CPU does not keep pace with the device's clock, so its short-lived memory simply takes turns.
-  void make_host_ring(const Section& section) {
+  // The CPU does not keep pace with the device's clock, so its short-lived memory simply takes turns. Of what
+  // comes from the disk, it is enough that one slice is read and one written while a third is updated.
+  void make_host_ring(const Section& section, bool from_disk, size_t turns) {
     std::vector<Storage*> ring;
     for (Storage& held : lowered_.storages) {
       const bool within = !held.fixed && !held.wraps() && held.begin >= section.begin && held.end < section.end;
-      if (within && held.space == Space::kHost && lowered_.program.tasks[held.end].site == Space::kHost)
+      if (within && held.space == Space::kHost && lowered_.program.tasks[held.end].site == Space::kHost &&
+          (lowered_.program.buffers[held.buffer].home == Space::kDisk) == from_disk)
         ring.push_back(&held);
     }
     std::ranges::stable_sort(ring, {}, &Storage::begin);
-    const size_t turns = 2 * static_cast<size_t>(prefetch_);
-    for (size_t i = 0; i < ring.size(); ++i) {
-      ring[i]->end = std::max(ring[i]->end, ring[std::min(i + turns, ring.size() - 1)]->begin);
+    std::vector<int> starts(ring.size());
+    std::ranges::transform(ring, starts.begin(), &Storage::begin);
+    if (from_disk) starts.erase(std::ranges::unique(starts).begin(), starts.end());
+    for (size_t i = 0, turn = 0; i < ring.size(); ++i) {
+      if (i > 0 && (!from_disk || ring[i]->begin != starts[turn])) ++turn;
+      ring[i]->end = std::max(ring[i]->end, starts[std::min(turn + turns, starts.size() - 1)]);
     }
   }
 

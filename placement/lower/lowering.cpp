@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "runtime/io/spill_file.h"
+
 namespace spillway {
 namespace {
 
@@ -26,6 +28,7 @@ class Lowering {
                 section);
     }
     out_.homes.assign(program_.buffers.size(), -1);
+    if (std::ranges::count(program_.buffers, Space::kDisk, &Buffer::home) > 0) host_alignment_ = kDiskBlock;
     index_uses();
   }
 
@@ -64,7 +67,8 @@ class Lowering {
   void locate(Use use, Location location) { out_.operands[out_.first_operand[use.task] + use.operand] = location; }
 
   int add_storage(Space space, int64_t bytes, int begin, int end) {
-    out_.storages.push_back({id_, space, round_up(bytes, kAlignment), begin, end});
+    out_.storages.push_back(
+        {id_, space, round_up(bytes, space == Space::kDevice ? kAlignment : host_alignment_), begin, end});
     return static_cast<int>(out_.storages.size() - 1);
   }
 
@@ -88,6 +92,7 @@ class Lowering {
     for (Space here = out_.storages[from.storage].space; here != goal;) {
       const Link& hop = first_hop(here, goal);
       const Location next = hop.to == goal ? to : Location{add_storage(hop.to, bytes, when.task, when.task)};
+      if (hop.to != goal) out_.storages[next.storage].in_ring = 0;
       out_.transfers.push_back({when.task, when.after, hop.stream, when.phases, from, next, bytes});
       from = next;
       here = hop.to;
@@ -122,7 +127,8 @@ class Lowering {
 
   void stage(Use use) {
     const Operand& range = operand(use);
-    const Location copy{add_storage(task(use).site, range.bytes, use.task, use.task)};
+    const int64_t shift = buffer().home == Space::kDisk ? range.offset % kDiskBlock : 0;
+    const Location copy{add_storage(task(use).site, shift + range.bytes, use.task, use.task), shift};
     const Location at_home{home(use.task, range.access != Access::kRead), range.offset};
     locate(use, copy);
     if (range.access != Access::kWrite) {
@@ -169,6 +175,7 @@ class Lowering {
   std::vector<int> sections_;  // Of each task.
   std::vector<int> first_use_;
   std::vector<Use> uses_;
+  int64_t host_alignment_ = kAlignment;  // Direct I/O needs more, there and on the disk.
   BufferId id_ = 0;
   bool home_written_ = false;
 };

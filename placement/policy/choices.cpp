@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
+#include <numeric>
 
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
@@ -28,6 +30,19 @@ std::vector<ActivationPlan> activation_plans(const Workload& workload, double re
     plans[block] = {static_cast<Recompute>(std::ceil(recompute - depth)), depth < offload};
   }
   return plans;
+}
+
+std::vector<int> last_first(size_t count) {
+  std::vector<int> order(count);
+  std::iota(order.rbegin(), order.rend(), 0);
+  return order;
+}
+
+std::vector<int> spread_order(size_t count) {
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, std::greater<>(), [](int chunk) { return std::fmod(chunk * std::numbers::phi, 1.0); });
+  return order;
 }
 
 std::vector<bool> take_share(std::span<const int64_t> sizes, std::span<const int> order, double share) {
@@ -57,6 +72,7 @@ std::string describe_excess(const Footprint& footprint, const Budget& budget) {
   if (budget.host != budget.together)
     compare(footprint.host, budget.host, "host memory", "the budget (--host-memory) is");
   compare(footprint.device + footprint.host, budget.together, "memory in all", "the machine has");
+  compare(footprint.disk, budget.disk, "disk", "the room there (--offload-dir, --disk-space) is");
   return text;
 }
 

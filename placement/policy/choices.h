@@ -16,6 +16,12 @@ std::vector<int> micro_batch_choices(const Workload& workload, const FixedChoice
 // first `offload` of the blocks send what they keep to the host.
 std::vector<ActivationPlan> activation_plans(const Workload& workload, double recompute, double offload);
 
+std::vector<int> last_first(size_t count);
+
+// An order in which every prefix is spread evenly over the model, so that its copies are spread over the step. The
+// first chunk comes last, since nothing can hide its copies.
+std::vector<int> spread_order(size_t count);
+
 // Takes items in the given order while that brings their total nearer to `share` of all the sizes in the order, and
 // passes over those that are too large. The result is within one item of the share.
 std::vector<bool> take_share(std::span<const int64_t> sizes, std::span<const int> order, double share);

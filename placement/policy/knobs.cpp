@@ -2,22 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 #include <numeric>
 
 #include "placement/policy/choices.h"
+#include "placement/policy/spill.h"
 
 namespace spillway {
 namespace {
-
-// An order in which every prefix is spread evenly over the model, so that its copies are spread over the step. The
-// first chunk comes last, since nothing can hide its copies.
-std::vector<int> spread_order(size_t count) {
-  std::vector<int> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, std::greater<>(), [](int chunk) { return std::fmod(chunk * std::numbers::phi, 1.0); });
-  return order;
-}
 
 // A deferred update has until the forward pass reaches a layer. So the slow paths get the last layers, and carried
 // state, which must leave again before activations need its memory, gets the first.
@@ -87,12 +78,16 @@ void offload_weights(const ChunkLayout& layout, const Knobs& knobs, bool keep_ga
 
 Placement placement_for(const Workload& workload, const Knobs& knobs, bool keep_gathered) {
   const ChunkLayout& layout = workload.layout();
-  Placement placement{knobs.micro_batch, knobs.prefetch, std::vector<ChunkPlacement>(layout.chunks.size()),
+  Placement placement{knobs.micro_batch,
+                      knobs.prefetch,
+                      std::vector<ChunkPlacement>(layout.chunks.size()),
                       std::vector(layout.slices.size(), UpdatePath::kResident),
-                      activation_plans(workload, knobs.recompute, knobs.activation_offload)};
+                      activation_plans(workload, knobs.recompute, knobs.activation_offload),
+                      {knobs.together}};
   choose_offloaded_state(workload, knobs, placement);
   give_chunks_to_cpu(layout, knobs, placement);
   offload_weights(layout, knobs, keep_gathered, placement);
+  if (knobs.host_room != kAllOnHost) spill_down_to(workload, knobs.host_room, placement);
   return placement;
 }
 

@@ -4,6 +4,8 @@
 
 namespace spillway {
 
+constexpr int64_t kAllOnHost = INT64_MAX;
+
 // The few numbers that the automatic policy searches over. Together they stand for a whole placement.
 struct Knobs {
   int micro_batch = 1;
@@ -21,6 +23,11 @@ struct Knobs {
 
   // The CPU's chunks sum their gradients on the device, so that these cross the link once a step.
   bool sums_on_device = false;
+
+  int together = 1;  // As in Order.
+
+  // The most bytes of homes on the host. The others go to the disk. Like the pressure, this is solved for.
+  int64_t host_room = kAllOnHost;
 
   auto operator<=>(const Knobs&) const = default;
 };

@@ -16,8 +16,8 @@ double ratio(int64_t bytes, int64_t limit) { return static_cast<double>(bytes) /
 
 }  // namespace
 
-LeanPlacements::LeanPlacements(const PlacementProblem& problem, const FixedChoices& fixed)
-    : problem_(problem), fixed_(fixed) {
+LeanPlacements::LeanPlacements(const PlacementProblem& problem, const FixedChoices& fixed, bool spills)
+    : problem_(problem), fixed_(fixed), spills_(spills) {
   const Workload& workload = problem.workload;
   const auto add_paths = [&](int micro_batch) {
     paths_.push_back({micro_batch, 1, 0});
@@ -45,13 +45,17 @@ Knobs LeanPlacements::knobs_at(const Path& path, double position) const {
           .recompute = static_cast<double>(fixed_.recompute.value_or(Recompute::kAll)),
           .activation_offload = position - pressure,
           .pressure = pressure,
-          .on_cpu = position == 0 ? 0 : path.on_cpu};
+          .on_cpu = position == 0 ? 0 : path.on_cpu,
+          .together = fixed_.together.value_or(1),
+          .host_room = spills_ ? 0 : kAllOnHost};
 }
 
 const Footprint& LeanPlacements::footprint_of(const Knobs& knobs) {
   if (const auto known = seen_.find(knobs); known != seen_.end()) return known->second;
   const Draft draft(problem_, placement_for(problem_.workload, knobs, fixed_.keep_gathered));
-  return seen_[knobs] = draft.footprint();
+  Footprint& footprint = seen_[knobs] = draft.footprint();
+  footprint.disk = 0;
+  return footprint;
 }
 
 // Where both sides come out of one memory, a move to the host only adds copies. So their sum counts as the host's.

@@ -15,7 +15,8 @@ namespace spillway {
 // least_host() or least_device() as the budget, it finds that very placement again.
 class LeanPlacements {
  public:
-  LeanPlacements(const PlacementProblem& problem, const FixedChoices& fixed);
+  // With `spills`, all that leaves the device and can go to the disk does, however little room that has.
+  LeanPlacements(const PlacementProblem& problem, const FixedChoices& fixed, bool spills = false);
 
   std::optional<Knobs> fitting();
 
@@ -50,6 +51,7 @@ class LeanPlacements {
 
   const PlacementProblem& problem_;
   FixedChoices fixed_;
+  bool spills_;
   std::vector<Path> paths_;
   std::map<Knobs, Footprint> seen_;
 };

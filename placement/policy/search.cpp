@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "placement/policy/spill.h"
 #include "runtime/base/units.h"
 #include "runtime/host/parallel.h"
 
@@ -122,7 +123,14 @@ class Search {
                        .carried = kModestCarried,
                        .on_cpu = 0.9});
     }
-    for (Knobs& seed : seeds) seed.pressure = first_pressure(seed);
+    for (Knobs& seed : seeds) {
+      seed.together = fixed_.together.value_or(1);
+      if (problem_.budget.disk > 0) {
+        seed.host_room = problem_.budget.host / 2;
+        seed.carried = seed.on_cpu = 0;
+      }
+      seed.pressure = first_pressure(seed);
+    }
     return seeds;
   }
 
@@ -232,6 +240,7 @@ class Search {
   std::vector<Candidate> solve_all(std::vector<Knobs> all) {
     std::erase_if(all, [&](Knobs knobs) {
       knobs.pressure = 0;
+      knobs.host_room = kAllOnHost;
       return !tried_.insert(knobs).second;
     });
     std::vector<Candidate> solved(all.size());
@@ -250,8 +259,7 @@ class Search {
     std::optional<Probe> over;
     std::optional<Probe> under;
     for (int step = 0; step < kMostSteps; ++step) {
-      const Placement placement = placement_for(problem_.workload, knobs, fixed_.keep_gathered);
-      Draft draft = estimates_ ? Draft::estimate(problem_, placement) : Draft(problem_, placement);
+      Draft draft = draft_of(knobs);
       const int64_t spare = problem_.budget.device - draft.footprint().device;
       (spare < 0 ? over : under) =
           Probe{knobs.pressure, static_cast<double>(-spare) + static_cast<double>(tolerance) / 2};
@@ -263,9 +271,38 @@ class Search {
       if (over && under && under->pressure - over->pressure < 0.004) break;
       knobs.pressure = !under && step == kMostSteps - 2 ? kMostPressure : next_pressure(knobs, over, under, step);
     }
+    if (problem_.budget.disk > 0 && kept->footprint().device <= problem_.budget.device) fill_host(result, *kept);
     if (!result.fits()) return result;
     result.seconds = (pipelined() ? kept->step_seconds() : kept->expected_seconds()) * (1 + gain_owed(knobs));
     return result;
+  }
+
+  Placement place(const Knobs& knobs) const { return placement_for(problem_.workload, knobs, fixed_.keep_gathered); }
+
+  Draft draft_of(const Knobs& knobs) const {
+    return estimates_ ? Draft::estimate(problem_, place(knobs)) : Draft(problem_, place(knobs));
+  }
+
+  // Finds the most room for homes at which the host's budget holds. A byte more of it is about a byte more there.
+  void fill_host(Candidate& result, Draft& kept) const {
+    constexpr int kMostSteps = 4;
+    const int64_t tolerance = problem_.budget.host / 50;
+    Knobs knobs = result.knobs;
+    Footprint used = kept.footprint();
+    for (int step = 0; step < kMostSteps; ++step) {
+      const int64_t spare = problem_.budget.host - used.host;
+      if (spare >= 0 && (spare <= tolerance || used.disk == 0)) break;
+      const int64_t at_home = bytes_at_home_on_host(problem_.workload, place(knobs));
+      if (spare < 0 && at_home == 0) break;
+      knobs.host_room = std::max<int64_t>(0, at_home + spare * (spare < 0 ? 1 + step : 1) - tolerance / 4);
+      if (bytes_at_home_on_host(problem_.workload, place(knobs)) == at_home) break;
+      Draft draft = draft_of(knobs);
+      used = draft.footprint();
+      const int64_t excess = used.excess(problem_.budget);
+      if (excess > 0 && excess >= result.excess) continue;
+      result = {knobs, INFINITY, excess};
+      kept = std::move(draft);
+    }
   }
 
   double gain_owed(const Knobs& knobs) const {
@@ -324,7 +361,13 @@ class Search {
 }  // namespace
 
 std::optional<Knobs> search_knobs(const PlacementProblem& problem, const FixedChoices& fixed) {
-  const Candidate best = Search(problem, fixed).run();
+  PlacementProblem apart = problem;
+  // Where both sides come out of one memory, only the disk relieves it, and each side gets its part to fill.
+  if (Budget& budget = apart.budget; budget.disk > 0 && budget.device > budget.together - budget.host) {
+    budget.device = std::min(budget.device, budget.together - std::min(budget.host, budget.together / 2));
+    budget.host = budget.together - budget.device;
+  }
+  const Candidate best = Search(apart, fixed).run();
   return best.fits() ? std::optional(best.knobs) : std::nullopt;
 }
 

@@ -1,21 +1,15 @@
 #include "placement/policy/static_policy.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "placement/policy/choices.h"
+#include "placement/policy/spill.h"
 #include "runtime/base/error.h"
 
 namespace spillway {
 namespace {
 
 constexpr int kDefaultPrefetch = 3;
-
-std::vector<int> last_first(size_t count) {
-  std::vector<int> order(count);
-  std::iota(order.rbegin(), order.rend(), 0);
-  return order;
-}
 
 template <class Item>
 std::vector<int64_t> elements_of(const std::vector<Item>& items) {
@@ -27,22 +21,27 @@ std::vector<int64_t> elements_of(const std::vector<Item>& items) {
 }  // namespace
 
 std::string Fractions::flags() const {
-  return fmt::format("--offload-optim-frac {:g} --offload-param-frac {:g} --shard-param-frac {:g}", offload_optim,
-                     offload_param, shard_param);
+  return fmt::format("--offload-optim-frac {:g} --offload-param-frac {:g} --shard-param-frac {:g}{}", offload_optim,
+                     offload_param, shard_param,
+                     offload_disk == 0 ? "" : fmt::format(" --offload-disk-frac {:g}", offload_disk));
 }
 
 StaticPolicy::StaticPolicy(const Fractions& fractions, const FixedChoices& fixed)
     : fractions_(fractions), fixed_(fixed) {
-  for (const double fraction : {fractions.shard_param, fractions.offload_optim, fractions.offload_param}) {
+  for (const double fraction :
+       {fractions.shard_param, fractions.offload_optim, fractions.offload_param, fractions.offload_disk}) {
     if (!(fraction >= 0 && fraction <= 1)) refuse("each fraction must be from 0 to 1: {}", fractions.flags());
   }
 }
 
 Placement StaticPolicy::place(const Workload& workload, int micro_batch, double recompute) const {
   const ChunkLayout& layout = workload.layout();
-  Placement placement{
-      micro_batch, fixed_.prefetch.value_or(kDefaultPrefetch), std::vector<ChunkPlacement>(layout.chunks.size()),
-      std::vector(layout.slices.size(), UpdatePath::kResident), activation_plans(workload, recompute, 0)};
+  Placement placement{micro_batch,
+                      fixed_.prefetch.value_or(kDefaultPrefetch),
+                      std::vector<ChunkPlacement>(layout.chunks.size()),
+                      std::vector(layout.slices.size(), UpdatePath::kResident),
+                      activation_plans(workload, recompute, 0),
+                      {fixed_.together.value_or(1)}};
 
   const std::vector<bool> on_cpu =
       take_share(elements_of(layout.slices), last_first(layout.slices.size()), fractions_.offload_optim);
@@ -61,6 +60,7 @@ Placement StaticPolicy::place(const Workload& workload, int micro_batch, double 
     if (offloaded[chunk]) placement.chunks[chunk].weights = Space::kHost;
     placement.chunks[chunk].retained = retained[chunk];
   }
+  spill_share(workload, fractions_.offload_disk, placement);
   return placement;
 }
 
@@ -95,13 +95,13 @@ Footprint StaticPolicy::least_footprint(std::span<const PlacementProblem> stages
   return most;
 }
 
-// Offloads more and more, state before weights, and then gives up the user's other choices.
+// Offloads more and more, state before weights and the disk last, and then gives up the user's other choices.
 std::string StaticPolicy::remedy(std::span<const PlacementProblem> stages) const {
   constexpr int kSteps = 20;
   for (const bool keeps_choices : {true, false}) {
-    for (int step = 0; step <= 2 * kSteps; ++step) {
-      const Fractions fractions{step > kSteps ? 1.0 : 0.0, std::min(step, kSteps) / double{kSteps},
-                                std::max(step - kSteps, 0) / double{kSteps}};
+    for (int step = 0; step <= (stages.front().budget.disk > 0 ? 3 : 2) * kSteps; ++step) {
+      const auto share = [&](int part) { return std::clamp(step - part * kSteps, 0, kSteps) / double{kSteps}; };
+      const Fractions fractions{step > kSteps ? 1.0 : 0.0, share(0), share(1), share(2)};
       const StaticPolicy other(fractions, keeps_choices ? fixed_ : FixedChoices{.prefetch = 0});
       if (!other.least_footprint(stages).fits(stages.front().budget)) continue;
       return fmt::format("This would fit: {}{}{}; or use --placement auto", fractions.flags(),

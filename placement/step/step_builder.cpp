@@ -42,7 +42,7 @@ void StepBuilder::declare_buffers(bool training) {
     program_.add({.name = layout_.chunks[layout_.slices[i].chunk].name,
                   .kind = BufferKind::kState,
                   .bytes = StatePlanes(format, layout_.slices[i].elements).bytes,
-                  .home = placement_.slices[i] == UpdatePath::kResident ? Space::kDevice : Space::kHost,
+                  .home = home_of(placement_.slices[i]),
                   .carried = training && placement_.slices[i] == UpdatePath::kCarried && step_.defers_update()});
   }
   program_.add({.name = "tokens",
@@ -146,7 +146,7 @@ Task StepBuilder::update_task(int index, Phases phases) {
                          flat_operand(layout_.weights(slice.chunk), Access::kUpdate, step_.format().weights,
                                       slice.elements, slice.offset),
                          {state_bytes > 0 ? layout_.state(index) : kNoBuffer, Access::kUpdate, 0, state_bytes}});
-  task.site = placement_.slices[index] == UpdatePath::kHost ? Space::kHost : Space::kDevice;
+  task.site = site_of(placement_.slices[index]);
   task.phases = phases;
   return task;
 }
@@ -155,11 +155,13 @@ Task StepBuilder::update_task(int index, Phases phases) {
 // Streamed state is spread over the forward pass, to keep the link busy from the start. The rest runs just in time.
 void StepBuilder::add_deferred_updates(Weave& weave) {
   const std::vector<std::pair<int, int>> uses = chunk_uses(weave);
-  // Only a training program carries state.
+  // Only a training program carries state, and the disk changes nothing in the order.
   std::vector<UpdatePath> paths = placement_.slices;
   for (int index = 0; index < std::ssize(paths); ++index) {
     if (paths[index] == UpdatePath::kCarried && !program_.buffers[layout_.state(index)].carried)
       paths[index] = UpdatePath::kStreamed;
+    if (home_of(paths[index]) == Space::kDisk)
+      paths[index] = site_of(paths[index]) == Space::kHost ? UpdatePath::kHost : UpdatePath::kStreamed;
   }
   const auto streamed = std::ranges::count(paths, UpdatePath::kStreamed);
   int64_t streamed_so_far = 0;
@@ -184,7 +186,7 @@ void StepBuilder::add_prompt_updates(Weave& weave) {
   const std::vector<std::pair<int, int>> uses = chunk_uses(weave);
   for (const bool on_host : {false, true}) {
     for (int index = 0; index < std::ssize(layout_.slices); ++index) {
-      if ((placement_.slices[index] == UpdatePath::kHost) != on_host) continue;
+      if ((site_of(placement_.slices[index]) == Space::kHost) != on_host) continue;
       weave.after(uses[layout_.slices[index].chunk].second, update_task(index, kClosingPhase));
     }
   }

@@ -52,6 +52,14 @@ std::vector<Stall> Timeline::stalls() const {
     if (stall.held_by >= 0 && instructions[awaited].is_copy() && instructions[stall.held_by].stream == kHostStream) {
       stall.cause = stall.held_by;
     }
+    // Whatever lies between, it is the disk that the step waits for, if that held up the chain during this stall.
+    for (int link = awaited;
+         link >= 0 && instructions[link].stream != kComputeStream && span(link).end > stall.span.start;
+         link = later(latest_awaited(link), previous[link - begin_])) {
+      if (!instructions[link].is_copy() || !runs_on_host(instructions[link].stream)) continue;
+      stall.cause = link;
+      break;
+    }
     stalls.push_back(stall);
   };
   for (int i = begin_; i < end(); ++i) {

@@ -56,7 +56,8 @@ BytesByKind peak_contents(const Plan& plan, Space space) {
 }
 
 int64_t peak_state_bytes(const Plan& plan) {
-  return total(peak_of(plan, [](Space /*held_in*/, BufferKind kind) { return kind <= BufferKind::kState; }));
+  return total(peak_of(
+      plan, [](Space held_in, BufferKind kind) { return held_in != Space::kDisk && kind <= BufferKind::kState; }));
 }
 
 std::array<double, kStreams> busy_seconds(const Plan& plan) {

@@ -85,7 +85,7 @@ DiskInfo examine_disk(const fs::path& folder) {
   // Some network file systems report no size at all, and some sandboxes the largest that there is.
   const double free = static_cast<double>(system.f_bavail) * static_cast<double>(system.f_bsize);
   return {system.f_blocks == 0 || free > 0x1p62 ? INT64_MAX : static_cast<int64_t>(free),
-          system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC, status.st_dev};
+          system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC, status.st_dev << 40 ^ system.f_blocks};
 }
 
 SpillFile::Direction::Direction() : buffers(kThreads * kBufferBytes + kDiskBlock), crew(kThreads) {}

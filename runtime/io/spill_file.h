@@ -18,7 +18,7 @@ constexpr int64_t kDiskBlock = 4096;
 struct DiskInfo {
   int64_t free_bytes = 0;  // INT64_MAX if it does not say.
   bool is_memory = false;  // tmpfs or ramfs.
-  uint64_t device = 0;
+  uint64_t identity = 0;   // The same for any two folders on it.
 };
 
 DiskInfo examine_disk(const std::filesystem::path& folder);

@@ -29,6 +29,8 @@ void doctor_command(Arguments arguments, const Notify& notify) {
                          "Where runs will go, to look at its disk; nothing is written there (.)"));
   flags.add(
       option::size("--pin", options.pin_bytes, "Host memory to try to pin (a quarter of what is free, up to 4GiB)"));
+  flags.add(
+      option::text("--offload-dir", "FOLDER", options.offload_dir, "A disk to measure, with up to 4 GiB of writes"));
   flags.add(device_option(device));
   if (!flags.parse(arguments)) return;
   if (!profile.empty()) check_destination(profile);

@@ -7,11 +7,13 @@
 
 #include "chunks/tiers/pinned_pool.h"
 #include "optim/data/python.h"
+#include "optim/session/disk_probe.h"
 #include "optim/session/machine_profile.h"
 #include "runtime/base/stopwatch.h"
 #include "runtime/base/units.h"
 #include "runtime/host/cache_folder.h"
 #include "runtime/host/files.h"
+#include "runtime/io/spill_file.h"
 
 namespace spillway {
 namespace {
@@ -97,6 +99,12 @@ Survey survey_machine(Backend& backend, const SurveyOptions& options, const Noti
   }
   notify("Measuring. Other work on the machine lowers the rates.");
   survey.machine = this_machine(backend, Probing::kAlways, notify);
+  if (const fs::path& folder = options.offload_dir; !folder.empty()) {
+    const DiskInfo disk = examine_disk(folder);
+    survey.offload = {folder, disk.is_memory, SpillFile(folder, kDiskBlock).is_direct()};
+    survey.machine.disk_bytes = disk.free_bytes;
+    survey.machine.rates.disk = rates_of_disk(folder, Probing::kAlways, notify);
+  }
   if (backend.device().is_gpu) survey.pinning = try_pinning(backend, to_pin);
   try {
     survey.python = data::describe_python();

@@ -44,6 +44,12 @@ struct Disk {
   std::optional<int64_t> free_bytes;
 };
 
+struct OffloadDisk {
+  std::filesystem::path folder;
+  bool is_memory = false;
+  bool is_direct = true;
+};
+
 struct Survey {
   GpuList gpus;
   std::vector<std::optional<PciLink>> links;  // For each GPU.
@@ -59,11 +65,13 @@ struct Survey {
   std::string python;                 // Its versions, or what is wrong with it.
   bool has_python = false;
   Machine machine;  // With measured rates.
+  std::optional<OffloadDisk> offload;
 };
 
 struct SurveyOptions {
   std::filesystem::path out = ".";
-  std::optional<int64_t> pin_bytes;  // By default a quarter of the free memory, and at most 4 GiB.
+  std::optional<int64_t> pin_bytes;   // By default a quarter of the free memory, and at most 4 GiB.
+  std::filesystem::path offload_dir;  // A disk to measure.
 };
 
 // Takes a few seconds, and refreshes the cached rates.

@@ -34,6 +34,15 @@ std::string pinning_text(const Survey& survey) {
                      limit);
 }
 
+std::string offload_text(const Survey& survey) {
+  if (!survey.offload) return "not measured (--offload-dir)";
+  const auto& [folder, is_memory, is_direct] = *survey.offload;
+  const DiskRates& rates = survey.machine.rates.disk;
+  return fmt::format("{} reads {:.3g} GB/s and writes {:.3g}, or {:.0f}% of each at once{}{}", folder.string(),
+                     rates.read_bytes / 1e9, rates.write_bytes / 1e9, 100 * rates.duplex_share,
+                     is_memory ? "; it is memory (tmpfs), not a disk" : "", is_direct ? "" : "; no direct I/O");
+}
+
 void add_host(const Survey& survey, Rows& rows) {
   const HostFacts& host = survey.host;
   rows.push_back({"Processor", fmt::format("{}; vector unit: {}", host.processor.empty() ? "unnamed" : host.processor,
@@ -51,6 +60,7 @@ void add_host(const Survey& survey, Rows& rows) {
                     fmt::format("{} for {}", disk.free_bytes ? format_bytes(*disk.free_bytes) : "an unknown amount",
                                 disk.folder.string())});
   }
+  rows.push_back({"Offload disk", offload_text(survey)});
   rows.push_back({"Python", survey.python});
 }
 

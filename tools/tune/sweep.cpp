@@ -51,7 +51,7 @@ class Sweeper {
   Fractions fractions(Point point) const {
     return {held_.shard_param.value_or(point.shard / double{kWhole}),
             held_.offload_optim.value_or(point.optim / double{kWhole}),
-            held_.offload_param.value_or(point.param / double{kWhole})};
+            held_.offload_param.value_or(point.param / double{kWhole}), held_.offload_disk};
   }
 
   // Releasing weights after each use costs no host memory, so its two ends tell enough at first.

@@ -21,6 +21,7 @@ struct HeldFractions {
   std::optional<double> shard_param;
   std::optional<double> offload_optim;
   std::optional<double> offload_param;
+  double offload_disk = 0;  // Never swept.
 };
 
 struct Sweep {

@@ -14,7 +14,8 @@ Tuning tune(const Blueprint& blueprint) {
   Candidate automatic =
       simulate_candidate(problem, AutoPolicy(blueprint.fixed_choices()).choose(problem), std::nullopt);
   return {.sweep = sweep_fractions(problem, blueprint.fixed_choices(),
-                                   {options.shard_param_frac, options.offload_optim_frac, options.offload_param_frac}),
+                                   {options.shard_param_frac, options.offload_optim_frac, options.offload_param_frac,
+                                    options.offload_disk_frac.value_or(0)}),
           .automatic = std::move(automatic),
           .model = options.model,
           .machine = blueprint.machine().name,

@@ -16,6 +16,17 @@ TEST(MachineProfile, ReadsBackAsItWasSaved) {
             machine_profile_text(reference_machine()));
 }
 
+TEST(MachineProfile, KeepsADisk) {
+  const ScratchFolder folder;
+  Machine machine = reference_machine();
+  machine.disk_bytes = 12345;
+  machine.rates.disk = {7e9, 3e9, 0.75};
+  write_file(folder / "profile.json", machine_profile_text(machine));
+  const Machine read = read_machine_profile(folder / "profile.json");
+  EXPECT_EQ(read.disk_bytes, 12345);
+  EXPECT_THAT(read.rates.disk, ::testing::FieldsAre(7e9, 3e9, 0.75));
+}
+
 // `doctor --save` of the first release wrote it.
 TEST(MachineProfile, AStoredVersion2ProfileOpens) {
   const Machine machine = read_machine_profile(fixture("profile_v2/machine.json"));
