@@ -4,6 +4,7 @@
 #include <map>
 
 #include "runtime/base/error.h"
+#include "runtime/cuda/attention/sinks.h"
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/copy_rows.h"
 #include "runtime/cuda/on_stream.h"
@@ -35,7 +36,8 @@ enum Uid : uint16_t {
 };
 
 // A tensor and its gradient share a table of offsets. The tables are numbered from kOffsets on.
-constexpr int kOffsetTables = kDQ - kQ;
+constexpr int kOffsetTables = RowTables::kTensors;
+static_assert(kOffsetTables == kDQ - kQ);
 int table_of(Uid tensor) { return (tensor - kQ) % kOffsetTables; }
 
 // All that a cuDNN graph depends on. Few values occur, which matters: each graph is compiled when it is first used.
@@ -43,7 +45,8 @@ struct Layout {
   int64_t rows = 0;
   int64_t length = 0;
   int64_t packed_tokens = 0;  // 0 where all rows are full, which is faster.
-  int heads = 0;
+  int parts = 1;
+  int heads = 0;  // Of one part.
   int kv_heads = 0;
   int head_size = 0;
   int window = 0;
@@ -58,22 +61,25 @@ struct Layout {
   // gradient's stride. So each gradient must lie as its input does, and as matrices apart they need the least room.
   bool heads_apart(bool backward) const { return backward && packed(); }
 
-  RowWidth width_of(int table, bool backward) const {
-    if (table == table_of(kStatistics)) return kHeadCount;
-    if (table == table_of(kOut)) return kQueryWidth;
-    if (!heads_apart(backward)) return kQkvWidth;
-    return table == table_of(kQ) ? kQueryWidth : kKeyWidth;
+  TokenStrides strides(bool backward) const {
+    const int64_t queries = int64_t{heads} * head_size;
+    const int64_t keys = int64_t{kv_heads} * head_size;
+    const int64_t qkv = parts * (queries + 2 * keys);
+    if (heads_apart(backward)) return {queries, keys, keys, parts * queries, heads};
+    return {qkv, qkv, qkv, parts * queries, heads};
   }
 };
 
 Layout layout_of(const AttentionPiece& piece) {
   const AttentionShape& shape = piece.shape;
   const int window = shape.window < piece.longest_row ? shape.window : 0;
+  const int parts = CudnnAttention::parts(shape, piece.longest_row);
   Layout layout{std::ssize(piece.row_starts) - 1,
                 piece.longest_row,
                 0,
-                shape.heads,
-                shape.kv_heads,
+                parts,
+                shape.heads / parts,
+                shape.kv_heads / parts,
                 shape.head_size,
                 window,
                 piece.qkv.type,
@@ -152,8 +158,7 @@ class GraphBuilder {
   }
 
   void shape_heads(fe::graph::Tensor_attributes& tensor, Uid uid, int64_t heads) {
-    const RowWidth width = layout_.width_of(table_of(uid), backward_);
-    const int64_t stride = (width == kQkvWidth ? layout_.heads + 2 * layout_.kv_heads : heads) * layout_.head_size;
+    const int64_t stride = layout_.strides(backward_)[table_of(uid)];
     tensor.set_uid(uid)
         .set_dim({layout_.rows, heads, layout_.length, layout_.head_size})
         .set_stride({layout_.length * stride, layout_.head_size, stride, 1});
@@ -182,9 +187,12 @@ class GraphBuilder {
 
 using Heads = std::array<Matrix, 3>;  // Queries, keys and values.
 
-Heads heads_of(const AttentionShape& shape, Matrix qkv) {
-  return {qkv.columns(0, shape.query_width()), qkv.columns(shape.query_width(), shape.key_width()),
-          qkv.columns(shape.query_width() + shape.key_width(), shape.key_width())};
+Matrix part_of(Matrix all, int part, int parts) { return all.columns(part * all.cols / parts, all.cols / parts); }
+
+Heads heads_of(const AttentionShape& shape, Matrix qkv, int part, int parts) {
+  return {part_of(qkv.columns(0, shape.query_width()), part, parts),
+          part_of(qkv.columns(shape.query_width(), shape.key_width()), part, parts),
+          part_of(qkv.columns(shape.query_width() + shape.key_width(), shape.key_width()), part, parts)};
 }
 
 // Matrices of the same shapes, one after another in `room`, each with as many rows to spare as it has.
@@ -210,32 +218,40 @@ class CudnnKernels final : public OnStream<CudnnAttention> {
 
  private:
   void run(const AttentionPiece& piece, bool backward) {
-    const AttentionShape& shape = piece.shape;
     const Layout layout = layout_of(piece);
+    for (int part = 0; part < layout.parts; ++part) run_part(piece, layout, part, backward);
+  }
+
+  void run_part(const AttentionPiece& piece, const Layout& layout, int part, bool backward) {
+    const auto own = [&](Matrix all) { return part_of(all, part, layout.parts); };
     Workspace workspace(piece.workspace);
     auto* tables = reinterpret_cast<RowTables*>(workspace.take(DType::kFp32, 1, sizeof(RowTables) / 4).data);
     const bool apart = layout.heads_apart(backward);
-    Heads inputs = heads_of(shape, piece.qkv);
-    Heads gradients = heads_of(shape, piece.qkv_gradient);
+    const Heads given_inputs = heads_of(piece.shape, piece.qkv, part, layout.parts);
+    const Heads given_gradients = heads_of(piece.shape, piece.qkv_gradient, part, layout.parts);
+    Heads inputs = given_inputs;
+    Heads gradients = given_gradients;
     if (apart) {
-      gradients = laid_apart(inputs, workspace.take(layout.type, layout.packed_tokens, shape.qkv_width()));
-      inputs = laid_apart(inputs, piece.qkv_gradient);  // Which is free until the end.
+      const auto room = [&] { return workspace.take(layout.type, layout.packed_tokens, own(piece.qkv).cols); };
+      gradients = laid_apart(inputs, room());
+      inputs = laid_apart(inputs, layout.parts > 1 ? room() : piece.qkv_gradient);  // Which is free until the end.
     }
     const fe::graph::Graph& graph = find(layout, backward, workspace.rest().size());
-    if (apart) copy(heads_of(shape, piece.qkv), inputs);
+    if (apart) copy(given_inputs, inputs);
 
-    Pointers pointers = {{kOut, piece.out.data}, {kStatistics, piece.statistics.data}};
+    // The parts' statistics lie one after another.
+    const Attended attended{own(piece.out), piece.statistics.row<float>(0) + part * piece.out.rows * layout.heads,
+                            layout.packed() ? 1 : layout.length, own(piece.sinks)};
+    Pointers pointers = {{kOut, attended.out.data}, {kStatistics, attended.statistics}};
     point_at(inputs, kQ, pointers);
     if (backward) {
-      pointers[kDOut] = piece.out_gradient.data;
+      pointers[kDOut] = own(piece.out_gradient).data;
       point_at(gradients, kDQ, pointers);
     }
     if (layout.packed()) {
-      write_row_tables(piece, tables, stream_);
+      write_row_tables(piece, layout.strides(backward), tables, stream_);
       pointers[kQueryLengths] = pointers[kKeyLengths] = tables->lengths;
-      for (int table = 0; table < kOffsetTables; ++table) {
-        pointers[kOffsets + table] = tables->offsets[layout.width_of(table, backward)];
-      }
+      for (int table = 0; table < kOffsetTables; ++table) pointers[kOffsets + table] = tables->offsets[table];
       // Before 9.18, what the workspace held could turn into NaN.
       if (backward && cudnnGetVersion() < 91800) {
         check(cudaMemsetAsync(workspace.rest().data(), 0, graph.get_workspace_size(), stream_), "cudaMemsetAsync");
@@ -244,7 +260,9 @@ class CudnnKernels final : public OnStream<CudnnAttention> {
     if (fe::error_t status = graph.execute(handle(), pointers, workspace.rest().data()); status.is_bad()) {
       fail("cuDNN's attention failed: {}", status.get_message());
     }
-    if (apart) copy(gradients, heads_of(shape, piece.qkv_gradient));
+    if (apart) copy(gradients, given_gradients);
+    if (piece.sinks && !backward) add_sinks(attended, stream_);
+    if (piece.sinks && backward) write_sink_terms(attended, own(piece.out_gradient), own(piece.sink_terms), stream_);
   }
 
   void copy(const Heads& from, const Heads& to) {

@@ -21,6 +21,8 @@ struct AttentionPiece {
   Matrix out_gradient;
   Matrix qkv_gradient;
   std::span<std::byte> workspace;
+  Matrix sinks;       // A score for each head, if the model has them. The statistics count them in.
+  Matrix sink_terms;  // fp32, tokens x heads: the backward pass writes each query's term of their gradient.
 };
 
 constexpr int kMostRowsAPiece = 64;
@@ -36,6 +38,15 @@ class FusedAttention : public KernelFamily {
 class CudnnAttention : public FusedAttention {
  public:
   static std::unique_ptr<CudnnAttention> on_cuda(const KernelContext& context);
+
+  // A long row's heads go through it in this many equal parts, since its workspace is several times the queries' size.
+  static int parts(const AttentionShape& shape, int64_t longest_row) {
+    constexpr int64_t kMostElements = int64_t{1} << 26;
+    for (int count = 1; count < shape.kv_heads; ++count) {
+      if (shape.kv_heads % count == 0 && longest_row * shape.query_width() <= count * kMostElements) return count;
+    }
+    return shape.kv_heads;
+  }
 };
 
 // Our own, for every GPU, and for heads whose size is a multiple of 8. A row's bits depend on that row alone.

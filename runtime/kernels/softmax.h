@@ -16,14 +16,28 @@ struct CausalBand {
   SPILLWAY_INLINE int64_t begin(int64_t row) const { return window > 0 && end(row) > window ? end(row) - window : 0; }
 };
 
+// One more score for each row of a block, whose key has the value zero. Cycle i has column i * step of both matrices.
+struct SoftmaxSinks {
+  Matrix scores;  // One row, of the probabilities' type; null where there are none.
+  Matrix shares;  // fp32, a row for each query, and treated like the probabilities. softmax() can do without.
+  int64_t queries = 0;
+  int64_t step = 0;
+
+  template <class T>
+  SPILLWAY_INLINE T score(int64_t row) const {
+    return scores.row<T>(0)[row / queries * step];
+  }
+  SPILLWAY_INLINE float& share(int64_t row) const { return shares.row<float>(row % queries)[row / queries * step]; }
+};
+
 class SoftmaxKernels : public KernelFamily {
  public:
   static std::unique_ptr<SoftmaxKernels> on_cpu();
   static std::unique_ptr<SoftmaxKernels> on_cuda(const KernelContext& context);
 
-  virtual void softmax(Matrix scores, const CausalBand& band, Matrix probabilities) = 0;
+  virtual void softmax(Matrix scores, const CausalBand& band, Matrix probabilities, const SoftmaxSinks& sinks) = 0;
   // Replaces the probabilities by the gradient of the scores.
-  virtual void softmax_backward(Matrix probability_gradient, Matrix probabilities) = 0;
+  virtual void softmax_backward(Matrix probability_gradient, Matrix probabilities, const SoftmaxSinks& sinks) = 0;
 };
 
 }  // namespace spillway

@@ -2,9 +2,11 @@
 
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/sums.h"
 #include "runtime/ops/attention_path.h"
 #include "runtime/ops/ops.h"
 #include "runtime/ops/plain_attention.h"
+#include "runtime/ops/weight_gradient.h"
 
 namespace spillway::ops {
 namespace {
@@ -23,21 +25,34 @@ int64_t cudnn_workspace(const AttentionShape& shape, const Extent& extent, bool 
   constexpr int64_t kTables = 64 * 1024;
   if (!backward) return kTables;
   // A compact copy of the gradients, the queries' in fp32, and with grouped heads those of keys and values ungrouped.
+  // Where the heads go in parts, the inputs' copy lies here too.
+  const int parts = CudnnAttention::parts(shape, extent.longest_row);
   const int64_t fp32_copies = shape.heads == shape.kv_heads ? 1 : 3;
-  const int64_t token_bytes = 2 * shape.qkv_width() + 4 * fp32_copies * shape.query_width() + 16 * int64_t{shape.heads};
-  return kTables + round_up(tokens_a_piece(extent), 128) * token_bytes;
+  const int64_t token_bytes =
+      (parts > 1 ? 4 : 2) * shape.qkv_width() + 4 * fp32_copies * shape.query_width() + 16 * int64_t{shape.heads};
+  return kTables + round_up(tokens_a_piece(extent), 128) * token_bytes / parts;
 }
 
-// Forward: qkv, row starts -> out, statistics. Backward: those four, out_gradient -> qkv gradient.
+// The forward pass writes the two after the sinks, and the backward pass the last two.
+enum Operand : uint8_t { kQkv, kRowStarts, kSinks, kOut, kStatistics, kOutGradient, kQkvGradient, kSinksGradient };
+
+struct Role {
+  bool backward = false;
+  bool has_sinks = false;
+  bool only_sinks = false;  // Train. The kernels' gradient of qkv then goes to the workspace.
+};
+
 class Attention final : public Op {
  public:
-  Attention(const Graph& graph, const AttentionShape& shape, const DropoutSite& dropout, bool backward)
+  Attention(const Graph& graph, const AttentionShape& shape, const DropoutSite& dropout, const Role& role)
       : shape_(shape),
         dropout_(dropout),
         type_(graph.type()),
         device_(graph.device()),
         choice_(choose_attention(device_, graph.deterministic(), shape, type_)),
-        backward_(backward) {}
+        backward_(role.backward),
+        has_sinks_(role.has_sinks),
+        only_sinks_(role.only_sinks) {}
   std::string_view name() const override { return backward_ ? "attention gradient" : "attention"; }
 
   Cost cost(const TaskShape& task) const override {
@@ -66,11 +81,48 @@ class Attention final : public Op {
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return std::max(fused_workspace(task.extent),
-                    trains_plain() ? plain_attention_workspace(shape_, type_, task.extent.longest_row, backward_) : 0);
+    const Extent& extent = task.extent;
+    const int64_t of_sinks = Workspace::bytes_for(DType::kFp32, extent.tokens, shape_.heads) +
+                             partials_workspace(extent.tokens, shape_.heads) +
+                             (only_sinks_ ? Workspace::bytes_for(type_, extent.tokens, shape_.qkv_width()) : 0);
+    const int64_t plain = trains_plain() ? plain_attention_workspace(shape_, type_, extent.longest_row, backward_) : 0;
+    return (has_sinks_ && backward_ ? of_sinks : 0) + std::max(fused_workspace(extent), plain);
   }
 
   void run(const Launch& launch) const override {
+    if (!backward_) return run_pieces(launch, {}, {}, launch.workspace);
+    if (!has_sinks_) return run_pieces(launch, launch[kQkvGradient], {}, launch.workspace);
+    const int64_t tokens = launch[kQkv].rows;
+    Workspace workspace(launch.workspace);
+    const Matrix terms = workspace.take(DType::kFp32, tokens, shape_.heads);
+    const Matrix partials = workspace.take(DType::kFp32, partial_rows(tokens, shape_.heads), shape_.heads);
+    const Matrix qkv_gradient = only_sinks_ ? workspace.take(type_, tokens, shape_.qkv_width()) : launch[kQkvGradient];
+    run_pieces(launch, qkv_gradient, terms, workspace.rest());
+    if (const GradientSink gradient = launch.sink(kSinksGradient)) {
+      launch.kernels.of<SumKernels>().partial_sums(terms, partials);
+      launch.kernels.of<SumKernels>().sum_partials(partials, gradient);
+    }
+  }
+
+  void backward(Backward& backward, const Node& node) const override {
+    const ValueId qkv = node.inputs[kQkv];
+    const ValueId sinks = node.inputs[kSinks];
+    const ValueId gradient = backward.gradient_like(qkv);
+    const Role role{.backward = true, .has_sinks = has_sinks_, .only_sinks = gradient == kNoValue};
+    backward.add_node(
+        {std::make_shared<Attention>(backward.graph(), shape_, dropout_, role),
+         {qkv, node.inputs[kRowStarts], sinks, node.outputs[0], node.outputs[1], backward.take(node.outputs[0])},
+         {gradient, backward.gradient_like(sinks)}});
+    backward.give(qkv, gradient);
+  }
+
+  std::string slow_path() const override {
+    const bool drops = choice_.path != AttentionPath::kPlain && dropout_.rate() > 0;
+    return drops ? "attention is not fused, since the model's config gives it dropout" : choice_.why_slow;
+  }
+
+ private:
+  void run_pieces(const Launch& launch, Matrix qkv_gradient, Matrix sink_terms, std::span<std::byte> workspace) const {
     const std::span<const int32_t> starts = launch.batch.row_starts;
     const int64_t most_tokens = tokens_a_piece(launch.batch.extent);
     for (size_t first = 0, end = 1; first + 1 < starts.size(); first = end++) {
@@ -78,20 +130,20 @@ class Attention final : public Op {
              starts[end + 1] - starts[first] <= most_tokens) {
         ++end;
       }
-      const auto rows = [&](size_t operand) {
-        return launch[operand].row_range(starts[first], starts[end] - starts[first]);
-      };
+      const auto rows = [&](Matrix all) { return all.row_range(starts[first], starts[end] - starts[first]); };
       const AttentionPiece piece{shape_,
                                  starts.subspan(first, end - first + 1),
-                                 launch.data<int32_t>(1) + first,
+                                 launch.data<int32_t>(kRowStarts) + first,
                                  launch.batch.extent.longest_row,
                                  most_tokens,
-                                 rows(0),
-                                 rows(2),
-                                 rows(3),
-                                 backward_ ? rows(4) : Matrix{},
-                                 backward_ ? rows(5) : Matrix{},
-                                 launch.workspace};
+                                 rows(launch[kQkv]),
+                                 rows(launch[kOut]),
+                                 rows(launch[kStatistics]),
+                                 backward_ ? rows(launch[kOutGradient]) : Matrix{},
+                                 rows(qkv_gradient),
+                                 workspace,
+                                 launch[kSinks],
+                                 rows(sink_terms)};
       const Dropout dropout = dropout_.in(launch.batch, starts[first]);
       if (choice_.path == AttentionPath::kPlain || dropout.rate > 0) {
         (backward_ ? plain_attention_backward : plain_attention)(launch.kernels, piece, dropout);
@@ -102,21 +154,6 @@ class Attention final : public Op {
     }
   }
 
-  void backward(Backward& backward, const Node& node) const override {
-    const ValueId gradient = backward.gradient_like(node.inputs[0]);
-    backward.add_node(
-        {std::make_shared<Attention>(backward.graph(), shape_, dropout_, true),
-         {node.inputs[0], node.inputs[1], node.outputs[0], node.outputs[1], backward.take(node.outputs[0])},
-         {gradient}});
-    backward.give(node.inputs[0], gradient);
-  }
-
-  std::string slow_path() const override {
-    const bool drops = choice_.path != AttentionPath::kPlain && dropout_.rate() > 0;
-    return drops ? "attention is not fused, since the model's config gives it dropout" : choice_.why_slow;
-  }
-
- private:
   // Evaluation has no dropout, and takes the chosen kernels all the same.
   bool trains_plain() const { return choice_.path == AttentionPath::kPlain || dropout_.rate() > 0; }
 
@@ -139,23 +176,27 @@ class Attention final : public Op {
   DType type_;
   Abilities device_;
   AttentionChoice choice_;
-  bool backward_;
+  bool backward_, has_sinks_, only_sinks_;
 };
 
 }  // namespace
 
 ValueId attention(Graph& graph, ValueId qkv, const AttentionShape& shape, const DropoutSite& dropout, ValueId sinks) {
-  if (sinks != kNoValue) fail("no kernel takes attention sinks");
   if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || graph.value(qkv).cols != shape.qkv_width()) {
     fail("{} columns do not make {} query heads and {} key and value heads of size {}", graph.value(qkv).cols,
          shape.heads, shape.kv_heads, shape.head_size);
   }
+  if (sinks != kNoValue && graph.value(sinks).cols != shape.heads) {
+    fail("{} has {} sinks for {} heads", graph.value(sinks).name, graph.value(sinks).cols, shape.heads);
+  }
+  if (!(shape.scale >= 0)) fail("attention cannot scale its scores by {}", shape.scale);
   const ValueId out = graph.activation("attention", shape.query_width(), graph.value(qkv).sharding);
   const ValueId statistics = graph.add_value({.name = graph.value(out).name + " statistics", .cols = shape.heads});
   const int64_t first_head = int64_t{shape.kv_heads} * graph.mesh().coordinate(Group::kTensor);
-  graph.add_node({std::make_shared<Attention>(graph, shape, dropout.from_head(first_head), false),
-                  {qkv, graph.input(Input::kRowStarts)},
-                  {out, statistics}});
+  graph.add_node(
+      {std::make_shared<Attention>(graph, shape, dropout.from_head(first_head), Role{.has_sinks = sinks != kNoValue}),
+       {qkv, graph.input(Input::kRowStarts), sinks},
+       {out, statistics}});
   return out;
 }
 

@@ -45,8 +45,8 @@ bool prefers_portable_backward(const Abilities& device, const AttentionShape& sh
     const int64_t length = row_starts[row] - row_starts[row - 1];
     pairs += shape.causal ? length * length : 2 * length * length;
   }
-  return device.generation() == 9 && packed && shape.heads <= kLargestGroup * shape.kv_heads &&
-         pairs <= kLongestMeanRow * tokens;
+  return device.generation() == 9 && packed && CudnnAttention::parts(shape, longest_row) == 1 &&
+         shape.heads <= kLargestGroup * shape.kv_heads && pairs <= kLongestMeanRow * tokens;
 }
 
 // Measured on an H100. For other cards it is scaled by what the shared instructions reach of their fastest products.

@@ -28,6 +28,9 @@ class Block {
     first_key_ = shape_.window > 0 ? std::max<int64_t>(0, first_query - shape_.window + 1) : 0;
     keys_ = (shape_.causal ? first_query + queries_ : length) - first_key_;
     band_ = {queries_, first_query - first_key_, shape_.window, shape_.causal ? 0 : keys_};
+    const auto from_member = [&](Matrix by_head) { return by_head.columns(member, shape_.heads - member); };
+    sinks_ = {from_member(piece.sinks), from_member(piece.sink_terms.row_range(query_row_, queries_)), queries_,
+              shape_.heads / shape_.kv_heads};
     const Matrix keys = piece.qkv.row_range(row_start + first_key_, keys_);
     q = query_heads(piece.qkv);
     k = keys.columns(shape_.query_width(), shape_.head_size);
@@ -38,7 +41,8 @@ class Block {
     softmax();
   }
 
-  void softmax() const { kernels_.of<SoftmaxKernels>().softmax(scores, band_, probabilities); }
+  void softmax() const { kernels_.of<SoftmaxKernels>().softmax(scores, band_, probabilities, sinks_); }
+  void softmax_backward() const { kernels_.of<SoftmaxKernels>().softmax_backward(scores, probabilities, sinks_); }
 
   // Says whether there is any dropout.
   bool drop(Matrix by_score) const {
@@ -104,6 +108,7 @@ class Block {
   int member_;
   Dropout dropout_;
   CausalBand band_;
+  SoftmaxSinks sinks_;
 };
 
 template <class Body>
@@ -154,7 +159,7 @@ void plain_attention_backward(Kernels& kernels, const AttentionPiece& piece, con
       if (dropped) block.softmax();  // Its derivative needs all the probabilities.
       block.against_keys(out_gradient, block.v, 1);
       block.drop(block.scores);
-      kernels.of<SoftmaxKernels>().softmax_backward(block.scores, block.probabilities);
+      block.softmax_backward();
       block.mix_keys(block.k, block.query_heads(piece.qkv_gradient), block.scale());
       block.mix_queries(block.q, sums, block.scale());
     });

@@ -52,7 +52,11 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     if (share.warp_first + token >= share.row.length) continue;
     const int64_t in_piece = share.row.start + share.warp_first + token;
     summaries[row].log_sum = problem.statistics[in_piece * problem.heads + share.head] * kLog2OfE;
-    if (first_column() == 0) problem.summaries[int64_t{share.head} * problem.tokens + in_piece] = summaries[row];
+    if (first_column() != 0) continue;
+    problem.summaries[int64_t{share.head} * problem.tokens + in_piece] = summaries[row];
+    if (problem.sinks == nullptr) continue;
+    problem.sink_terms[in_piece * problem.heads + share.head] =
+        -power_of_two(problem.sink<typename Shape::Element>(share.head) - summaries[row].log_sum) * summaries[row].mean;
   }
 
   const float scale = problem.scale * kLog2OfE;

@@ -46,8 +46,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
   Sums<Shape> out;
   float largest[kRows];     // Of the scaled scores.
   float total[kRows] = {};  // Of this lane's exponentials.
+  const float sink = problem.sink<typename Shape::Element>(share.head);
 #pragma unroll
-  for (float& value : largest) value = -FLT_MAX;
+  for (float& value : largest) value = fmaxf(sink, -FLT_MAX);
 
   for_each_key_tile(problem, share, memory + Shape::kOwnedBytes, [&](int key, uint32_t keys, uint32_t values) {
     Scores<Shape> scores = scores_of<Shape>(queries, keys);
@@ -72,7 +73,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
 
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    const float sum = sum_of_row(total[row]);
+    const float sum = sum_of_row(total[row]) + power_of_two(sink - largest[row]);
     total[row] = 1 / sum;
     const int token = share.warp_first + out.row_in_warp(row);
     if (token < share.row.length && first_column() == 0) {

@@ -6,6 +6,7 @@
 // pass through its shared memory. Nothing is added from two blocks, so the bits depend on the row alone.
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "runtime/kernels/attention.h"
@@ -39,6 +40,8 @@ struct Problem {
   explicit Problem(const AttentionPiece& piece)
       : statistics(piece.statistics.row<float>(0)),
         summaries(reinterpret_cast<QuerySummary*>(piece.workspace.data())),
+        sinks(piece.sinks.data),
+        sink_terms(piece.sink_terms.row<float>(0)),
         tokens(static_cast<int>(piece.qkv.rows)),
         heads(piece.shape.heads),
         group(piece.shape.heads / piece.shape.kv_heads),
@@ -91,9 +94,17 @@ struct Problem {
     }
   }
 
+  // To base 2. Where there is none, it is one that takes no share.
+  template <class T>
+  SPILLWAY_INLINE float sink(int head) const {
+    return sinks != nullptr ? widen(static_cast<const T*>(sinks)[head]) * kLog2OfE : -INFINITY;
+  }
+
   Heads q, k, v, out, d_q, d_k, d_v, d_out;
   float* statistics;        // Tokens x heads: the natural logarithm of the sum of the scores' exponentials.
   QuerySummary* summaries;  // Heads x tokens.
+  const void* sinks;
+  float* sink_terms;  // Tokens x heads.
   int tokens, heads, group, head_size;
   int ahead, behind;  // How far from a query its keys may lie.
   float scale;

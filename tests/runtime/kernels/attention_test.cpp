@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "runtime/graph/autodiff.h"
@@ -17,6 +18,7 @@ struct Case {
   AttentionShape shape;
   std::vector<int32_t> lengths;
   Extent extent;
+  bool sinks = false;
 };
 
 std::vector<int32_t> short_rows(int count) {
@@ -34,7 +36,11 @@ std::vector<Case> usual_cases() {
           {"packed, grouped", {4, 2, 64}, {256, 1, 99, 33}, {512, 256}},
           {"packed, window", {4, 2, 128, 16}, {17, 1, 150, 16}, {400, 200}},
           {"one token", {2, 1, 64}, {1}, {256, 256}},
-          {"many rows", {4, 2, 64}, short_rows(150), {768, 256}}};
+          {"many rows", {4, 2, 64}, short_rows(150), {768, 256}},
+          {"a scale of its own", {2, 1, 64, 0, true, 0.07F}, {130, 17}, {256, 256}},
+          {"sinks, full rows", {4, 2, 64}, {256, 256}, {512, 256}, true},
+          {"sinks, packed, window", {8, 1, 64, 16}, {17, 1, 150, 16}, {400, 200}, true},
+          {"sinks, many rows", {4, 2, 64}, short_rows(150), {768, 256}, true}};
 }
 
 std::vector<Case> all_cases() {
@@ -43,12 +49,17 @@ std::vector<Case> all_cases() {
   cases.push_back({"odd heads, several blocks of queries", {3, 1, 6}, {3, 531}, {600, 600}});
   cases.push_back({"a window across blocks of queries", {2, 2, 8, 100}, {300}, {300, 300}});
   cases.push_back({"a window of one", {2, 1, 16, 1}, {9, 4}, {16, 16}});
+  cases.push_back({"sinks, several blocks of queries", {6, 3, 6}, {3, 300}, {400, 400}, true});
   return cases;
 }
 
 struct Reference {
-  Reference(const Case& c, const Table& qkv, const Table& out_gradient)
-      : out(qkv.rows, c.shape.query_width()), qkv_gradient(qkv.rows, qkv.cols) {
+  Reference(const Case& c, const Table& qkv, const Table& out_gradient, Table given_sinks)
+      : sinks(std::move(given_sinks)),
+        out(qkv.rows, c.shape.query_width()),
+        qkv_gradient(qkv.rows, qkv.cols),
+        sinks_gradient(1, c.shape.heads),
+        sinks_spread(1, c.shape.heads) {
     int64_t start = 0;
     for (const int64_t length : c.lengths) {
       for (int head = 0; head < c.shape.heads; ++head) add_head(c.shape, qkv, out_gradient, start, length, head);
@@ -66,19 +77,23 @@ struct Reference {
     const Table k = qkv.block(start, length, k_at, size);
     const Table v = qkv.block(start, length, v_at, size);
     const Table d_out = out_gradient.block(start, length, q_at, size);
-    const double scale = 1 / std::sqrt(shape.head_size);
+    const double scale = shape.scale != 0 ? shape.scale : 1 / std::sqrt(shape.head_size);
+    const double of_sink = sinks.rows > 0 ? std::exp(sinks(0, head)) : 0;
     Table p = product(q, k.transposed(), scale);
     Table d_scores = product(d_out, v.transposed());
     for (int64_t i = 0; i < length; ++i) {
       double* row = &p(i, 0);
       double* d_row = &d_scores(i, 0);
-      double sum = 0;
+      double sum = of_sink;
       double mean = 0;
       for (int64_t j = 0; j < length; ++j) {
         row[j] = (j <= i || !shape.causal) && (shape.window == 0 || i - j < shape.window) ? std::exp(row[j]) : 0;
         sum += row[j];
         mean += row[j] * d_row[j];
       }
+      const double term = -of_sink / sum * mean / sum;
+      sinks_gradient(0, head) += term;
+      sinks_spread(0, head) = std::hypot(sinks_spread(0, head), term);
       for (int64_t j = 0; j < length; ++j) {
         row[j] /= sum;
         d_row[j] = row[j] * (d_row[j] - mean / sum);
@@ -90,14 +105,17 @@ struct Reference {
     qkv_gradient.add_at(start, v_at, product(p.transposed(), d_out));
   }
 
-  Table out, qkv_gradient;
+  Table sinks, out, qkv_gradient, sinks_gradient;
+  Table sinks_spread;  // Of the terms, which mostly cancel, and whose errors do not.
 };
 
 // The forward and the backward op, as a model gets them.
-std::array<std::shared_ptr<const Op>, 2> attention_ops(const AttentionShape& shape, const GraphOptions& options) {
+std::array<std::shared_ptr<const Op>, 2> attention_ops(const Case& c, const GraphOptions& options) {
+  const AttentionShape& shape = c.shape;
   Graph model(options);
   const ValueId table = model.parameter({"table", {8, shape.qkv_width()}}, {});
-  const ValueId out = ops::attention(model, ops::embedding(model, table), shape);
+  const ValueId sinks = c.sinks ? model.parameter({"sinks", {shape.heads}}, {}) : kNoValue;
+  const ValueId out = ops::attention(model, ops::embedding(model, table), shape, {}, sinks);
   ops::head_loss(model, out, model.parameter({"head", {8, shape.query_width()}}, {}));
   const TrainingGraph graph = differentiate(std::move(model));
   const auto find = [](const std::vector<Node>& nodes, std::string_view name) {
@@ -125,6 +143,10 @@ class Batch {
     statistics = buffer(DType::kFp32, c.shape.heads);
     out_gradient = buffer(type, out.cols);
     qkv_gradient = buffer(type, qkv.cols);
+    if (c.sinks) {
+      sinks = device.upload(random_table(1, c.shape.heads, type, 3, 4), type);
+      sinks_gradient = device.blank(DType::kFp32, 1, c.shape.heads);
+    }
     device.kernels().of<BasicKernels>().copy(device.upload(random_table(qkv.rows, qkv.cols, type, 1, 2), type), qkv);
     device.kernels().of<BasicKernels>().copy(device.upload(random_table(out.rows, out.cols, type, 2), type),
                                              out_gradient);
@@ -135,13 +157,15 @@ class Batch {
     if (route == Route::kPlain) abilities = {};
     if (route == Route::kPortable) abilities = usual_abilities(80);
     if (route == Route::kCudnn) abilities = usual_abilities(100);
-    const auto ops =
-        attention_ops(case_.shape, {.type = qkv.type, .device = abilities, .deterministic = deterministic});
+    const auto ops = attention_ops(
+        case_, {.type = qkv.type, .is_frozen = is_frozen, .device = abilities, .deterministic = deterministic});
     const Op& op = *ops[backward ? 1 : 0];
     const int64_t bytes = op.workspace_bytes({case_.extent});
     const Matrix scratch = device_.blank(DType::kBf16, 1, std::max<int64_t>(1, bytes / 2));
-    const std::vector<Argument> arguments = {
-        {qkv}, {{reinterpret_cast<std::byte*>(device_starts_)}}, {out}, {statistics}, {out_gradient}, {qkv_gradient}};
+    const std::vector<Argument> arguments = {{qkv},          {{reinterpret_cast<std::byte*>(device_starts_)}},
+                                             {sinks},        {out},
+                                             {statistics},   {out_gradient},
+                                             {qkv_gradient}, {sinks_gradient}};
     op.run({device_.kernels(),
             device_.stream().cuda_stream(),
             {case_.extent, qkv.rows, starts_},
@@ -150,7 +174,8 @@ class Batch {
     device_.download(scratch.columns(0, 1));  // Throws if the workspace was overrun.
   }
 
-  Matrix qkv, out, statistics, out_gradient, qkv_gradient;
+  Matrix qkv, out, statistics, out_gradient, qkv_gradient, sinks, sinks_gradient;
+  std::function<bool(const std::string&)> is_frozen;
 
  private:
   Device& device_;
@@ -164,7 +189,8 @@ void check(Device& device, const Case& c, DType type, Route route) {
   Batch batch(device, c, type);
   batch.run(route, false);
   batch.run(route, true);
-  const Reference expected(c, device.download(batch.qkv), device.download(batch.out_gradient));
+  const Reference expected(c, device.download(batch.qkv), device.download(batch.out_gradient),
+                           c.sinks ? device.download(batch.sinks) : Table(0, 0));
   // Probabilities and their gradients are rounded to the working type on the way.
   const double unit = type == DType::kFp32 ? 16 * roundoff(type) : roundoff(type);
   const Table out = device.download(batch.out);
@@ -173,6 +199,10 @@ void check(Device& device, const Case& c, DType type, Route route) {
   EXPECT_EQ(mismatch(gradient, expected.qkv_gradient, {unit, 2 * unit}), "");
   EXPECT_LT(relative_distance(out, expected.out), unit);
   EXPECT_LT(relative_distance(gradient, expected.qkv_gradient), 1.5 * unit);
+  for (int64_t head = 0; head < batch.sinks.cols; ++head) {
+    EXPECT_NEAR(device.download(batch.sinks_gradient)(0, head), expected.sinks_gradient(0, head),
+                4 * unit * expected.sinks_spread(0, head));
+  }
   device.download(batch.statistics);
   device.release();
 }
@@ -192,6 +222,25 @@ TEST_P(Attention, TheOpMatchesTheReference) {
 
 TEST_P(Attention, TheOpCutsALongMicroBatchIntoPieces) {
   check(device(), {"long", {1, 1, 64}, std::vector<int32_t>(43, 200), {43 * 200, 200}}, DType::kBf16, Route::kOp);
+}
+
+TEST_P(Attention, SinksTrainWithoutTheRestAndTheRestWithoutThem) {
+  const Case c{"", {4, 2, 64}, {70, 9}, {128, 128}, true};
+  const auto run = [&](Batch& batch, const std::string& frozen) {
+    batch.is_frozen = [frozen](const std::string& name) { return name == frozen; };
+    batch.run(Route::kOp, false, true);
+    batch.run(Route::kOp, true, true);
+  };
+  Batch both(device(), c, DType::kBf16);
+  run(both, "");
+  Batch only_sinks(device(), c, DType::kBf16);
+  only_sinks.qkv_gradient = {};
+  run(only_sinks, "table");
+  EXPECT_EQ(mismatch(device().download(only_sinks.sinks_gradient), device().download(both.sinks_gradient)), "");
+  Batch only_rest(device(), c, DType::kBf16);
+  only_rest.sinks_gradient = {};
+  run(only_rest, "sinks");
+  EXPECT_EQ(mismatch(device().download(only_rest.qkv_gradient), device().download(both.qkv_gradient)), "");
 }
 
 TEST_P(Attention, ADeterministicBackendRepeatsItsBits) {

@@ -233,7 +233,7 @@ TEST_P(RowKernels, SoftmaxKeepsToItsBand) {
         softmax_row(expected, row, band.window > 0 ? std::max<int64_t>(0, end - band.window) : 0, end);
       }
       const Matrix probabilities = device().blank(type, expected.rows, keys, view);
-      kernels().of<SoftmaxKernels>().softmax(scores, band, probabilities);
+      kernels().of<SoftmaxKernels>().softmax(scores, band, probabilities, {});
       const Table p = device().download(probabilities);
       EXPECT_EQ(mismatch(p, expected, rounded(type)), "");
 
@@ -244,7 +244,7 @@ TEST_P(RowKernels, SoftmaxKeepsToItsBand) {
             product(weights, dp.block(row, 1, 0, keys).transposed())(0, 0) / product(weights, Table(keys, 1, 1))(0, 0);
         for (int64_t i = 0; i < keys; ++i) expected(row, i) = p(row, i) * (dp(row, i) - mean);
       }
-      kernels().of<SoftmaxKernels>().softmax_backward(device().upload(dp, DType::kFp32, view), probabilities);
+      kernels().of<SoftmaxKernels>().softmax_backward(device().upload(dp, DType::kFp32, view), probabilities, {});
       EXPECT_EQ(mismatch(device().download(probabilities), expected, {roundoff(type), 0, 1e-6}), "");
     });
   }
