@@ -16,10 +16,11 @@ struct Family {
 };
 
 constexpr Family kFamilies[] = {
-    {"llama", llama},     {"mistral", mistral},       {"qwen2", qwen2},        {"qwen3", qwen3},
-    {"mixtral", mixtral}, {"qwen3_moe", qwen3_moe},   {"gemma3_text", gemma3}, {"gemma4_text", gemma4},
-    {"gpt_oss", gpt_oss}, {"ministral3", ministral3}, {"phi3", phi3},          {"olmo3", olmo3},
-    {"smollm3", smollm3}, {"granite", granite},       {"gpt2", nullptr, gpt2}, {"bert", nullptr, bert},
+    {"llama", llama},        {"mistral", mistral},     {"qwen2", qwen2},          {"qwen3", qwen3},
+    {"mixtral", mixtral},    {"qwen3_moe", qwen3_moe}, {"qwen3_5_text", qwen3_5}, {"qwen3_5_moe_text", qwen3_5_moe},
+    {"gemma3_text", gemma3}, {"gemma4_text", gemma4},  {"gpt_oss", gpt_oss},      {"ministral3", ministral3},
+    {"phi3", phi3},          {"olmo3", olmo3},         {"smollm3", smollm3},      {"granite", granite},
+    {"gpt2", nullptr, gpt2}, {"bert", nullptr, bert},
 };
 
 const Family* family_of(std::string_view type, const Json& config) {
