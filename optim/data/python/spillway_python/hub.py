@@ -31,6 +31,7 @@ SMALL_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
+    "audio_tokenizer_config.json",
 ]
 # Publishers ask that these go with every model that is derived from theirs.
 TERMS = [
