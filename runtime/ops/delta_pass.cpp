@@ -90,7 +90,10 @@ int64_t partial_columns(const DeltaNet& shape) {
 
 }  // namespace
 
-DeltaKernels& DeltaPass::kernels_in(Kernels& kernels) const { return kernels.of<PlainDeltaKernels>(); }
+DeltaKernels& DeltaPass::kernels_in(Kernels& kernels) const {
+  if (chunked) return kernels.of<ChunkedDeltaKernels>();
+  return kernels.of<PlainDeltaKernels>();
+}
 
 int64_t DeltaPass::workspace_bytes(int64_t tokens, bool backward) const {
   const Sizes sizes(*this, tokens);

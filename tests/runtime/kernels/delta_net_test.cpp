@@ -197,7 +197,7 @@ TEST_P(ChunkedDelta, TakesAnyGroupOfHeadsAndAnyRows) {
 }
 
 TEST_P(ChunkedDelta, TakesMoreRowsThanAPieceHolds) {
-  constexpr DeltaNet kShape{1, 1, 128, 128, 4, 1e-4F};
+  constexpr DeltaNet kShape{1, 4, 128, 128, 4, 1e-4F};
   std::vector<int32_t> lengths(kMostDeltaRows + 9, 1);
   lengths[kMostDeltaRows - 1] = lengths[kMostDeltaRows] = 70;
   expect_like_plain(kShape, DType::kBf16, Problem(kShape, DType::kBf16, lengths, {-2}));
