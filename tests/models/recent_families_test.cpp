@@ -9,9 +9,6 @@
 namespace spillway::test {
 namespace {
 
-// Of a tensor's largest element. Gemma's norms after each part and DeltaNet's gates magnify fp32's rounding.
-constexpr double kError = 1e-4;
-
 class RecentFamilies : public BackendTest {
  protected:
   static Recipe model(const std::string& name) { return Recipe::of_fixture(GetParam(), name); }
@@ -32,9 +29,9 @@ TEST_P(RecentFamilies, PackedRowsMatchTransformersOverThreeSteps) {
     for (int step = 0; step < 3; ++step) {
       const StepResult result = training->step(packed_);
       EXPECT_NEAR(result.loss, expected.at("losses")[step], 1e-5);
-      EXPECT_NEAR(result.gradient_norm / expected.at("grad_norms")[step], 1, kError);
+      EXPECT_NEAR(result.gradient_norm / expected.at("grad_norms")[step], 1, kGradientError);
       if (step > 0) continue;
-      EXPECT_EQ(beyond_tolerance(training.gradients(), expected_of(name, "grad/"), kError, kGradientNoise), "");
+      EXPECT_EQ(beyond_tolerance(training.gradients(), expected_of(name, "grad/"), kGradientError, kGradientNoise), "");
     }
   }
 }
@@ -63,7 +60,8 @@ TEST_P(RecentFamilies, TrainingOneKindOfTensorGivesItsGradient) {
       std::erase_if(expected, [&](const auto& entry) { return recipe.graph.is_frozen(entry.first); });
       Training training(recipe);
       training->step(packed_);
-      EXPECT_EQ(beyond_tolerance(training.gradients(), expected, kError, kGradientNoise), "") << name << " " << part;
+      EXPECT_EQ(beyond_tolerance(training.gradients(), expected, kGradientError, kGradientNoise), "")
+          << name << " " << part;
     }
   }
 }
