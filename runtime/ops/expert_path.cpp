@@ -1,5 +1,7 @@
 #include "runtime/ops/expert_path.h"
 
+#include "runtime/ops/thin_experts.h"
+
 namespace spillway::ops {
 
 ExpertChoice choose_experts(const Abilities& device, DType type, int64_t rows, int64_t cols) {
@@ -8,7 +10,7 @@ ExpertChoice choose_experts(const Abilities& device, DType type, int64_t rows, i
   constexpr int64_t kMostElements = int64_t{1} << 24;
   if (!device.is_gpu() || rows * cols > kMostElements) return {};
   if (type == DType::kFp32) return {kApart, "experts take a product each, since no grouped product takes fp32"};
-  if (rows % 8 != 0 || cols % 8 != 0) {
+  if ((rows % 8 != 0 || cols % 8 != 0) && !takes_padding(rows, cols)) {
     return {kApart, "experts take a product each, since their widths are not multiples of 8"};
   }
   // On 9.x and 10.x the portable kernel reaches too little of cuBLASLt's rate: 0.6 on an H100.

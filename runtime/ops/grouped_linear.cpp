@@ -11,6 +11,8 @@
 #include "runtime/kernels/sums.h"
 #include "runtime/ops/expert_path.h"
 #include "runtime/ops/experts.h"
+#include "runtime/ops/stored_weights.h"
+#include "runtime/ops/thin_experts.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway::ops {
@@ -30,9 +32,15 @@ struct Groups {
   }
   int expert_at(int64_t row) const { return static_cast<int>(row / rows); }
 
-  GroupedProducts& kernel(const Launch& launch) const {
-    if (choice.path == ExpertPath::kHopper) return launch.kernels.of<HopperGroupedProducts>();
-    return launch.kernels.of<PortableGroupedProducts>();
+  int64_t padding_bytes(const Extent& extent, DType weight_type) const {
+    if (choice.path == ExpertPath::kApart) return 0;
+    return padding_workspace(experts, rows, cols, extent.tokens * slots_a_token, weight_type);
+  }
+
+  void multiply(Kernels& kernels, const ExpertProducts& products, Workspace padding) const {
+    if (choice.path == ExpertPath::kHopper)
+      return multiply_padded(kernels, kernels.of<HopperGroupedProducts>(), products, padding);
+    multiply_padded(kernels, kernels.of<PortableGroupedProducts>(), products, padding);
   }
 };
 
@@ -72,11 +80,13 @@ std::span<const int32_t> counts_of(const Launch& launch) {
 }
 
 // Routing does not change the work in all. Its sums are short, so it hides less of its traffic than a dense layer.
+constexpr double kExposedTraffic = 0.5;
+
 Cost product_cost(const TaskShape& task, const Groups& groups, int64_t weight_rows) {
   const double rows_a_slot = static_cast<double>(weight_rows) / static_cast<double>(groups.experts);
   const auto slots = static_cast<double>(task.extent.tokens * groups.slots_a_token);
   return {.product_flops = 2 * slots * rows_a_slot * static_cast<double>(groups.cols),
-          .bytes = 0.5 * static_cast<double>(task.operand_bytes)};
+          .bytes = kExposedTraffic * static_cast<double>(task.operand_bytes)};
 }
 
 // The wait for the counts empties the stream, and then the host takes about two launches' time for each product.
@@ -100,9 +110,9 @@ class GroupedWeightGradient final : public Op {
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return task.accumulates && type_ != DType::kFp32
-               ? Workspace::bytes_for(type_, rows_a_term(task.extent), groups_.cols)
-               : 0;
+    const bool has_term = task.accumulates && type_ != DType::kFp32;
+    return (has_term ? Workspace::bytes_for(type_, rows_a_term(task.extent), groups_.cols) : 0) +
+           groups_.padding_bytes(task.extent, type_);
   }
 
   void run(const Launch& launch) const override {
@@ -138,13 +148,15 @@ class GroupedWeightGradient final : public Op {
   }
 
   void run_together(const Launch& launch, Matrix out_gradient, Matrix x, const GradientSink& sink) const {
+    Workspace workspace(launch.workspace);
     const auto multiply = [&](int64_t row, Matrix into, bool accumulate) {
-      groups_.kernel(launch).multiply_experts({ExpertProducts::Result::kWeightGradient, x, out_gradient, into,
-                                               launch.data<int32_t>(1), groups_.expert_at(first_row_ + row),
-                                               accumulate});
+      groups_.multiply(launch.kernels,
+                       {ExpertProducts::Result::kWeightGradient, x, out_gradient, into, launch.data<int32_t>(1),
+                        groups_.expert_at(first_row_ + row), accumulate},
+                       workspace);
     };
     if (!sink.accumulate || type_ == DType::kFp32) return multiply(0, sink.values, sink.accumulate);
-    const Matrix scratch = Workspace(launch.workspace).take(type_, rows_a_term(launch.batch.extent), groups_.cols);
+    const Matrix scratch = workspace.take(type_, rows_a_term(launch.batch.extent), groups_.cols);
     for (int64_t row = 0; row < rows_; row += scratch.rows) {
       const Matrix term = scratch.row_range(0, std::min(scratch.rows, rows_ - row));
       multiply(row, term, false);
@@ -161,13 +173,18 @@ class GroupedWeightGradient final : public Op {
 // x, counts, weights... -> out. Or, backward: out_gradient, counts, weights... -> x_gradient.
 class GroupedProduct final : public Op {
  public:
-  GroupedProduct(Groups groups, int64_t rows_apart, bool backward)
-      : groups_(std::move(groups)), rows_apart_(rows_apart), backward_(backward) {}
+  GroupedProduct(Groups groups, StoredWeights weights, int64_t rows_apart, bool backward)
+      : groups_(std::move(groups)), weights_(std::move(weights)), rows_apart_(rows_apart), backward_(backward) {}
   std::string_view name() const override { return backward_ ? "experts' input gradient" : "experts' linear"; }
   Cost cost(const TaskShape& task) const override {
     Cost cost = product_cost(task, groups_, groups_.experts * groups_.rows);
     if (rows_apart_ > 0) cost.more_launches = launches_apart(groups_, rows_apart_);
+    weights_.add_decoding(cost, task.extent, kExposedTraffic);
     return cost;
+  }
+
+  int64_t workspace_bytes(const TaskShape& task) const override {
+    return groups_.padding_bytes(task.extent, DType::kBf16) + weights_.workspace_bytes(task.extent);
   }
 
   std::string slow_path() const override {
@@ -181,22 +198,21 @@ class GroupedProduct final : public Op {
     const size_t last = launch.arguments.size() - 1;
     const Matrix out = by_slot(launch[last], groups_.slots_a_token);
     std::span<const int32_t> counts;  // Reading them stalls the stream, so it waits until they are needed.
-    int64_t first_row = 0;
-    for (size_t i = kFirstWeight; i < last; first_row += launch[i++].rows) {
+    const auto padding = static_cast<size_t>(groups_.padding_bytes(launch.batch.extent, DType::kBf16));
+    const Workspace decoded(launch.workspace.subspan(padding));
+    weights_.for_each_piece(launch, kFirstWeight, decoded, [&](Matrix weights, int64_t first_row) {
       const ExpertProducts products{
           backward_ ? ExpertProducts::Result::kInputGradient : ExpertProducts::Result::kOutputs,
           backward_ ? out : in,
           backward_ ? in : out,
-          launch[i],
+          weights,
           launch.data<int32_t>(1),
           groups_.expert_at(first_row)};
-      if (groups_.together(first_row, launch[i].rows)) {
-        groups_.kernel(launch).multiply_experts(products);
-        continue;
-      }
+      if (groups_.together(first_row, weights.rows))
+        return groups_.multiply(launch.kernels, products, Workspace(launch.workspace.first(padding)));
       if (counts.empty()) counts = counts_of(launch);
       run_apart(launch.kernels, products, counts, first_row);
-    }
+    });
   }
 
   void backward(Backward& backward, const Node& node) const override {
@@ -214,8 +230,9 @@ class GroupedProduct final : public Op {
       first_row += rows;
     }
     if (!backward.wants(x)) return;
-    Node gradient{
-        std::make_shared<GroupedProduct>(groups_, rows_apart_, true), node.inputs, {backward.gradient_like(x)}};
+    Node gradient{std::make_shared<GroupedProduct>(groups_, weights_, rows_apart_, true),
+                  node.inputs,
+                  {backward.gradient_like(x)}};
     gradient.inputs[0] = out_gradient;
     backward.add_node(gradient);
     backward.give(x, gradient.outputs[0]);
@@ -242,6 +259,7 @@ class GroupedProduct final : public Op {
 
   static constexpr size_t kFirstWeight = 2;
   Groups groups_;
+  StoredWeights weights_;
   int64_t rows_apart_;  // Of the weights that the grouped kernel does not take.
   bool backward_;
 };
@@ -272,7 +290,9 @@ ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear)
   }
   const Sharding sharding = product_sharding(graph.value(slots).sharding, graph.value(linear.weights.at(0)).sharding);
   const ValueId out = graph.activation(linear.name, groups.rows * groups.slots_a_token, sharding);
-  graph.add_node({std::make_shared<GroupedProduct>(groups, rows_apart, false), inputs, {out}, Recompute::kMlp});
+  const StoredWeights weights(graph, linear.weights, groups.rows, groups.slots_a_token);
+  graph.add_node(
+      {std::make_shared<GroupedProduct>(groups, weights, rows_apart, false), inputs, {out}, Recompute::kMlp});
   return out;
 }
 

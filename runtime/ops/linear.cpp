@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
@@ -6,40 +7,58 @@
 #include "runtime/kernels/product.h"
 #include "runtime/kernels/sums.h"
 #include "runtime/ops/ops.h"
+#include "runtime/ops/stored_weights.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway::ops {
 namespace {
 
 // A product hides most of its memory traffic. The rest is what makes small ones slower.
+constexpr double kExposedTraffic = 0.1;
+
 Cost product_cost(const TaskShape& task, int64_t rows, int64_t cols) {
   return {.product_flops = 2.0 * static_cast<double>(task.extent.tokens * rows) * static_cast<double>(cols),
-          .bytes = 0.1 * static_cast<double>(task.operand_bytes)};
+          .bytes = kExposedTraffic * static_cast<double>(task.operand_bytes)};
 }
 
-// out_gradient, addend, weights... -> x_gradient
-class InputGradient final : public Op {
+// A product whose arguments from the third on are its weights.
+class WeightProduct : public Op {
  public:
-  InputGradient(int64_t rows, int64_t cols, bool transposed) : rows_(rows), cols_(cols), transposed_(transposed) {}
-  std::string_view name() const override { return "linear input gradient"; }
-  Cost cost(const TaskShape& task) const override { return product_cost(task, rows_, cols_); }
+  WeightProduct(StoredWeights weights, int64_t rows, int64_t cols, bool transposed)
+      : weights_(std::move(weights)), rows_(rows), cols_(cols), transposed_(transposed) {}
 
-  void run(const Launch& launch) const override {
-    const size_t last = launch.arguments.size() - 1;
-    int64_t column = 0;
-    for (size_t i = 2; i < last; column += launch[i++].rows) {
-      launch.kernels.of<ProductKernels>().multiply(
-          {.a = transposed_ ? launch[0] : launch[0].columns(column, launch[i].rows),
-           .b = launch[i],
-           .out = launch[last],
-           .transpose_b = transposed_,
-           .addend = column == 0 ? launch[1] : launch[last]});
-    }
+  Cost cost(const TaskShape& task) const override {
+    Cost cost = product_cost(task, rows_, cols_);
+    weights_.add_decoding(cost, task.extent, kExposedTraffic);
+    return cost;
   }
 
- private:
+  int64_t workspace_bytes(const TaskShape& task) const override { return weights_.workspace_bytes(task.extent); }
+
+ protected:
+  static constexpr size_t kFirstWeight = 2;
+  StoredWeights weights_;
   int64_t rows_, cols_;
   bool transposed_;
+};
+
+// out_gradient, addend, weights... -> x_gradient
+class InputGradient final : public WeightProduct {
+ public:
+  using WeightProduct::WeightProduct;
+  std::string_view name() const override { return "linear input gradient"; }
+
+  void run(const Launch& launch) const override {
+    const Matrix out = launch.arguments.back().matrix;
+    weights_.for_each_piece(launch, kFirstWeight, Workspace(launch.workspace), [&](Matrix weight, int64_t column) {
+      launch.kernels.of<ProductKernels>().multiply(
+          {.a = transposed_ ? launch[0] : launch[0].columns(column, weight.rows),
+           .b = weight,
+           .out = out,
+           .transpose_b = transposed_,
+           .addend = column == 0 ? launch[1] : out});
+    });
+  }
 };
 
 // out_gradient, x -> weight gradient. For a transposed weight the two change places.
@@ -110,14 +129,12 @@ class AddBias final : public Op {
 };
 
 // x, residual, weights..., biases... -> out
-class LinearOp final : public Op {
+class LinearOp final : public WeightProduct {
  public:
-  LinearOp(size_t weights, int64_t rows, int64_t cols, bool transposed)
-      : first_bias_(kFirstWeight + weights), rows_(rows), cols_(cols), transposed_(transposed) {}
+  using WeightProduct::WeightProduct;
   std::string_view name() const override { return "linear"; }
-  Cost cost(const TaskShape& task) const override { return product_cost(task, rows_, cols_); }
 
-  // One product for each run of columns that lies within one weight and one bias.
+  // One product for each run of columns that lies within one piece of the weights and one bias.
   void run(const Launch& launch) const override {
     const size_t last = launch.arguments.size() - 1;
     if (transposed_) {
@@ -128,24 +145,23 @@ class LinearOp final : public Op {
                                                     .bias = first_bias_ < last ? launch[first_bias_] : Matrix{}});
       return;
     }
-    size_t next_weight = kFirstWeight;
     size_t next_bias = first_bias_;
-    Matrix weight;
     Matrix bias;
-    for (int64_t column = 0; column < rows_;) {
-      if (weight.rows == 0) weight = launch[next_weight++];
-      if (bias.cols == 0 && next_bias < last) bias = launch[next_bias++];
-      const int64_t width = bias ? std::min(weight.rows, bias.cols) : weight.rows;
-      launch.kernels.of<ProductKernels>().multiply({.a = launch[0],
-                                                    .b = weight.row_range(0, width),
-                                                    .out = launch[last].columns(column, width),
-                                                    .transpose_b = true,
-                                                    .addend = launch[1].columns(column, width),
-                                                    .bias = bias.columns(0, width)});
-      weight = weight.row_range(width, weight.rows - width);
-      if (bias) bias = bias.columns(width, bias.cols - width);
-      column += width;
-    }
+    weights_.for_each_piece(launch, kFirstWeight, Workspace(launch.workspace), [&](Matrix weight, int64_t column) {
+      while (weight.rows > 0) {
+        if (bias.cols == 0 && next_bias < last) bias = launch[next_bias++];
+        const int64_t width = bias ? std::min(weight.rows, bias.cols) : weight.rows;
+        launch.kernels.of<ProductKernels>().multiply({.a = launch[0],
+                                                      .b = weight.row_range(0, width),
+                                                      .out = launch[last].columns(column, width),
+                                                      .transpose_b = true,
+                                                      .addend = launch[1].columns(column, width),
+                                                      .bias = bias.columns(0, width)});
+        weight = weight.row_range(width, weight.rows - width);
+        if (bias) bias = bias.columns(width, bias.cols - width);
+        column += width;
+      }
+    });
   }
 
   // Weight gradients come first: they free x, and can start for the host sooner.
@@ -171,17 +187,14 @@ class LinearOp final : public Op {
       std::vector<ValueId> inputs = {out_gradient, backward.take(x)};
       for (size_t i = kFirstWeight; i < first_bias_; ++i) inputs.push_back(node.inputs[i]);
       const ValueId x_gradient = backward.gradient_like(x);
-      backward.add_node({std::make_shared<InputGradient>(rows_, cols_, transposed_), inputs, {x_gradient}});
+      backward.add_node({std::make_shared<InputGradient>(weights_, rows_, cols_, transposed_), inputs, {x_gradient}});
       backward.give(x, x_gradient);
     }
     backward.give(node.inputs[1], out_gradient);
   }
 
  private:
-  static constexpr size_t kFirstWeight = 2;
-  size_t first_bias_;
-  int64_t rows_, cols_;
-  bool transposed_;
+  size_t first_bias_ = kFirstWeight + weights_.size();
 };
 
 }  // namespace
@@ -201,6 +214,8 @@ ValueId linear(Graph& graph, ValueId x, const Linear& linear) {
     if (const int64_t takes = linear.transposed ? parameter.rows : parameter.cols; takes != cols) {
       fail("{} is {} wide, but its input is {}", graph.value(weight).name, takes, cols);
     }
+    if (linear.transposed && !parameter.encoding.is_plain())
+      fail("{} is transposed, and so cannot be decoded", linear.name);
     rows += linear.transposed ? parameter.cols : parameter.rows;
     inputs.push_back(weight);
   }
@@ -216,7 +231,7 @@ ValueId linear(Graph& graph, ValueId x, const Linear& linear) {
   const Sharding stored = graph.value(linear.weights.at(0)).sharding;
   const Sharding sharding = product_sharding(graph.value(x).sharding, linear.transposed ? transposed(stored) : stored);
   const ValueId out = graph.activation(linear.name, rows, sharding);
-  graph.add_node({std::make_shared<LinearOp>(linear.weights.size(), rows, cols, linear.transposed),
+  graph.add_node({std::make_shared<LinearOp>(StoredWeights(graph, linear.weights, 256), rows, cols, linear.transposed),
                   inputs,
                   {out},
                   linear.dropped_at});

@@ -8,6 +8,7 @@
 #include "runtime/kernels/routing.h"
 #include "runtime/kernels/slots.h"
 #include "runtime/ops/expert_path.h"
+#include "runtime/ops/thin_experts.h"
 #include "tests/support/backend_test.h"
 
 namespace spillway::test {
@@ -236,7 +237,9 @@ class GroupedKernels : public BackendTest {
                                     device().upload(counts),
                                     1,
                                     accumulate};
-      kernel.multiply_experts(products);
+      const int64_t padding = ops::padding_workspace(experts, rows, cols, slots, type);
+      const Matrix room = device().blank(DType::kBf16, 1, padding / 2 + 1);
+      ops::multiply_padded(kernels(), kernel, products, Workspace({room.data, static_cast<size_t>(padding)}));
       EXPECT_EQ(mismatch(device().download(products.*written), expected, rounded(type)), "")
           << "result " << static_cast<int>(result) << " in " << name_of(type) << ", " << rows << " x " << cols;
       device().release();
@@ -251,6 +254,10 @@ class GroupedKernels : public BackendTest {
   void check_uneven_and_empty_experts(GroupedProducts& kernel, DType working) {
     check(kernel, working, {3, 0, 1, 300, 0, 65, 0, 2}, 264, 328, View::kStrided);
     check(kernel, working, {1, 0, 0, 1}, 16, 8, View::kCompact);
+    for (const int64_t rank : {4, 12, 64}) {
+      check(kernel, working, {3, 0, 1, 300, 0, 65, 0, 2}, rank, 328, View::kCompact);
+      check(kernel, working, {3, 0, 1, 300, 0, 65, 0, 2}, 264, rank, View::kCompact);
+    }
     std::vector<int32_t> many(kMostExperts);
     for (size_t i = 0; i < many.size(); ++i) many[i] = static_cast<int32_t>(i * i % 7);
     check(kernel, working, many, 8, 24, View::kCompact);

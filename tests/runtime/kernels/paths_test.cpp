@@ -128,6 +128,7 @@ TEST(Paths, SmallExpertsAreGrouped) {
   EXPECT_EQ(path(usual_abilities(100)), ExpertPath::kApart);
   EXPECT_EQ(path({90, 91400, false}), ExpertPath::kApart);
   EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 1532), ExpertPath::kApart);
+  EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 4), ExpertPath::kHopper);
   EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 28672), ExpertPath::kApart);
   EXPECT_EQ(path({}), ExpertPath::kApart);
 }
