@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "runtime/base/matrix.h"
 #include "runtime/kernels/family.h"
 #include "runtime/kernels/gating.h"
@@ -20,9 +22,10 @@ SPILLWAY_INLINE Gated gated(const Gating& gating, float gate, float up, const Si
   const bool up_is_cut = up > gating.limit || up < -gating.limit;
   const float x = gate_is_cut ? gating.limit : gate;
   const float factor = (up_is_cut ? (up > 0 ? gating.limit : -gating.limit) : up) + gating.up_offset;
-  const float bend = gating.cubic * x * x;
-  const float s = sigmoid(x * (gating.linear + bend));
-  const float slope = s * (1 + x * (1 - s) * (gating.linear + 3 * bend));
+  // Fused by hand, or the compiler would round the forward pass and the backward pass's remake differently.
+  const float steepness = fmaf(gating.cubic * x, x, gating.linear);
+  const float s = sigmoid(x * steepness);
+  const float slope = s * (1 + x * (1 - s) * (3 * steepness - 2 * gating.linear));
   return {x * s * factor, gate_is_cut ? 0 : slope * factor, up_is_cut ? 0 : x * s};
 }
 
