@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kElementsATask = 32768;
 constexpr int64_t kMostBytesAnElement = 6;  // An fp16 weight with its master.
+constexpr int64_t kCodesAnElement = 4;      // So many fit the room of one, and take no longer to load.
 
 int64_t window_elements(const ChunkLayout& layout) {
   int64_t largest = 0;
@@ -200,7 +201,7 @@ void ChunkManager::for_each_window(Field field, int parameter, int64_t begin, in
   const int index = layout_.places[parameter].chunk;
   const Chunk& chunk = layout_.chunks[index];
   const int64_t start = layout_.places[parameter].offset - chunk.shard_start;
-  const int64_t longest = window_elements(layout_);
+  const int64_t longest = window_elements(layout_) * (chunk.encoding.is_plain() ? 1 : kCodesAnElement);
   int slice = chunk.trainable ? chunk.first_slice : -1;
   while (begin < end) {
     int64_t count = std::min(end - begin, longest);
@@ -228,12 +229,16 @@ void ChunkManager::load(Field field, const TensorSource& source,
     if (place.chunk < 0 || tiles.empty() || (field != Field::kWeight && !parameter.trainable)) continue;
     for_each_window(field, index, place.begin, place.end, [&](const Window& window, int64_t first, int64_t count) {
       if (keeps_some) window.transfer(Space::kHost);
-      parallel_blocks(count, kElementsATask, [&](int64_t begin, int64_t end) {
+      std::vector<Tile> inside;  // A layer's experts are hundreds, and a window meets few.
+      std::ranges::copy_if(tiles, std::back_inserter(inside), [&](const Tile& tile) {
+        return tile.before_in_parameter(first) < tile.before_in_parameter(first + count);
+      });
+      const bool plain = parameter.encoding.is_plain();
+      parallel_blocks(count, kElementsATask * (plain ? 1 : kCodesAnElement), [&](int64_t begin, int64_t end) {
         std::array<float, kElementsATask> storage;
-        const std::span values(storage.data(), end - begin);
-        const bool plain = parameter.encoding.is_plain();
+        const std::span values(storage.data(), plain ? end - begin : 0);
         if (keeps_some && plain) window.decode(begin, values);
-        for (const Tile& tile : tiles) {
+        for (const Tile& tile : inside) {
           tile.for_each_run(tile.before_in_parameter(first + begin), tile.before_in_parameter(first + end),
                             [&](int64_t at, int64_t length) {
                               const std::string& name = parameter.parts[tile.part].name;
