@@ -1,7 +1,9 @@
 #include "models/hf/language_model.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "models/families/wrappers.h"
 #include "models/hf/config.h"
 #include "models/hf/quantization.h"
 
@@ -9,11 +11,11 @@ namespace spillway {
 
 ModelFiles language_model_of(ModelFiles files) {
   const Json outer = files.config();
-  if (!outer["text_config"].is_set()) return files;
+  const auto* wrapper = std::ranges::find(families::kWrappers, outer["model_type"].text(), &families::Wrapper::type);
+  if (wrapper == std::end(families::kWrappers)) return files;
   nlohmann::json config = outer["text_config"].value();
-  if (!outer["text_config"]["model_type"].is_set()) {
-    const std::string wrapper = outer["model_type"].text();
-    config["model_type"] = wrapper == "mistral3" ? "mistral" : wrapper + "_text";
+  if (!wrapper->takes_any_decoder || !outer["text_config"]["model_type"].is_set()) {
+    config["model_type"] = wrapper->text_type;
   }
   config["tie_word_embeddings"] = read_model_config(outer).names.tied;
   // Not the padding token, since the language model's own decides which row is not trained.
