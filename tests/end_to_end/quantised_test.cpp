@@ -123,7 +123,7 @@ TEST_F(QuantisedBase, RefusesWhatItCannotHold) {
   EXPECT_THAT(refusal("--model nf4 --base-dtype fp8 --lora-rank 4"), HasSubstr("already quantised, as nf4"));
   EXPECT_THAT(refusal("--model nf4 --lora-rank 4 --nproc 2 --tp 2"), HasSubstr("o_proj.weight into runs of 16"));
   succeed(train("--out run --model llama --base-dtype nf4 --lora-rank 4 --stop-after 1"));
-  EXPECT_THAT(refusal("--model llama --base-dtype fp8 --lora-rank 4"), HasSubstr("--base-dtype was nf4"));
+  EXPECT_THAT(refusal("--model llama --base-dtype fp8 --lora-rank 4"), HasSubstr("trained with --base-dtype nf4"));
 }
 
 }  // namespace
