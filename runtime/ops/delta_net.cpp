@@ -52,16 +52,17 @@ double chunked_passes(const DeltaPass& pass, const Extent& extent, bool backward
   const double keys = 1.0 / shape.group();
   const auto row = static_cast<double>(extent.typical_row());
   const auto piece = static_cast<double>(std::min<int64_t>(extent.tokens, pass.tokens_a_piece));
-  const auto longest = std::min(piece, static_cast<double>(extent.longest_row));
+  const double longest = std::min({piece, static_cast<double>(extent.longest_row), 2 * row});
   // A row's last chunk costs as much as a full one. A scan takes a multiprocessor for a row and a head, and lasts at
   // least as long as its longest row.
   const double padding = 1 + kDeltaChunk / row;
-  const double scanning = std::max(padding, kMultiprocessors * longest / (piece * shape.value_heads));
+  const double waiting = kMultiprocessors * longest / (piece * shape.value_heads);
   const double convolution = 2.3 * (1 + 2 * keys);
-  const double records = 2 * padding;
-  if (!backward) return convolution + records + 4.5 * scanning;
+  const double records = (1.1 + 1.8 * keys) * padding;
+  if (!backward) return convolution + records + std::max(5.1 * padding, 4.55 * waiting);
   const double norm = 5.5;
-  return norm + 2.8 * convolution + records + 11 * scanning + (8 + 4 * keys) * padding;
+  const double scans = std::max(12.6 * padding, 8.8 * waiting);
+  return norm + 2.5 * convolution + records + scans + (10 + 4.6 * keys) * padding;
 }
 
 // The plain ones are bound by their passes over the state, of which a GPU makes only a few at once.

@@ -203,6 +203,11 @@ TEST_P(ChunkedDelta, TakesMoreRowsThanAPieceHolds) {
   expect_like_plain(kShape, DType::kBf16, Problem(kShape, DType::kBf16, lengths, {-2}));
 }
 
+TEST_P(ChunkedDelta, CarriesARowThatIsLongerThanAPiece) {
+  constexpr DeltaNet kShape{1, 2, 128, 128, 4, 1e-6F};
+  expect_like_plain(kShape, DType::kBf16, Problem(kShape, DType::kBf16, {3, kMostDeltaTokens + 130}, {-9, -5}));
+}
+
 TEST_P(ChunkedDelta, KeepsTheTinyGradientsOfHeadsThatForgetAtOnce) {
   constexpr DeltaNet kShape{1, 4, 128, 128, 4, 1e-4F};
   expect_like_plain(kShape, DType::kBf16, Problem(kShape, DType::kBf16, {300}, {4, 3, 9, 3.5}));
