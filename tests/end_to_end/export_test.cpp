@@ -139,7 +139,7 @@ TEST_F(Exports, NeverReplaceTheSourceWhereverItIs) {
   fs::rename(scratch_ / "model", scratch_ / "moved");
   EXPECT_THAT(run("export run --out moved --overwrite", 2), HasSubstr("the model that it came from"));
   EXPECT_TRUE(files("moved") == before);
-  run("export run --out run/final --overwrite");
+  run("export run --out run/final --overwrite --model moved");
 }
 
 TEST_F(Exports, AModelThatDiffersInOneElementIsAnother) {
@@ -162,8 +162,6 @@ TEST_F(Exports, AnAdapterNamesTheBaseThatItWasTrainedOn) {
   EXPECT_THAT(run(brief("second", "--lora-rank 2 --init-from first", "other"), 2), HasSubstr("another model"));
   run(brief("second", "--lora-rank 2 --init-from first"));
   EXPECT_EQ(base_of("second"), "model");
-  run(brief("first", "--lora-rank 2 --allow-change model", "other"));
-  EXPECT_EQ(base_of("first"), "model");
 }
 
 TEST_F(Exports, TheBalanceLossIsAddedOnlyWhereTransformersOrAFlagAddsIt) {

@@ -73,24 +73,49 @@ TEST_F(LoraCommand, AResumedRunAndItsCheckpointExportTheSameBytes) {
   }
 }
 
-TEST_F(LoraCommand, RanksTrainTheSameAdapter) {
-  succeed(train("--out one"));
-  succeed(train("--out data --nproc 2 --zero 3"));
-  succeed(train("--out pipeline --nproc 2 --pp 2"));
+TEST_F(LoraCommand, RanksTrainTheSameAdapterUnderDropout) {
+  const std::string flags = "--overwrite --lora-dropout 0.25 ";
+  succeed(train(flags + "--out one"));
   const SafetensorsReader one(folder_ / "one/adapter/adapter_model.safetensors");
-  for (const std::string out : {"data", "pipeline"}) {
-    const SafetensorsReader two(folder_ / (out + "/adapter" + kAdapterFile));
+  for (const std::string layout : {"--zero 3", "--pp 2", "--tp 2", "--tp 2 --sequence-parallel"}) {
+    succeed(train(flags + "--out two --nproc 2 " + layout));
+    const SafetensorsReader two(folder_ / "two/adapter/adapter_model.safetensors");
     for (const StoredTensor& tensor : one.tensors()) {
-      EXPECT_THAT(two.read_all(tensor.name), Pointwise(FloatNear(1e-5), one.read_all(tensor.name))) << out;
+      EXPECT_THAT(two.read_all(tensor.name), Pointwise(FloatNear(1e-5), one.read_all(tensor.name))) << layout;
     }
   }
 }
 
+TEST_F(LoraCommand, DropoutChangesTheResultAndRecomputationDoesNot) {
+  const auto adapter = [&](const std::string& flags) {
+    succeed(train("--out run --overwrite --precision bf16 --micro-batch 3 " + flags));
+    return read_file(folder_ / "run/adapter/adapter_model.safetensors");
+  };
+  const std::string kept = adapter("--lora-dropout 0.25 --recompute none");
+  EXPECT_TRUE(adapter("--lora-dropout 0.25 --recompute all --offload-param-frac 1") == kept);
+  EXPECT_FALSE(adapter("--recompute none") == kept);
+}
+
+TEST_F(LoraCommand, NamingATiedHeadTrainsItWithTheEmbedding) {
+  succeed(train("--out run --lora-target q_proj,v_proj --lora-modules-to-save lm_head"));
+  const Json config = Json::read(folder_ / "run/adapter/adapter_config.json");
+  EXPECT_TRUE(config["ensure_weight_tying"].boolean());
+  EXPECT_EQ(config["modules_to_save"].items(2).size(), 2);
+  EXPECT_EQ(config["target_modules"].items(9).size(), 4);
+  const SafetensorsReader adapter(folder_ / "run/adapter/adapter_model.safetensors");
+  const std::vector<float> table =
+      SafetensorsReader(folder_ / "run/final/model.safetensors").read_all("model.embed_tokens.weight");
+  EXPECT_EQ(adapter.read_all("base_model.model.lm_head.weight"), table);
+  EXPECT_EQ(adapter.read_all("base_model.model.model.embed_tokens.weight"), table);
+  EXPECT_NE(SafetensorsReader(folder_ / "qwen2/model.safetensors").read_all("model.embed_tokens.weight"), table);
+}
+
 TEST_F(LoraCommand, RefusesWhatItCannotDo) {
   EXPECT_THAT(train("--out run --lora-target qq_proj").err, HasSubstr("--lora-target 'qq_proj' matches no"));
-  EXPECT_THAT(run_in(folder_, words("plan --model qwen2 --lora-alpha 3")).err, HasSubstr("need --lora-rank"));
-  EXPECT_THAT(run_in(folder_, words("plan --model qwen2 --lora-rank 4 --nproc 2 --tp 2")).err,
-              HasSubstr("does not work with --tp 2"));
+  EXPECT_THAT(train("--out run --lora-modules-to-save score").err, HasSubstr("'score' matches no module"));
+  EXPECT_THAT(train("--out run --merge --no-merge").err, HasSubstr("leave out one"));
+  for (const std::string flag : {"--lora-alpha 3", "--lora-rslora", "--lora-dropout 0.1", "--no-merge"})
+    EXPECT_THAT(run_in(folder_, words("plan --model qwen2 " + flag)).err, HasSubstr("need --lora-rank"));
   EXPECT_FALSE(std::filesystem::exists(folder_ / "run"));
 }
 
