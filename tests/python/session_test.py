@@ -148,6 +148,19 @@ def test_lora_exports_the_model_that_it_has_trained():
         assert session.forward(fixture_data()).loss == pytest.approx(after, rel=1e-5)
 
 
+def test_a_session_starts_from_a_peft_adapter_and_saves_only_that():
+    with opened(init_from=LLAMA.parents[1] / "lora/adapters/patterns") as session:
+        first = take_step(session)[0]
+        saved = session.save("run")
+        second = take_step(session)[0]
+        session.resume("run")
+        session.export_adapter("adapter")
+        assert take_step(session)[0] == second != first
+    assert "model.embed_tokens.weight" not in load_file(saved / "weight-00000.safetensors")
+    with opened(init_from="adapter") as session:
+        assert take_step(session)[0] == pytest.approx(second, rel=1e-5)
+
+
 def test_plan_and_trace_keep_to_the_budget_and_show_in_a_notebook():
     lines = []
     with opened(gpu_memory="64MiB", notify=lines.append) as session:
