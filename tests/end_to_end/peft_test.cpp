@@ -5,6 +5,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "runtime/io/json.h"
 #include "runtime/io/safetensors_reader.h"
 #include "runtime/io/safetensors_writer.h"
 #include "tests/end_to_end/resume_support.h"
