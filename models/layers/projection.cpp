@@ -63,8 +63,9 @@ ValueId Projection::add_to(ValueId residual, ValueId x, float dropout) const {
 }
 
 ValueId Projection::apply(const std::string& name, const ops::HeldSlots& held) const {
-  return adapt(
-      held, ops::grouped_linear(layers_.graph, held.slots, {name, linear_.weights, held.counts, held.slots_a_token}));
+  return adapt(held, [&] {
+    return ops::grouped_linear(layers_.graph, held.slots, {name, linear_.weights, held.counts, held.slots_a_token});
+  });
 }
 
 ValueId Projection::summed_over_ranks(ValueId x, ValueId residual) const {

@@ -40,7 +40,7 @@ class Projection {
   void declare_experts();
   ValueId summed_over_ranks(ValueId x, ValueId residual) const;
   ValueId adapt(ValueId x, ValueId product) const;
-  ValueId adapt(const ops::HeldSlots& held, ValueId product) const;
+  ValueId adapt(const ops::HeldSlots& held, const std::function<ValueId()>& multiply) const;
 
   Layers layers_;
   Form form_;

@@ -4,7 +4,7 @@
 #include "models/adapters/targets.h"
 #include "models/layers/projection.h"
 #include "runtime/ops/lora.h"
-#include "runtime/ops/scale.h"
+#include "runtime/ops/slot_sums.h"
 
 namespace spillway {
 namespace {
@@ -51,11 +51,13 @@ ValueId Projection::adapt(ValueId x, ValueId product) const {
 }
 
 // As in PEFT, an expert's gate and up share one A.
-ValueId Projection::adapt(const ops::HeldSlots& held, ValueId product) const {
+ValueId Projection::adapt(const ops::HeldSlots& held, const std::function<ValueId()>& multiply) const {
   const std::string name = layers_.prefix + (form_.sharding == Sharding::kRows ? kExpertsGateUp : kExpertsDown);
   const std::optional<LowRank> adapter = layers_.tuning->lora.adapter_of(name);
-  if (!adapter) return product;
+  if (!adapter) return multiply();
   Graph& graph = layers_.graph;
+  const ValueId input = ops::share_slots(graph, held);
+  const ValueId product = multiply();
   const Recompute dropped_at = graph.nodes().back().dropped_at;
   std::vector<int64_t> widths;
   int64_t width = 0;
@@ -69,13 +71,10 @@ ValueId Projection::adapt(const ops::HeldSlots& held, ValueId product) const {
     return ops::grouped_linear(
         graph, slots, {"experts' lora", graph.fused_parameters(tensors, {}, split), held.counts, held.slots_a_token});
   };
-  const ValueId down = apply(kLoraA, {adapter->rank, form_.inputs}, of_down(form_.sharding), held.slots);
+  const ValueId down = apply(kLoraA, {adapter->rank, form_.inputs}, of_down(form_.sharding), input);
   const ValueId term =
-      apply(kLoraB, {width, adapter->rank}, of_up(form_.sharding), ops::scale(graph, down, adapter->scale));
-  const ValueId out = graph.activation("adapted", graph.value(product).cols, graph.value(product).sharding);
-  graph.add_node(
-      {.op = ops::add_op(), .inputs = {product, term}, .outputs = {out}, .dropped_at = dropped_at, .in_place = true});
-  return out;
+      apply(kLoraB, {width, adapter->rank}, of_up(form_.sharding), ops::scale_slots(graph, held, down, adapter->scale));
+  return ops::add_to_slots(graph, held, product, term, dropped_at);
 }
 
 }  // namespace spillway

@@ -44,6 +44,8 @@ class PeftTest : public RunFolderTest {
 struct Case {
   std::string adapter;
   std::vector<std::string> layouts;
+
+  friend void PrintTo(const Case& shown, std::ostream* out) { *out << shown.adapter; }
 };
 
 class PeftAdapters : public PeftTest, public testing::WithParamInterface<Case> {
@@ -76,7 +78,8 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(Case{"patterns", {kSequences, "--nproc 2 --zero 3"}}, Case{"tied", {kTensors, "--nproc 2 --pp 2"}},
                     Case{"untied", {kTensors}}, Case{"tied_rows", {kTensors, kSequences}},
                     Case{"experts_and_routers", {kOffloaded, kSequences, kExperts, "--nproc 4 --tp 2 --ep 2"}},
-                    Case{"one_of_the_experts", {kTensors, kExperts}}, Case{"gpt2", {kTensors, kSequences}},
+                    Case{"one_of_the_experts", {kTensors, kExperts}}, Case{"transposed_experts", {kTensors, kExperts}},
+                    Case{"fused", {kTensors}}, Case{"delta", {kTensors}}, Case{"gpt2", {kTensors, kSequences}},
                     Case{"bert", {kTensors, kSequences}}),
     [](const auto& info) { return info.param.adapter; });
 
@@ -86,15 +89,17 @@ TEST_P(PeftAdapters, TakeTheStepThatPeftTakesInEveryLayout) {
 }
 
 TEST_P(PeftAdapters, GiveOneLossAsCheckpointAdapterAndMergedModel) {
-  run(steps("run", "--model base --init-from start"));
+  run(steps("run", "--model base --init-from start --stop-after 1", 2));
   run("export run --out merged");
   run("export run --out alone --adapter");
   run("export alone --out of_adapter --export-dtype fp32");
-  EXPECT_TRUE(files("merged") == files("run/final"));
-  EXPECT_TRUE(files("alone") == files("run/adapter"));
-
   fs::remove_all(scratch_ / "start");
   run(steps("run", "--model base", 2));
+  run("export run --out last");
+  run("export run --out last_alone --adapter");
+  EXPECT_TRUE(files("last") == files("run/final"));
+  EXPECT_TRUE(files("last_alone") == files("run/adapter"));
+
   const double loss = column("run", "loss").at(1);
   EXPECT_GT(std::abs(loss - column("run", "loss").at(0)), 1e-4);
   for (const char* start : {"--model merged", "--model of_adapter", "--model base --init-from alone"}) {
