@@ -84,8 +84,17 @@ std::string describe_activations(const Placement& placement) {
     if (count > 0)
       text += fmt::format("{}{} blocks recompute {}", text.empty() ? "" : "; ", count, kRecomputeNames[level]);
   }
+  if (const auto dropped = std::ranges::count_if(placement.blocks, &ActivationPlan::drops_output); dropped > 0)
+    text += fmt::format("; {} keep not even their output", dropped);
+  if (const int64_t tokens = placement.blocks.front().slice_tokens; tokens > 0)
+    text += fmt::format("; all but attention takes {} tokens at a time", with_commas(tokens));
   const auto offloaded = std::ranges::count_if(placement.blocks, &ActivationPlan::offload);
-  return offloaded == 0 ? text : fmt::format("{}; {} send what they keep to the host", text, offloaded);
+  return offloaded == 0 ? text : fmt::format("{}; {} blocks send what they keep to the host", text, offloaded);
+}
+
+std::string describe_order(const Placement& placement) {
+  if (placement.order.together == 1) return "";
+  return fmt::format(" and {} through each layer together", placement.micro_batch * placement.order.together);
 }
 
 std::string describe_mesh(const Blueprint& blueprint) {
@@ -129,7 +138,7 @@ std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures&
          fmt::format(
              "Model: {} parameters, {} trainable; {} weights, {} gradients\n"
              "Device: {}{}; {} of its memory and {} of the host's\n"
-             "Step: {} sequences of {} tokens, {} at a time; about {}, {} tokens/s, bound by {}\n"
+             "Step: {} sequences of {} tokens, {} at a time{}; about {}, {} tokens/s, bound by {}\n"
              "Placement ({}): optimizer state {:.0f}% on the device, {:.0f}% streamed through it, {:.0f}% on the CPU; "
              "{}",
              with_commas(figures.parameters),
@@ -137,8 +146,8 @@ std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures&
              name_of(*options.precision), name_of(*options.grad_dtype), blueprint.machine().name,
              blueprint.machine().estimated ? " (estimated from its data sheet)" : "",
              format_bytes(plan.footprint.device), format_bytes(plan.footprint.host), blueprint.step().options().batch,
-             blueprint.step().sequence_length(), plan.placement.micro_batch, format_seconds(plan.step_seconds),
-             with_commas(std::llround(figures.tokens_a_second)), figures.bound_by,
+             blueprint.step().sequence_length(), plan.placement.micro_batch, describe_order(plan.placement),
+             format_seconds(plan.step_seconds), with_commas(std::llround(figures.tokens_a_second)), figures.bound_by,
              options.placement == PolicyKind::kAuto ? "auto" : "static", 100 * resident,
              100 * (carried + streamed + disk_streamed), 100 * (on_cpu + disk_on_cpu),
              options.keep_gathered
@@ -258,6 +267,7 @@ nlohmann::ordered_json stage_json(const Blueprint& blueprint, const Plan& plan) 
                                  {"matrix_rate", blueprint.machine().rates.product_flops},
                                  {"bound_by", figures.bound_by},
                                  {"micro_batch", plan.placement.micro_batch},
+                                 {"layer_major", plan.placement.order.together},
                                  {"prefetch", plan.placement.prefetch},
                                  {"chunk_size", blueprint.step().layout().chunk_size},
                                  {"chunk_waste", blueprint.step().chunk_waste()}};

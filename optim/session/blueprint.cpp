@@ -9,6 +9,7 @@
 #include "placement/cost/cards.h"
 #include "placement/cost/rank_share.h"
 #include "placement/policy/auto_policy.h"
+#include "placement/policy/choices.h"
 #include "runtime/base/units.h"
 #include "runtime/host/cache_folder.h"
 
@@ -43,8 +44,16 @@ int64_t warmup_steps(const Settings& options, int64_t total_steps) {
 }
 
 FixedChoices choices_fixed_by(const Settings& options, const TrainingStep& step) {
-  FixedChoices fixed{
-      .micro_batch = options.micro_batch, .prefetch = options.prefetch, .keep_gathered = options.keep_gathered};
+  FixedChoices fixed{.micro_batch = options.micro_batch,
+                     .prefetch = options.prefetch,
+                     .keep_gathered = options.keep_gathered,
+                     .together = options.layer_major};
+  if (options.layer_major > 1 && options.pp > 1) refuse("--layer-major does not go with --pp; leave it out");
+  if (options.layer_major > 1 && options.deterministic && blocks_share_gradients(step.graph())) {
+    refuse(
+        "--layer-major would sum a tied embedding's gradient in another order, which --deterministic forbids; leave "
+        "out one");
+  }
   // Stages plan apart but must cut the batch alike. Four micro-batches a stage keep the pipeline's bubble under a
   // fifth.
   if ((options.deterministic || options.pp > 1) && !fixed.micro_batch) {

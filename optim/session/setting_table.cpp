@@ -217,6 +217,8 @@ void add_placement(Table& table, Settings& o) {
   table.add(size("--disk-write-rate", o.disk_write_rate, "What it writes in a second (measured)"));
   table.add(toggle("--keep-gathered", o.keep_gathered, "Keep all weights on the device, whatever those two say"));
   table.add(integer("--micro-batch", o.micro_batch, 1, kMostSequences, "The most sequences at once (chosen)"));
+  table.add(integer("--layer-major", o.layer_major, 1, 128,
+                    "Micro-batches that go through each layer together (chosen; 1 if static)"));
   table.add(choice<RecomputeChoice>(
       "--recompute", o.recompute,
       {{"auto", RecomputeChoice::kAuto}, {"none", RecomputeChoice::kNone}, {"all", RecomputeChoice::kAll}},

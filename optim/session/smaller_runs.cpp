@@ -30,7 +30,7 @@ Changes free_changes() {
           },
           [](Settings& s) { s.prefetch.reset(); }, [](Settings& s) { s.keep_gathered = false; },
           [](Settings& s) { s.recompute = RecomputeChoice::kAuto; }, [](Settings& s) { s.chunk_size.reset(); },
-          [](Settings& s) { s.zero.reset(); },
+          [](Settings& s) { s.zero.reset(); }, [](Settings& s) { s.layer_major.reset(); },
           // The planner does not choose it where it must not depend on the budgets.
           [](Settings& s) { s.micro_batch = s.deterministic || s.pp > 1 ? std::optional(1) : std::nullopt; }};
 }
@@ -50,8 +50,10 @@ Changes smaller_states(const Settings& filled) {
 }
 
 Changes adapters(const Settings& filled) {
-  if (filled.lora_rank > 0 || filled.from_scratch) return {};
-  return {[](Settings& s) { s.lora_rank = kLoraRank; }};
+  const Changes codes = {[](Settings& s) { s.base_dtype = Codes::kNf4; }};
+  if (filled.lora_rank > 0) return codes;
+  if (filled.from_scratch) return {};
+  return Changes{[](Settings& s) { s.lora_rank = kLoraRank; }} + codes;
 }
 
 Changes shorter_sequences(const Settings& filled) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "placement/lower/lowering.h"
 
@@ -9,6 +10,7 @@ namespace {
 // most of the memory that it shares, so it gets less slack.
 constexpr double kSlack = 2;
 constexpr double kCarriedSlack = 1.1;
+constexpr size_t kActivationDepth = 8;
 
 class Lengthener {
  public:
@@ -71,21 +73,39 @@ class Lengthener {
     return static_cast<int>(std::ranges::upper_bound(clock_, time) - clock_.begin()) - 1;
   }
 
+  // For each transfer, the task of the one that is a full queue ahead of it, or with `later` behind it; -1 if none is.
+  // Activations queue apart and deeper: a block has several, and the first blocks' have time and room.
+  std::vector<int> queue_limits(std::span<const Transfer* const> queue, bool later) {
+    std::vector<int> limits(queue.size(), -1);
+    std::array<std::vector<int>, 2> tasks;
+    for (size_t step = 0; step < queue.size(); ++step) {
+      const size_t i = later ? queue.size() - 1 - step : step;
+      const bool is_activation = lowered_.program.buffers[storage(queue[i]->to).buffer].kind == BufferKind::kActivation;
+      const size_t depth = static_cast<size_t>(prefetch_) * (is_activation ? kActivationDepth : 1);
+      std::vector<int>& own = tasks[is_activation ? 1 : 0];
+      own.push_back(queue[i]->task);
+      if (own.size() > depth) limits[i] = own[own.size() - 1 - depth];
+    }
+    return limits;
+  }
+
   // As late as possible, with the link serving one at a time.
   void begin_early(std::span<const Transfer* const> queue, double rate, int earliest, bool carried) {
     double next_start = clock_.back();
+    const std::vector<int> limits = queue_limits(queue, false);
     for (int i = static_cast<int>(queue.size()) - 1; i >= 0; --i) {
       const Transfer& upload = *queue[i];
       const double seconds = seconds_of(upload, rate);
       next_start = std::min(next_start, clock_[upload.task]) - seconds * (carried ? kCarriedSlack : kSlack);
       int begin = std::clamp(task_at(next_start), earliest, upload.task);
-      if (!carried && i >= prefetch_) begin = std::max(begin, queue[i - prefetch_]->task);
+      if (!carried) begin = std::max(begin, limits[i]);
       storage(upload.to).begin = begin;
     }
   }
 
   void end_late(std::span<const Transfer* const> queue, double rate, const Section& section) {
     double last_end = 0;
+    const std::vector<int> limits = queue_limits(queue, true);
     for (size_t i = 0; i < queue.size(); ++i) {
       const Transfer& download = *queue[i];
       Storage& copy = storage(download.from);
@@ -93,7 +113,7 @@ class Lengthener {
       const double seconds = seconds_of(download, rate);
       last_end = std::max(last_end, clock_[download.task + 1]) + seconds * (carried ? kCarriedSlack : kSlack);
       int end = std::min(task_at(last_end), (carried ? section.turn : section.end) - 1);
-      if (!carried && i + prefetch_ < queue.size()) end = std::min(end, queue[i + prefetch_]->task);
+      if (!carried && limits[i] >= 0) end = std::min(end, limits[i]);
       copy.end = std::max(copy.end, end);
     }
   }

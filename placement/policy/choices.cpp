@@ -4,11 +4,28 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <utility>
 
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 
 namespace spillway {
+namespace {
+
+constexpr auto kEverything = static_cast<double>(Recompute::kAll);
+
+// Slices change the order of sums, so only the rows' length decides on them, and no budget. With this many, the MLP
+// needs less memory than the attention, which cannot be sliced.
+int64_t slice_tokens_for(const Workload& workload) {
+  constexpr int64_t kLongRow = 32768;
+  constexpr int64_t kSlices = 8;
+  return workload.sequence_length() < kLongRow ? 0
+                                               : round_up(ceil_div(workload.sequence_length(), kSlices), kAlignment);
+}
+
+}  // namespace
+
+double most_recompute(const Workload& workload) { return kEverything + (slice_tokens_for(workload) > 0 ? 1 : 0); }
 
 std::vector<int> micro_batch_choices(const Workload& workload, const FixedChoices& fixed) {
   const int batch = workload.batch();
@@ -27,9 +44,24 @@ std::vector<ActivationPlan> activation_plans(const Workload& workload, double re
   const auto blocks = static_cast<double>(plans.size());
   for (size_t block = 0; block < plans.size(); ++block) {
     const double depth = (static_cast<double>(block) + 0.5) / blocks;
-    plans[block] = {static_cast<Recompute>(std::ceil(recompute - depth)), depth < offload};
+    const double level = std::ceil(recompute - depth);
+    plans[block] = {
+        static_cast<Recompute>(std::min(level, kEverything)),
+        depth<offload, slice_tokens_for(workload), level> kEverything && block % 2 == 1 && block + 2 < plans.size()};
   }
   return plans;
+}
+
+bool blocks_share_gradients(const Graph& graph) {
+  std::vector<int> block_of(graph.parameters().size(), -1);
+  for (const Node& node : graph.nodes()) {
+    for (const ValueId id : node.inputs) {
+      if (id == kNoValue || graph.value(id).kind != Value::Kind::kWeight || !graph.parameter_of(id).trainable) continue;
+      const int earlier = std::exchange(block_of[graph.value(id).index], node.block);
+      if (earlier >= 0 && earlier != node.block) return true;
+    }
+  }
+  return false;
 }
 
 std::vector<int> last_first(size_t count) {

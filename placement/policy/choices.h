@@ -12,9 +12,15 @@ namespace spillway {
 // The micro-batch sizes that are worth trying, smallest first. Each splits the batch as evenly as its count allows.
 std::vector<int> micro_batch_choices(const Workload& workload, const FixedChoices& fixed);
 
-// `recompute` runs from 0 (Recompute::kNone) to 4 (kAll); between two levels, the earlier blocks take the higher. The
-// first `offload` of the blocks send what they keep to the host.
+// 4 (Recompute::kAll), or 5 for long rows.
+double most_recompute(const Workload& workload);
+
+// `recompute` starts at 0 (Recompute::kNone); between two levels, the earlier blocks take the higher. At 5, every
+// second block does not even keep its output. The first `offload` of the blocks send what they keep to the host.
 std::vector<ActivationPlan> activation_plans(const Workload& workload, double recompute, double offload);
+
+// Whether several blocks train one parameter, as with a tied embedding.
+bool blocks_share_gradients(const Graph& graph);
 
 std::vector<int> last_first(size_t count);
 

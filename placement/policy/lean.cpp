@@ -42,7 +42,9 @@ Knobs LeanPlacements::knobs_at(const Path& path, double position) const {
   const double pressure = std::clamp(position - path.early_activations, 0.0, kMostPressure);
   return {.micro_batch = path.micro_batch,
           .prefetch = fixed_.prefetch.value_or(0),
-          .recompute = static_cast<double>(fixed_.recompute.value_or(Recompute::kAll)),
+          .recompute = fixed_.recompute.value_or(Recompute::kAll) == Recompute::kAll
+                           ? most_recompute(problem_.workload)
+                           : static_cast<double>(*fixed_.recompute),
           .activation_offload = position - pressure,
           .pressure = pressure,
           .on_cpu = position == 0 ? 0 : path.on_cpu,

@@ -32,23 +32,25 @@ class PassBuilder {
     for (const Node& node : nodes) {
       if (node.remakes != kNoValue) remade_[node.remakes] = true;
     }
+    backward_ = nodes;
     pass_.backward = run_all(nodes);
     pass_.before.backward = crossing(stage_.before.backward, Access::kRead);
   }
 
   // Ends the forward pass: forgets the activations that are to be recomputed, and sends others to the host.
   void turn(std::span<const ActivationPlan> blocks) {
-    std::vector<bool> kept(buffers_.size());
+    plans_ = blocks;
+    crosses_.resize(buffers_.size());
     for (const Node& node : graph_.nodes()) {
       for (const ValueId input : node.inputs) {
-        if (is_activation(input) && producers_[input]->block != node.block) kept[input] = true;
+        if (is_activation(input) && producers_[input]->block != node.block) crosses_[input] = true;
       }
       for (const ValueId output : node.outputs) producers_[output] = &node;
     }
     for (size_t value = 0; value < buffers_.size(); ++value) {
       if (buffers_[value] == kNoBuffer) continue;
       const ActivationPlan& plan = blocks[std::max(producers_[value]->block, stage_.first_block)];
-      if (!kept[value] && plan.recompute >= producers_[value]->dropped_at) {
+      if (drops(static_cast<ValueId>(value), plan)) {
         buffers_[value] = kNoBuffer;
       } else if (plan.offload) {
         program_.buffers[buffers_[value]].home = Space::kHost;
@@ -59,6 +61,46 @@ class PassBuilder {
   Pass finish() { return std::move(pass_); }
 
  private:
+  bool drops(ValueId value, const ActivationPlan& plan) const {
+    const Node& producer = *producers_[value];
+    if (crosses_[value])
+      return plan.drops_output && producer.block >= stage_.first_block && producer.block + 1 < stage_.end_block;
+    // In a long row attention costs more than all the rest, so the last level before everything keeps only its results.
+    if (plan.slice_tokens > 0 && plan.recompute == Recompute::kProjections && producer.op->tokenwise()) return true;
+    return plan.recompute >= producer.dropped_at;
+  }
+
+  // Before a block's backward pass, makes again what would otherwise be made in the middle of it, beside the gradients
+  // of its widest values: its input, and where the rest is sliced, whatever needs all the tokens at once.
+  void prepare(int block) {
+    if (plans_[block].slice_tokens == 0 && (block == 0 || !plans_[block - 1].drops_output)) return;
+    std::vector<ValueId> needed;
+    for (const Node& node : backward_) {
+      if (node.block == block) needed.insert(needed.end(), node.inputs.begin(), node.inputs.end());
+    }
+    for (const Node& node : graph_.nodes()) {
+      for (const ValueId input : node.inputs) {
+        if (node.block == block && is_activation(input) && crosses_[input]) needed.push_back(input);
+      }
+    }
+    std::erase_if(needed, [&](ValueId id) { return !is_activation(id) || producers_[id] == nullptr; });
+    std::ranges::sort(needed);
+    const auto make = [&](const auto& wanted) {
+      for (const ValueId id : needed) {
+        if (buffers_[id] == kNoBuffer && wanted(*producers_[id])) recompute(id);
+      }
+    };
+    const std::vector<BufferId> before = buffers_;
+    const size_t first_task = tasks_.size();
+    make([&](const Node& producer) { return producer.block < block; });
+    // The earlier block's own values would wait through this one, so they are made a third time.
+    for (size_t id = 0; id < buffers_.size(); ++id) {
+      if (!crosses_[id] && before[id] == kNoBuffer) buffers_[id] = kNoBuffer;
+    }
+    for (Task& task : std::span(tasks_).subspan(first_task)) task.block = block;
+    if (plans_[block].slice_tokens > 0) make([](const Node& producer) { return !producer.op->tokenwise(); });
+  }
+
   std::vector<Operand> crossing(std::span<const ValueId> values, Access access) {
     std::vector<Operand> operands;
     for (const ValueId id : values)
@@ -67,8 +109,10 @@ class PassBuilder {
   }
 
   std::vector<Task> run_all(std::span<const Node> nodes) {
+    int block = -1;
     for (const Node& node : nodes) {
       if (!stage_.has(node)) continue;
+      if (!backward_.empty() && std::exchange(block, node.block) != node.block) prepare(block);
       if (can_wait(node)) {
         waiting_.push_back(&node);
         continue;
@@ -193,7 +237,10 @@ class PassBuilder {
   const PassBindings& bindings_;
   std::vector<BufferId> buffers_;  // Of each activation, while it exists.
   std::vector<const Node*> producers_;
-  std::vector<bool> remade_;  // For each value, whether some node can make it on the side.
+  std::span<const ActivationPlan> plans_;
+  std::span<const Node> backward_;
+  std::vector<bool> crosses_;  // For each value, whether another block reads it.
+  std::vector<bool> remade_;   // For each value, whether some node can make it on the side.
   std::vector<const Node*> waiting_;
   std::vector<bool> begun_;  // For each parameter, whether a task has written its gradient.
   std::vector<Task> tasks_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "placement/step/overlap.h"
+#include "placement/step/token_slices.h"
 #include "runtime/base/error.h"
 
 namespace spillway {
@@ -92,6 +93,7 @@ Program StepBuilder::training(int most_slots) {
     for (bindings.slot = 0; bindings.slot < round.slots; ++bindings.slot) {
       zero.bind(bindings);
       passes.push_back(training_pass(program_, step_.graph_, step_.stage_, bindings, placement_.blocks));
+      slice_tokens(program_, passes.back(), placement_.blocks);
       if (placement_.prefetch > 0) overlap_tensor_sums(passes.back().backward, program_);
     }
     Weave weave = weave_of(std::move(passes));
@@ -108,6 +110,7 @@ Program StepBuilder::training(int most_slots) {
 Weave StepBuilder::forward_weave(ZeroWeaver& zero, bool may_keep) {
   std::vector<Pass> passes;
   passes.push_back(evaluation_pass(program_, step_.graph_, step_.stage_, step_.bindings_));
+  slice_tokens(program_, passes.back(), placement_.blocks);
   Weave weave = weave_of(std::move(passes));
   zero.add_gathers(weave, may_keep);
   return weave;

@@ -10,6 +10,7 @@ namespace {
 class Add final : public Op {
  public:
   std::string_view name() const override { return "add"; }
+  bool tokenwise() const override { return true; }
   void run(const Launch& launch) const override {
     launch.kernels.of<BasicKernels>().add(launch[0], launch[1], launch[2]);
   }

@@ -28,6 +28,7 @@ class ColumnsGradient final : public ColumnsOp {
  public:
   using ColumnsOp::ColumnsOp;
   std::string_view name() const override { return "columns gradient"; }
+  bool tokenwise() const override { return true; }
 
   void run(const Launch& launch) const override {
     if (!launch[0]) launch.kernels.of<BasicKernels>().fill(launch[2].data, launch[2].bytes(), 0);
@@ -42,6 +43,7 @@ class Columns final : public ColumnsOp {
  public:
   using ColumnsOp::ColumnsOp;
   std::string_view name() const override { return "columns"; }
+  bool tokenwise() const override { return true; }
 
   void run(const Launch& launch) const override {
     launch.kernels.of<ScaleKernels>().scale({.x = runs().span_of(launch[0]),
@@ -69,6 +71,7 @@ class Columns final : public ColumnsOp {
 class Join final : public Op {
  public:
   std::string_view name() const override { return "join"; }
+  bool tokenwise() const override { return true; }
 
   void run(const Launch& launch) const override {
     launch.kernels.of<BasicKernels>().copy(launch[0], launch[2].columns(0, launch[0].cols));

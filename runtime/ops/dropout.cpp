@@ -12,6 +12,7 @@ class DropoutOp final : public Op {
  public:
   DropoutOp(const DropoutSite& site, int token_share) : site_(site), token_share_(token_share) {}
   std::string_view name() const override { return "dropout"; }
+  bool tokenwise() const override { return true; }
   void run(const Launch& launch) const override {
     launch.kernels.of<DropoutKernels>().dropout(launch[0], site_.in(launch.batch, token_share_ * launch[0].rows),
                                                 launch[1], launch[2]);

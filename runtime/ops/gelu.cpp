@@ -10,6 +10,7 @@ class GeluGradient final : public Op {
  public:
   explicit GeluGradient(Gelu kind) : kind_(kind) {}
   std::string_view name() const override { return "gelu gradient"; }
+  bool tokenwise() const override { return true; }
   void run(const Launch& launch) const override {
     launch.kernels.of<GeluKernels>().gelu_backward(kind_, launch[0], launch[1], launch[2]);
   }
@@ -23,6 +24,7 @@ class GeluOp final : public Op {
  public:
   explicit GeluOp(Gelu kind) : kind_(kind) {}
   std::string_view name() const override { return "gelu"; }
+  bool tokenwise() const override { return true; }
   void run(const Launch& launch) const override { launch.kernels.of<GeluKernels>().gelu(kind_, launch[0], launch[1]); }
 
   void backward(Backward& backward, const Node& node) const override {

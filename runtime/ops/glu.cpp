@@ -40,6 +40,7 @@ class GluGradient final : public GluOp {
  public:
   using GluOp::GluOp;
   std::string_view name() const override { return "gating gradient"; }
+  bool tokenwise() const override { return true; }
 
   void run(const Launch& launch) const override {
     const auto used = rows_in_use(launch, launch[2]);
@@ -52,6 +53,7 @@ class Glu final : public GluOp {
  public:
   using GluOp::GluOp;
   std::string_view name() const override { return "gating"; }
+  bool tokenwise() const override { return true; }
 
   void run(const Launch& launch) const override {
     const auto used = rows_in_use(launch, launch[1]);
@@ -75,6 +77,7 @@ class Glu final : public GluOp {
 class SigmoidGateGradient final : public Op {
  public:
   std::string_view name() const override { return "gate gradient"; }
+  bool tokenwise() const override { return true; }
   void run(const Launch& launch) const override {
     launch.kernels.of<GluKernels>().sigmoid_gate_backward(launch[0], launch[1], launch[2], launch[3], launch[4]);
   }
@@ -84,6 +87,7 @@ class SigmoidGateGradient final : public Op {
 class SigmoidGate final : public Op {
  public:
   std::string_view name() const override { return "gate"; }
+  bool tokenwise() const override { return true; }
   void run(const Launch& launch) const override {
     launch.kernels.of<GluKernels>().sigmoid_gate(launch[0], launch[1], launch[2]);
   }

@@ -13,6 +13,7 @@ class LayerNormGradient final : public Op {
  public:
   LayerNormGradient(int64_t width, float epsilon) : width_(width), epsilon_(epsilon) {}
   std::string_view name() const override { return "layer norm gradient"; }
+  bool tokenwise() const override { return true; }
   int64_t workspace_bytes(const TaskShape& task) const override {
     return partials_workspace(task.extent.tokens, width_);
   }
@@ -39,6 +40,7 @@ class LayerNorm final : public Op {
  public:
   explicit LayerNorm(float epsilon) : epsilon_(epsilon) {}
   std::string_view name() const override { return "layer norm"; }
+  bool tokenwise() const override { return true; }
   void run(const Launch& launch) const override {
     launch.kernels.of<LayerNormKernels>().layer_norm({launch[0], launch[1], epsilon_}, launch[2], launch[3]);
   }

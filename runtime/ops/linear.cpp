@@ -47,6 +47,7 @@ class InputGradient final : public WeightProduct {
  public:
   using WeightProduct::WeightProduct;
   std::string_view name() const override { return "linear input gradient"; }
+  bool tokenwise() const override { return true; }
 
   void run(const Launch& launch) const override {
     const Matrix out = launch.arguments.back().matrix;
@@ -67,6 +68,7 @@ class WeightGradient final : public Op {
   WeightGradient(int64_t column, const Parameter& weight, DType type)
       : column_(column), rows_(weight.rows), cols_(weight.cols), type_(type) {}
   std::string_view name() const override { return "linear weight gradient"; }
+  bool tokenwise() const override { return true; }
 
   Cost cost(const TaskShape& task) const override {
     Cost cost = product_cost(task, rows_, cols_);
@@ -93,6 +95,7 @@ class BiasGradient final : public Op {
  public:
   BiasGradient(int64_t column, int64_t width) : column_(column), width_(width) {}
   std::string_view name() const override { return "bias gradient"; }
+  bool tokenwise() const override { return true; }
   int64_t workspace_bytes(const TaskShape& task) const override {
     return partials_workspace(task.extent.tokens, width_);
   }
@@ -112,6 +115,7 @@ class BiasGradient final : public Op {
 class AddBias final : public Op {
  public:
   std::string_view name() const override { return "bias"; }
+  bool tokenwise() const override { return true; }
 
   void run(const Launch& launch) const override {
     launch.kernels.of<BasicKernels>().add(
@@ -133,6 +137,7 @@ class LinearOp final : public WeightProduct {
  public:
   using WeightProduct::WeightProduct;
   std::string_view name() const override { return "linear"; }
+  bool tokenwise() const override { return true; }
 
   // One product for each run of columns that lies within one piece of the weights and one bias.
   void run(const Launch& launch) const override {

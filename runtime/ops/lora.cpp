@@ -36,6 +36,7 @@ class UpGradient final : public Op {
   UpGradient(Window window, DType type, DType gradient_type)
       : window_(window), type_(type), gradient_type_(gradient_type) {}
   std::string_view name() const override { return "lora weight gradient"; }
+  bool tokenwise() const override { return true; }
   Cost cost(const TaskShape& task) const override { return thin_cost(task, {&window_, 1}, type_, 1); }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
@@ -57,6 +58,7 @@ class DownGradient final : public Op {
  public:
   DownGradient(std::vector<Window> windows, DType type) : windows_(std::move(windows)), type_(type) {}
   std::string_view name() const override { return "lora input gradient"; }
+  bool tokenwise() const override { return true; }
   Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 1); }
 
   void run(const Launch& launch) const override {
@@ -79,6 +81,7 @@ class AddLowRank final : public Op {
  public:
   AddLowRank(std::vector<Window> windows, DType type) : windows_(std::move(windows)), type_(type) {}
   std::string_view name() const override { return "lora"; }
+  bool tokenwise() const override { return true; }
   Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 2); }
 
   void run(const Launch& launch) const override {

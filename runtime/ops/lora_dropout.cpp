@@ -34,6 +34,7 @@ class DroppedWeightGradient final : public Op {
   DroppedWeightGradient(DroppedInput input, DropoutSite site, int64_t column, int64_t rank, DType gradient_type)
       : input_(input), site_(site), column_(column), rank_(rank), gradient_type_(gradient_type) {}
   std::string_view name() const override { return "lora dropout weight gradient"; }
+  bool tokenwise() const override { return true; }
   Cost cost(const TaskShape& task) const override { return input_.cost(task, 1, rank_, 3); }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
@@ -60,6 +61,7 @@ class DroppedInputGradient final : public Op {
   DroppedInputGradient(DroppedInput input, std::vector<DropoutSite> sites, int64_t ranks)
       : input_(input), sites_(std::move(sites)), ranks_(ranks) {}
   std::string_view name() const override { return "lora dropout input gradient"; }
+  bool tokenwise() const override { return true; }
   Cost cost(const TaskShape& task) const override { return input_.cost(task, sites_.size(), ranks_, 4); }
   int64_t workspace_bytes(const TaskShape& task) const override { return input_.bytes(task); }
 
@@ -88,6 +90,7 @@ class DroppedDown final : public Op {
   DroppedDown(DroppedInput input, std::vector<DropoutSite> sites, int64_t ranks)
       : input_(input), sites_(std::move(sites)), ranks_(ranks) {}
   std::string_view name() const override { return "lora dropout"; }
+  bool tokenwise() const override { return true; }
   Cost cost(const TaskShape& task) const override { return input_.cost(task, sites_.size(), ranks_, 3); }
   int64_t workspace_bytes(const TaskShape& task) const override { return input_.bytes(task); }
 

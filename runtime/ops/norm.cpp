@@ -62,6 +62,7 @@ class NormGradient final : public NormBase {
  public:
   using NormBase::NormBase;
   std::string_view name() const override { return "norm gradient"; }
+  bool tokenwise() const override { return true; }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
     int64_t most = 0;
@@ -116,6 +117,7 @@ class NormOp final : public NormBase {
  public:
   using NormBase::NormBase;
   std::string_view name() const override { return "norm"; }
+  bool tokenwise() const override { return true; }
 
   void run(const Launch& launch) const override {
     const std::vector<NormPart>& parts = layout().parts;

@@ -11,6 +11,7 @@ class Scale final : public Op {
  public:
   explicit Scale(float factor) : factor_(factor) {}
   std::string_view name() const override { return "scale"; }
+  bool tokenwise() const override { return true; }
   void run(const Launch& launch) const override {
     launch.kernels.of<ScaleKernels>().scale({launch[0], launch[3], launch[1], factor_, launch[2]});
   }

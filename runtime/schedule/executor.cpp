@@ -1,5 +1,6 @@
 #include "runtime/schedule/executor.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/base/stopwatch.h"
@@ -8,6 +9,20 @@
 #include "runtime/kernels/profiler_range.h"
 
 namespace spillway {
+namespace {
+
+MicroBatch slice_of(MicroBatch batch, TokenSlice slice) {
+  if (slice.most == 0) return batch;
+  const auto within = [&](int64_t tokens) { return std::clamp<int64_t>(tokens - slice.first, 0, slice.most); };
+  batch.filler_tokens = within(batch.tokens) - within(batch.tokens - batch.filler_tokens);
+  batch.tokens = within(batch.tokens);
+  batch.first_token += slice.first;
+  batch.extent.tokens = slice.most;
+  batch.row_starts = {};
+  return batch;
+}
+
+}  // namespace
 
 Executor::Executor(Backend& backend, Setup setup, ExecutorOptions options)
     : options_(options),
@@ -164,7 +179,10 @@ void Executor::launch(StreamId stream, const Instruction& instruction) {
   const Task& task = job_.schedule->program.tasks[instruction.task];
   const ProfilerRange range(task.op->name());
   // An update or a closing that runs alone has no micro-batch.
-  const auto batch_in = [&](int slot) { return job_.batches.empty() ? MicroBatch{} : job_.batches[slot]; };
+  const auto batch_in = [&](int slot) {
+    return job_.batches.empty() ? MicroBatch{} : slice_of(job_.batches[slot], task.slice);
+  };
+  if (task.slice.first > 0 && batch_in(task.slot).tokens == 0) return;
   std::vector<Argument>& arguments = arguments_[stream];
   arguments.clear();
   const int64_t* address = &job_.schedule->addresses[instruction.first_address];

@@ -39,6 +39,14 @@ TEST(SmallerRuns, SequencesAreCutNoShorterThanTheyMust) {
   EXPECT_THAT(offers({}, fits), ElementsAre(ElementsAre("--seq-len 512")));
 }
 
+TEST(SmallerRuns, AQuantisedBaseIsOfferedWhereAnAdapterIsNotEnough) {
+  const auto fits = [](const Settings& s) { return s.lora_rank > 0 && s.base_dtype == Codes::kNf4; };
+  for (const Settings& asked : {Settings{}, Settings{.lora_rank = 16}}) {
+    EXPECT_THAT(offers(asked, fits),
+                ElementsAre(::testing::UnorderedElementsAre("--lora-rank 16", "--base-dtype nf4")));
+  }
+}
+
 TEST(SmallerRuns, NoAdapterIsOfferedForRandomWeights) {
   EXPECT_THAT(offers({.from_scratch = true}, [](const Settings& s) { return s.lora_rank > 0; }), IsEmpty());
 }

@@ -1,0 +1,63 @@
+// What the automatic policy makes of many micro-batches, and of one long row.
+
+#include <gmock/gmock.h>
+
+#include "placement/policy/auto_policy.h"
+#include "placement/trace/usage.h"
+#include "runtime/base/units.h"
+#include "tests/support/training.h"
+
+namespace spillway::test {
+namespace {
+
+Recipe model(int batch, int64_t sequence_length) {
+  Recipe recipe = Recipe{}.with(StateFormat{DType::kBf16, DType::kFp32});
+  recipe.config = {.vocabulary = 8000,
+                   .hidden = 2048,
+                   .intermediate = 8192,
+                   .layers = 6,
+                   .heads = 16,
+                   .kv_heads = 4,
+                   .head_size = 128};
+  recipe.config.rope_frequencies.resize(64);
+  recipe.graph.device = reference_machine().abilities();
+  recipe.deterministic = false;
+  recipe.step = {.batch = batch, .sequence_length = sequence_length};
+  return recipe;
+}
+
+Plan plan_of(const Recipe& recipe, const FixedChoices& fixed, const Budget& budget) {
+  const auto step = recipe.make_step();
+  const PlacementProblem problem{*step, reference_machine(), budget};
+  Plan plan = make_plan(problem, AutoPolicy(fixed).choose(problem));
+  EXPECT_TRUE(plan.footprint.fits(budget));
+  return plan;
+}
+
+TEST(LayerMajor, IsChosenWhereWeightsAndGradientsMustMove) {
+  const Plan apart = plan_of(model(16, 512), {.micro_batch = 1, .together = 1}, {2 * kGiB});
+  const Plan together = plan_of(model(16, 512), {.micro_batch = 1}, {2 * kGiB});
+  EXPECT_GE(together.placement.order.together, 4);
+  EXPECT_LT(together.step_seconds, apart.step_seconds / 2);
+  EXPECT_LT(moved_bytes(together, kUploadStream), moved_bytes(apart, kUploadStream) / 2);
+  EXPECT_EQ(plan_of(model(16, 512), {.micro_batch = 1}, {}).placement.order.together, 1);
+}
+
+TEST(LayerMajor, IsNotChosenWhereItWouldChangeBits) {
+  Recipe tied = model(16, 512);
+  tied.config.tied_embeddings = true;
+  EXPECT_EQ(plan_of(tied, {.micro_batch = 1}, {2 * kGiB}).placement.order.together, 1);
+}
+
+TEST(LongRow, NeedsLessThanItsMlpWouldWhole) {
+  constexpr int64_t kTokens = 131072;
+  const auto step = model(1, kTokens).make_step();
+  const PlacementProblem problem{*step, reference_machine()};
+  Placement placement = statically({}, 1, {.recompute = Recompute::kAll})(*step);
+  const int64_t sliced = Draft(problem, placement).footprint().device;
+  for (ActivationPlan& block : placement.blocks) block.slice_tokens = 0;
+  EXPECT_LT(sliced, Draft(problem, placement).footprint().device - kTokens * 8192 * 2);
+}
+
+}  // namespace
+}  // namespace spillway::test
