@@ -13,8 +13,8 @@ ExpertChoice choose_experts(const Abilities& device, DType type, int64_t rows, i
   if ((rows % 8 != 0 || cols % 8 != 0) && !takes_padding(rows, cols)) {
     return {kApart, "experts take a product each, since their widths are not multiples of 8"};
   }
-  // On 9.x and 10.x the portable kernel reaches too little of cuBLASLt's rate: 0.6 on an H100.
-  if (device.generation() == 10) return {kApart, "experts take a product each, since this GPU has no grouped product"};
+  // The portable kernel reaches 0.6 of cuBLASLt's rate on an H100, and less on 10.x. Only small experts repay that.
+  if (device.generation() == 10 && rows * cols > kMostElements / 4) return {};
   if (device.generation() != 9) return {kPortable};
   if (type != DType::kBf16)
     return {kApart, "experts take a product each, since Hopper's grouped product takes only bf16"};

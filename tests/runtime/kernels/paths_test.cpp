@@ -125,7 +125,8 @@ TEST(Paths, SmallExpertsAreGrouped) {
   for (const int card : {80, 86, 89, 120}) EXPECT_EQ(path(usual_abilities(card)), ExpertPath::kPortable) << card;
   EXPECT_EQ(path(usual_abilities(90), DType::kFp16), ExpertPath::kApart);
   EXPECT_EQ(path(usual_abilities(86), DType::kFp16), ExpertPath::kPortable);
-  EXPECT_EQ(path(usual_abilities(100)), ExpertPath::kApart);
+  EXPECT_EQ(path(usual_abilities(100)), ExpertPath::kPortable);
+  EXPECT_EQ(path(usual_abilities(100), DType::kBf16, 4096), ExpertPath::kApart);
   EXPECT_EQ(path({90, 91400, false}), ExpertPath::kApart);
   EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 1532), ExpertPath::kApart);
   EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 4), ExpertPath::kHopper);
