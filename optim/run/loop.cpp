@@ -1,5 +1,6 @@
 #include "optim/run/loop.h"
 
+#include "runtime/base/stopwatch.h"
 #include "runtime/host/stop_signal.h"
 
 namespace spillway {
@@ -22,8 +23,10 @@ void Loop::evaluate_if_due() const {
 
 void Loop::take_step(bool is_last) {
   const int batch = *blueprint.options().batch;
+  const Stopwatch watch;
   const Objective::Step taken =
       objective.step(session, data.batch(state.position.epoch, state.position.sequence, batch));
+  pace.after_step(watch.seconds());
   health.after_step(taken.result, state);
   const double seconds = log.add_step(step(), state.position.epoch + 1, taken);
   state.position.advance(batch, data.sequences());

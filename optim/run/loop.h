@@ -4,6 +4,7 @@
 #include "optim/run/checkpointing.h"
 #include "optim/run/evaluation.h"
 #include "optim/run/health.h"
+#include "optim/run/pace.h"
 #include "optim/run/run_log.h"
 #include "optim/run/train.h"
 
@@ -24,6 +25,7 @@ struct Loop {
   Health& health;
   Session& session;
   RunLog& log;
+  PaceWatch& pace;
   Checkpointing& checkpoints;
   BestModel& best;
   int64_t total_steps;

@@ -11,7 +11,7 @@ RunLog::RunLog(const Blueprint& blueprint, const RunFolder& folder, int64_t step
       on_metrics_(on_metrics ? std::move(on_metrics) : [](const std::string&) {}),
       world_(blueprint.world()),
       has_perplexity_(blueprint.options().loss == LossKind::kCrossEntropy),
-      memory_(blueprint.backend()),
+      memory_(blueprint),
       progress_(total_steps, blueprint.machine().has_gpu) {
   on_first_rank(world_, [&] {
     metrics_.emplace(folder.metrics(), step);

@@ -1,11 +1,12 @@
 #include "optim/run/timed_run.h"
 
+#include <algorithm>
+
 #include "runtime/base/stopwatch.h"
 
 namespace spillway {
 
 Settings TimedRun::complete(Settings options, int64_t default_steps) {
-  if (options.nproc > 1) refuse("steps are timed on one rank, not with --nproc {}; leave it out", *options.nproc);
   options.random_data |= options.data.empty();
   options.steps = options.steps.value_or(default_steps);
   if (*options.steps < 2) {
@@ -19,7 +20,7 @@ TimedRun::TimedRun(Blueprint& blueprint, const SourceModel::Weights& weights, co
     : blueprint_(blueprint),
       data_(data),
       session_(blueprint.make_session(std::move(plan), blueprint.options().steps.value_or(1), executor)),
-      memory_(blueprint.backend()) {
+      memory_(blueprint) {
   session_->state().load(Field::kWeight, *weights.source);
 }
 
@@ -30,13 +31,14 @@ double TimedRun::step() {
   for (bool whole = false; !whole;) {
     const int64_t step = steps();
     const std::vector<Sequence> sequences = data_.batch(step / steps_an_epoch, step % steps_an_epoch * batch, batch);
+    blueprint_.world().all_gather("");  // So that all ranks' times start together.
     const Stopwatch watch;
     const bool skipped = session_->step(sequences).skipped;
     seconds_ = watch.seconds();
     memory_.device_peak();
     whole = std::exchange(warm_, !skipped);
   }
-  return seconds_;
+  return std::ranges::max(all_gather_value(blueprint_.world(), seconds_));
 }
 
 Trace TimedRun::trace() const {

@@ -6,7 +6,7 @@
 
 namespace spillway {
 
-// Real steps that are run for their times alone. Nothing is saved.
+// Real steps that are run for their times alone. Nothing is saved. All ranks make the same calls.
 class TimedRun {
  public:
   // The flags as a timed run reads them: without --data it takes random tokens, and --steps has this default.
@@ -16,8 +16,8 @@ class TimedRun {
   TimedRun(Blueprint& blueprint, const SourceModel::Weights& weights, const Dataset& data, Plan plan,
            ExecutorOptions executor = {});
 
-  // Runs on until a step does all the work of a step, and gives its wall time. The first has no update to finish,
-  // nor has one after a skipped step.
+  // Runs on until a step does all the work of a step, and gives the slowest rank's wall time. The first has no update
+  // to finish, nor has one after a skipped step.
   double step();
 
   int64_t steps() const { return session_->progress().steps; }

@@ -8,6 +8,7 @@
 #include "optim/run/run_results.h"
 #include "optim/run/run_start.h"
 #include "runtime/base/units.h"
+#include "runtime/host/nvml.h"
 
 namespace spillway {
 namespace {
@@ -48,6 +49,21 @@ LoopState load_state(const PreparedRun& run, RunStart& start, Session& session, 
 std::unique_ptr<Objective> objective_of(const Settings& options, const Reference& reference) {
   if (options.loss == LossKind::kDpo) return std::make_unique<Preferences>(reference, *options.dpo_beta);
   return std::make_unique<CrossEntropy>();
+}
+
+// Only a GPU's measured rates give times to hold a run to.
+PaceWatch pace_watch(const Blueprint& blueprint, const Plan& plan) {
+  constexpr double kWithScoringPass = 1.4;  // DPO runs a forward pass that the plan does not count.
+  const double seconds = plan.step_seconds * (blueprint.options().loss == LossKind::kDpo ? kWithScoringPass : 1);
+  const auto causes = [&blueprint] {
+    const int ranks = blueprint.world().ranks_on_gpu();
+    std::vector<std::string> found =
+        causes_of_slowness(Nvml(blueprint.backend().device().pci_bus_id).condition(), ranks);
+    if (ranks > 1) found.push_back(fmt::format("{} ranks share the GPU", ranks));
+    return found;
+  };
+  return {blueprint.world(), blueprint.machine().has_gpu && blueprint.machine().probed ? seconds : 0, causes,
+          blueprint.notify()};
 }
 
 }  // namespace
@@ -129,10 +145,11 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
   Checkpointing checkpoints(blueprint, *session, folder, exporter, reference,
                             with_choices(with_length(settings, options, steps)), steps);
   RunLog log(blueprint, folder, start.step(), steps, observer.on_metrics);
+  PaceWatch pace = pace_watch(blueprint, session->plan());
   BestModel best(blueprint, exporter, folder,
                  evaluator.data_name() + (options.dpo_beta ? fmt::format(" at beta {}", *options.dpo_beta) : ""));
-  if (!Loop{blueprint, folder, observer, data, *objective, evaluator, health, *session, log, checkpoints, best, steps,
-            state}
+  if (!Loop{blueprint, folder, observer, data, *objective, evaluator, health, *session, log, pace, checkpoints, best,
+            steps, state}
            .advance()) {
     return false;
   }

@@ -12,6 +12,7 @@
 #include "placement/policy/choices.h"
 #include "runtime/base/units.h"
 #include "runtime/host/cache_folder.h"
+#include "runtime/host/gpu_memory.h"
 
 namespace spillway {
 namespace {
@@ -92,15 +93,18 @@ Blueprint::Blueprint(Settings options, Purpose purpose, Notify notify, World* wo
     notify_(fmt::format("warning: --seq-len {} is longer than the {} positions in the model's config",
                         *options_.seq_len, config().max_positions));
   }
-  fail_together(world_, [&] {
-    choose_machine(purpose);
-    choose_disk();
-  });
+  fail_together(world_, [&] { choose_machine(purpose); });
+  if (backend_) measure_machine();
+  fail_together(world_, [&] { choose_disk(); });
   share_machine();
   choose_budget();
   complete_precision(options_);
   step_ =
       build_step(options_, purpose == Purpose::kPlan ? first_of_stage(shape_, options_.planned_stage) : world_.rank());
+  if (purpose == Purpose::kRun && world_.size() > 1) {
+    groups_ = std::make_shared<Groups>(world_, step_->graph().mesh(), machine_.has_gpu);
+    machine_.found_rank_reserve = groups_->warm_up(*backend_, step_->layout());
+  }
 }
 
 void Blueprint::choose_machine(Purpose purpose) {
@@ -119,9 +123,9 @@ void Blueprint::choose_machine(Purpose purpose) {
     }
     options_.device = device;
     machine_.host_bytes = options_.machine_memory.value_or(machine_.host_bytes);
-    if (!machine_.has_gpu) machine_.device_bytes = options_.machine_memory.value_or(machine_.device_bytes);
+    if (machine_.has_one_memory()) machine_.device_bytes = options_.machine_memory.value_or(machine_.device_bytes);
     if (machine_.estimated) {
-      notify_(fmt::format("The rates of the {} are estimates from its data sheet, in the reference machine's host.",
+      notify_(fmt::format("The rates of the {} are estimates from its data sheet, with the reference machine's CPU.",
                           machine_.name));
     }
     return;
@@ -134,11 +138,17 @@ void Blueprint::choose_machine(Purpose purpose) {
   }
   const bool on_gpu = options_.device == DeviceKind::kCuda;
   backend_ = on_gpu ? make_cuda_backend(options_.deterministic, cache_folder()) : make_cpu_backend();
+}
+
+void Blueprint::measure_machine() {
   const bool has_room =
       std::min(options_.gpu_memory.value_or(kProbeBytes), options_.host_memory.value_or(kProbeBytes)) >= kProbeBytes;
-  const bool measures = on_gpu && has_room && purpose == Purpose::kRun && world_.rank() == 0;
-  machine_ = this_machine(*backend_, measures ? Probing::kIfNotCached : Probing::kNever, notify_);
-  host_limit_source_ = host_memory_limit().source;
+  const bool measures = backend_->device().is_gpu && has_room && purpose_ == Purpose::kRun;
+  const int64_t peak = peak_resident_bytes();
+  machine_ = this_machine(*backend_, world_, measures ? Probing::kIfNotCached : Probing::kNever, notify_,
+                          !options_.gpu_memory);
+  if (measures && peak_resident_bytes() > peak) probe_peak_ = peak_resident_bytes();
+  host_limit_source_ = host_memory_beside(backend_->device().memory).source;
 }
 
 void Blueprint::share_machine() {
@@ -147,13 +157,15 @@ void Blueprint::share_machine() {
     machine_ = rank_share(machine_, host_.ranks);
     return;
   }
-  // A real rank measures its own share of the cores. All must reach the same plan, so they take the first rank's rates
-  // and the least of their memories.
+  // A real rank's rates are its share already. All must reach the same plan, so they take the first rank's rates and
+  // the least of their memories.
   host_ = {machine_.host_bytes, world_.local_size()};
   machine_.host_bytes /= host_.ranks;
   machine_.device_bytes = machine_.has_gpu ? machine_.device_bytes / world_.ranks_on_gpu() : machine_.host_bytes;
   share_disk(machine_, host_.ranks);
   machine_.disk_bytes = std::ranges::min(all_gather_value(world_, machine_.disk_bytes));
+  machine_.rates.ranks_a_machine = host_.ranks;
+  machine_.probed = all_gather_value(world_, int{machine_.probed}).front() != 0;
   machine_.rates = all_gather_value(world_, machine_.rates).front();
   machine_.found_abilities = common_abilities(all_gather_value(world_, machine_.abilities()));
   machine_.host_bytes = std::ranges::min(all_gather_value(world_, machine_.host_bytes));
@@ -170,7 +182,7 @@ void Blueprint::choose_budget() {
   // A disk that is full is still one, and the refusal should say so.
   if (!options_.offload_dir.empty()) budget_.disk = std::max<int64_t>(budget_.disk, 1);
   const bool resized = !backend_ && (options_.gpu_memory || options_.host_memory);
-  if (!machine_.has_gpu && !resized) budget_.together = machine_.host_bytes;
+  if (machine_.shares_memory || (!machine_.has_gpu && !resized)) budget_.together = machine_.host_bytes;
   for (const auto& [flag, asked, got] : {std::tuple("--gpu-memory", options_.gpu_memory, budget_.device),
                                          std::tuple("--host-memory", options_.host_memory, budget_.host)}) {
     if (asked > got)

@@ -5,10 +5,13 @@
 
 #include "optim/session/probe.h"
 #include "placement/cost/cards.h"
+#include "placement/cost/rank_share.h"
+#include "runtime/base/units.h"
 #include "runtime/host/cache_folder.h"
-#include "runtime/host/host.h"
+#include "runtime/host/gpu_memory.h"
 #include "runtime/io/json.h"
 #include "runtime/io/replace.h"
+#include "runtime/ranks/together.h"
 
 namespace spillway {
 namespace {
@@ -30,10 +33,11 @@ constexpr std::array<std::pair<const char*, double Rates::*>, 12> kRates = {{
     {"contended_duplex_bytes", &Rates::contended_duplex_bytes},
 }};
 
-std::filesystem::path cache_file(const DeviceInfo& device, int cpus) {
+std::filesystem::path cache_file(const DeviceInfo& device, int cpus, int ranks) {
   if (cache_folder().empty()) return {};
   std::string name = fmt::format("{} {} {} {} {}", device.name, device.pci_bus_id, cpus, name_of(widest_vector_unit()),
                                  SPILLWAY_VERSION);
+  if (ranks > 1) name += fmt::format(" one of {}", ranks);
   std::ranges::replace_if(
       name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '-');
   return cache_folder() / "machines" / (name + ".json");
@@ -69,6 +73,7 @@ std::string machine_profile_text(const Machine& machine) {
                                  {"device_bytes", machine.device_bytes},
                                  {"host_bytes", machine.host_bytes}};
   for (const auto& [name, rate] : kRates) json["rates"][name] = machine.rates.*rate;
+  if (machine.shares_memory) json["shares_memory"] = true;
   if (const Abilities gpu = machine.abilities(); gpu.is_gpu()) {
     json["abilities"] = {{"compute_capability", gpu.compute_capability},
                          {"cudnn_version", gpu.cudnn_version},
@@ -104,6 +109,7 @@ Machine read_machine_profile(const std::string& file_or_name) {
     machine.rates.disk = read_disk_rates(disk);
     machine.disk_bytes = disk["free_bytes"].is_set() ? disk["free_bytes"].integer(1, INT64_MAX) : INT64_MAX;
   }
+  machine.shares_memory = json["shares_memory"].is_set() && json["shares_memory"].boolean();
   // No probe measures these, so only a profile that was written by hand has them.
   const Json rates = json["rates"];
   if (rates["near_rank_bytes"].is_set()) machine.rates.near_rank_bytes = rates["near_rank_bytes"].positive();
@@ -115,31 +121,54 @@ Machine read_machine_profile(const std::string& file_or_name) {
 }
 
 std::vector<Option> machine_options(Settings& settings, const std::string& purpose) {
-  return {option::text("--machine", "FILE|CARD", settings.machine,
-                       fmt::format("{} a profile from `spillway doctor`, or one of {}", purpose, machine_names())),
-          option::size("--machine-memory", settings.machine_memory,
-                       "The host memory of that machine, which its ranks share (the profile's; 120GiB for a card)")};
+  return {
+      option::text("--machine", "FILE|CARD", settings.machine,
+                   fmt::format("{} a profile from `spillway doctor`, or one of {}", purpose, machine_names())),
+      option::size("--machine-memory", settings.machine_memory,
+                   "The host memory of that machine, which its ranks share (the profile's; 120GiB for most cards)")};
 }
 
-Machine this_machine(Backend& backend, Probing probing, const Notify& notify) {
-  const DeviceInfo& device = backend.device();
-  const int cpus = Topology().cpus();
-  // The process already holds part of the reserve. A fiftieth is left for page tables and the page cache.
-  const int64_t host_bytes = (host_memory_limit().available + resident_bytes()) / 50 * 49;
+Machine typical_machine(const DeviceInfo& device, int64_t host_bytes, int cpus, bool spare_display) {
   Machine machine = device.is_gpu ? reference_machine() : cpu_machine(cpus, host_bytes);
   machine.name = device.name;
   machine.found_abilities = device.abilities;
-  machine.device_bytes = device.is_gpu ? device.usable_bytes : host_bytes;
+  machine.shares_memory = device.memory == GpuMemory::kHosts;
   machine.host_bytes = host_bytes;
+  machine.device_bytes = device.is_gpu ? device.usable_bytes : host_bytes;
+  if (machine.shares_memory) machine.device_bytes = std::min(machine.device_bytes, host_bytes);
+  if (device.drives_display && spare_display) machine.device_bytes -= std::min(kDisplayBytes, machine.device_bytes / 2);
+  if (machine.shares_memory) machine.host_bytes = machine.device_bytes;
+  return machine;
+}
 
-  const std::filesystem::path file = cache_file(device, cpus);
-  if (const std::optional<Rates> rates = probing == Probing::kAlways ? std::nullopt : cached_rates(file)) {
-    machine.rates = *rates;
-  } else if (probing == Probing::kNever) {
-    if (device.is_gpu)
+Machine this_machine(Backend& backend, World& world, Probing probing, const Notify& notify, bool spare_display) {
+  const DeviceInfo& device = backend.device();
+  const int cpus = Topology().cpus();  // A rank has taken its share already.
+  const int ranks = world.local_size();
+  // The process already holds part of the reserve. A fiftieth is left for page tables and the page cache.
+  const int64_t host_bytes = (host_memory_beside(device.memory).available + resident_bytes()) / 50 * 49;
+  Machine machine = typical_machine(device, host_bytes, cpus * ranks, spare_display);
+
+  const std::filesystem::path file = cache_file(device, cpus, ranks);
+  const std::optional<Rates> cached = probing == Probing::kAlways ? std::nullopt : cached_rates(file);
+  const bool has_room = std::min(machine.host_bytes / ranks, machine.device_bytes / world.ranks_on_gpu()) >=
+                        (machine.shares_memory ? 2 : 1) * kProbeBytes;
+  const bool may_probe = probing == Probing::kAlways || (probing == Probing::kIfNotCached && has_room);
+  machine.probed = true;
+  if (!on_any_rank(world, !cached)) {
+    machine.rates = *cached;
+  } else if (on_any_rank(world, !may_probe)) {
+    const std::optional<Rates> alone = cached_rates(cache_file(device, cpus * ranks, 1));
+    machine.rates = alone.value_or(machine.rates);
+    machine.rates = rank_share(machine, ranks).rates;
+    machine.probed = alone.has_value();
+    if (device.is_gpu && !alone)
       notify("Times are those of the reference machine until `spillway doctor` or a run has measured this one.");
   } else {
-    machine.rates = probe_rates(backend);
+    if (probing == Probing::kIfNotCached)
+      notify(
+          fmt::format("Measuring this machine's rates, once. That briefly takes up to {}.", format_bytes(kProbeBytes)));
+    machine.rates = probe_rates(backend, world);
     try {
       std::filesystem::create_directories(file.parent_path());
       replace_file(file, machine_profile_text(machine));

@@ -73,8 +73,9 @@ class HostUpdate {
 
 class Probe {
  public:
-  explicit Probe(Backend& backend)
-      : gpu_(backend.device().is_gpu),
+  Probe(Backend& backend, World& world)
+      : world_(world),
+        gpu_(backend.device().is_gpu),
         half_(gpu_ ? 384 * kMiB : 32 * kMiB),
         device_(backend.allocate(2 * half_)),
         pool_(backend, 2 * half_, {}),
@@ -91,12 +92,15 @@ class Probe {
   }
 
  private:
+  void wait_for_other_ranks() { world_.all_gather(""); }
+
   // Seconds a call, over about `duration`, after as long again to warm up and let the clocks settle.
   template <class Body>
   double seconds_a_call(double duration, int burst, const Body& body) {
     double seconds = 0;
     body();
     compute_->synchronize();
+    wait_for_other_ranks();
     for (int phase = 0; phase < 2; ++phase) {
       int calls = 0;
       const Stopwatch watch;
@@ -160,6 +164,7 @@ class Probe {
   // Copies in the given directions while `meanwhile` runs, and returns the mean rate of one direction.
   template <class Body>
   double link_rate(bool up, bool down, const Body& meanwhile) {
+    wait_for_other_ranks();
     std::atomic<bool> done = false;
     const auto copier = [&](Stream& stream, std::byte* to, std::byte* from) {
       return std::async(std::launch::async, [&, to, from, stream = &stream] {
@@ -191,13 +196,16 @@ class Probe {
 
     const int64_t elements = half_ / 4;
     const StateFormat compact{DType::kBf16, DType::kBf16, false, Moments::kInt8};
+    wait_for_other_ranks();
     rates.host_coded_elements = cpu_update_rate(compact, widest_vector_unit(), elements, 3);
     const HostUpdate update({DType::kBf16, DType::kBf16}, elements);
+    wait_for_other_ranks();
     rates.host_update_bytes = update.bytes_a_second(5);
     rates.contended_duplex_bytes =
         link_rate(true, true, [&] { rates.contended_update_bytes = update.bytes_a_second(5); });
   }
 
+  World& world_;
   bool gpu_;
   int64_t half_;
   MemoryHold device_;
@@ -208,7 +216,7 @@ class Probe {
 
 }  // namespace
 
-Rates probe_rates(Backend& backend) { return Probe(backend).run(); }
+Rates probe_rates(Backend& backend, World& world) { return Probe(backend, world).run(); }
 
 double cpu_update_rate(const StateFormat& format, VectorUnit unit, int64_t elements, int repeats) {
   elements = round_up(elements, kBlockElements);

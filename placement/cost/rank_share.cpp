@@ -27,9 +27,9 @@ Machine rank_share(Machine whole, int ranks) {
   rates.contended_duplex_bytes = std::min(rates.contended_duplex_bytes, (bandwidth - rates.contended_update_bytes) / 2);
   whole.host_bytes /= ranks;
   share_disk(whole, ranks);
+  if (whole.has_one_memory()) whole.device_bytes /= ranks;
   if (whole.has_gpu) return whole;
 
-  whole.device_bytes /= ranks;
   for (const auto rate :
        {&Rates::product_flops, &Rates::fp32_product_flops, &Rates::attention_flops, &Rates::device_bytes}) {
     rates.*rate /= ranks;

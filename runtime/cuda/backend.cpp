@@ -6,6 +6,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 #include "runtime/cuda/check.h"
+#include "runtime/cuda/own_memory.h"
 #include "runtime/kernels/grouped_products.h"
 #include "runtime/kernels/product.h"
 #include "runtime/kernels/routing.h"
@@ -64,38 +65,44 @@ class CudaStream final : public Stream {
   CudaEvent drained_{false};
 };
 
-int64_t free_bytes() {
-  size_t free = 0;
-  size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  return static_cast<int64_t>(free);
+// The first call that needs a context makes one, so this comes before all others.
+std::string start_gpu() {
+  check(cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync), "cudaSetDeviceFlags");
+  std::array<char, 32> bus{};
+  check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), 0), "cudaDeviceGetPCIBusId");
+  return bus.data();
 }
 
 class CudaBackend final : public Backend {
  public:
   CudaBackend(bool deterministic, std::string cache_folder)
-      : deterministic_(deterministic), cache_folder_(std::move(cache_folder)) {
-    check(cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync), "cudaSetDeviceFlags");
+      : deterministic_(deterministic),
+        cache_folder_(std::move(cache_folder)),
+        device_{.pci_bus_id = start_gpu()},
+        nvml_(device_.pci_bus_id),
+        own_(nvml_) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, 0), "cudaGetDeviceProperties");
-    std::array<char, 32> bus{};
-    check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), 0), "cudaDeviceGetPCIBusId");
-    // The context exists before memory can be asked about. More in use than a context takes is other processes'.
-    constexpr int64_t kLargestContext = 640 * kMiB;
-    const auto total = static_cast<int64_t>(properties.totalGlobalMem);
-    device_ = {properties.name, bus.data(), true, total, std::min(total, free_bytes() + kLargestContext),
-               gpu_abilities()};
+    const GpuMemoryFigures memory = gpu_memory_figures();
+    device_.name = properties.name;
+    device_.is_gpu = true;
+    device_.total_bytes = memory.total_bytes;
+    device_.usable_bytes = std::min(memory.total_bytes, available_gpu_bytes(memory) + own_.bytes());
+    device_.abilities = gpu_abilities();
+    device_.memory = memory.kind;
+    // The driver limits a kernel's time where a display server runs, and under WSL.
+    device_.drives_display = nvml_.drives_display() || device_attribute(cudaDevAttrKernelExecTimeout) != 0;
   }
 
   const DeviceInfo& device() const override { return device_; }
-  int64_t used_bytes() const override { return device_.usable_bytes - free_bytes(); }
+  int64_t used_bytes() const override { return own_.bytes(); }
 
   MemoryHold allocate(int64_t bytes) override {
     void* data = nullptr;
     if (cudaMalloc(&data, bytes) != cudaSuccess) {
       cudaGetLastError();
-      fail("the GPU has {} free, not the {} that were planned; lower --gpu-memory", format_bytes(free_bytes()),
-           format_bytes(bytes));
+      fail("the GPU has {} free, not the {} that were planned; lower --gpu-memory",
+           format_bytes(gpu_memory_figures().free_bytes), format_bytes(bytes));
     }
     MemoryHold memory(static_cast<std::byte*>(data), [](std::byte* held) { cudaFree(held); });
     check(cudaMemset(data, 0, bytes), "cudaMemset");
@@ -128,6 +135,8 @@ class CudaBackend final : public Backend {
   bool deterministic_;
   std::string cache_folder_;
   DeviceInfo device_;
+  Nvml nvml_;
+  OwnGpuMemory own_;
 };
 
 }  // namespace

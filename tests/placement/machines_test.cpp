@@ -9,6 +9,8 @@ namespace {
 
 TEST(Cards, EachIsAnEstimateWithinItsMemoryAndItsPeak) {
   for (const auto& [name, gib, peak] : {std::tuple("a100", 80, 312e12),
+                                        {"gh200", 96, 989e12},
+                                        {"spark", 120, 125e12},
                                         {"h200", 141, 989e12},
                                         {"b200", 180, 2250e12},
                                         {"l40s", 48, 362e12},
@@ -21,7 +23,8 @@ TEST(Cards, EachIsAnEstimateWithinItsMemoryAndItsPeak) {
     EXPECT_TRUE(machine.estimated && machine.has_gpu);
     EXPECT_LT(machine.device_bytes, gib * kGiB);
     EXPECT_GT(machine.device_bytes, gib * kGiB / 10 * 9);
-    EXPECT_NEAR(machine.rates.product_flops / peak, 0.71, 0.01);
+    const double reached = machine.name.find("GeForce") != std::string::npos ? 0.955 : (peak == 312e12 ? 0.765 : 0.71);
+    EXPECT_NEAR(machine.rates.product_flops / peak, reached, 0.01);
     EXPECT_GT(machine.rates.near_rank_bytes, 0);
   }
   EXPECT_FALSE(machine_named("h100").value_or(Machine{.estimated = true}).estimated);
@@ -31,6 +34,8 @@ TEST(Cards, EachIsAnEstimateWithinItsMemoryAndItsPeak) {
 TEST(Cards, EachGetsTheKernelsOfItsGeneration) {
   for (const auto& [name, capability] : {std::pair("a100", 80),
                                          {"h200", 90},
+                                         {"gh200", 90},
+                                         {"spark", 121},
                                          {"b200", 100},
                                          {"l40s", 89},
                                          {"rtx3090", 86},

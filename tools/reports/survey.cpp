@@ -13,6 +13,7 @@
 #include "runtime/base/units.h"
 #include "runtime/host/cache_folder.h"
 #include "runtime/host/files.h"
+#include "runtime/host/gpu_memory.h"
 #include "runtime/io/spill_file.h"
 
 namespace spillway {
@@ -91,14 +92,16 @@ Survey survey_machine(Backend& backend, const SurveyOptions& options, const Noti
                 .installed_cpus = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)),
                 .vector_unit = widest_vector_unit(),
                 .disks = {disk_of(options.out)}};
+  survey.host.memory = host_memory_beside(backend.device().memory);
   const int64_t to_pin = bytes_to_pin(options.pin_bytes, survey.host.memory);
   for (const DeviceInfo& gpu : survey.gpus.devices) survey.links.push_back(read_pci_link(gpu.pci_bus_id));
   if (!cache_folder().empty()) survey.disks.push_back(disk_of(cache_folder()));
   if (rlimit limit{}; getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
     survey.lock_limit = static_cast<int64_t>(limit.rlim_cur);
   }
+  survey.drives_display = backend.device().drives_display;
   notify("Measuring. Other work on the machine lowers the rates.");
-  survey.machine = this_machine(backend, Probing::kAlways, notify);
+  survey.machine = this_machine(backend, *make_lone_world(), Probing::kAlways, notify);
   if (const fs::path& folder = options.offload_dir; !folder.empty()) {
     const DiskInfo disk = examine_disk(folder);
     survey.offload = {folder, disk.is_memory, SpillFile(folder, kDiskBlock).is_direct()};

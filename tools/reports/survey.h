@@ -66,6 +66,7 @@ struct Survey {
   bool has_python = false;
   Machine machine;  // With measured rates.
   std::optional<OffloadDisk> offload;
+  bool drives_display = false;
 };
 
 struct SurveyOptions {

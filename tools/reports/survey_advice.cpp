@@ -1,3 +1,4 @@
+#include "optim/session/machine_profile.h"
 #include "runtime/base/units.h"
 #include "tools/reports/survey.h"
 
@@ -15,7 +16,15 @@ void advise_on_gpu(const Survey& survey, std::vector<std::string>& advice) {
                     survey.why_no_gpu));
   }
   if (!machine.has_gpu || survey.gpus.devices.empty()) return;
-  if (const int64_t taken = survey.gpus.devices.front().total_bytes - machine.device_bytes; taken > kGiB) {
+  if (survey.drives_display) {
+    advice.push_back(fmt::format("The GPU drives a display, so plans leave it {}. --gpu-memory may take that too.",
+                                 format_bytes(kDisplayBytes)));
+  }
+  const int64_t taken =
+      survey.gpus.devices.front().total_bytes - machine.device_bytes - (survey.drives_display ? kDisplayBytes : 0);
+  if (machine.shares_memory) {
+    advice.emplace_back("The GPU and the host have one memory, so offloading from one to the other gains no room.");
+  } else if (taken > kGiB) {
     advice.push_back(
         fmt::format("Other processes hold {} of the GPU's memory; `nvidia-smi` lists them.", format_bytes(taken)));
   }
@@ -65,7 +74,8 @@ void advise_on_host(const Survey& survey, std::vector<std::string>& advice) {
 void advise_on_size(const Survey& survey, std::vector<std::string>& advice) {
   const Machine& machine = survey.machine;
   const int64_t memory = machine.host_bytes - host_reserve(machine) +
-                         (machine.has_gpu ? machine.device_bytes - device_reserve(machine, machine.host_bytes) : 0);
+                         (machine.has_one_memory() ? 0 : machine.device_bytes) -
+                         device_reserve(machine, machine.host_bytes);
   const int64_t parameters = std::max<int64_t>(memory, 0) / bytes_a_parameter(machine);
   constexpr int64_t kCheckpointBytes = 12;  // A parameter: the master weight and two moments.
   if (const Disk& disk = survey.disks.front(); disk.free_bytes && *disk.free_bytes < kCheckpointBytes * parameters) {
