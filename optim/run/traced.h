@@ -14,7 +14,8 @@ inline TraceReport trace_report(const Blueprint& blueprint, const Plan& plan, Tr
           .machine = blueprint.machine(),
           .budget = blueprint.problem().budget,
           .sequences = blueprint.step().options().batch,
-          .sequence_length = blueprint.step().sequence_length()};
+          .sequence_length = blueprint.step().sequence_length(),
+          .mesh = blueprint.step().graph().mesh()};
 }
 
 }  // namespace spillway

@@ -1,5 +1,8 @@
-// The data of the trace page. Times are whole nanoseconds. What a step has thousands of is a bare array, whose strings
-// are indices into "texts" and whose instructions count from their section's first; -1 is none.
+// The data of the trace page: an object for each rank. Times are whole nanoseconds. What a step has thousands of is a
+// bare array, whose strings are indices into "texts" and whose instructions count from their section's first; -1 is
+// none.
+
+#include <fmt/format.h>
 
 #include <cmath>
 #include <map>
@@ -31,6 +34,9 @@ class PageData {
   Json build() {
     Json data = {{"model", report_.model},
                  {"machine", report_.machine.name},
+                 {"rank", describe_rank(report_.mesh)},
+                 {"ranks", report_.mesh.ranks()},
+                 {"communication", with_times({}, communication_seconds(report_))},
                  {"hasGpu", report_.machine.has_gpu},
                  {"sequences", report_.sequences},
                  {"sequenceLength", report_.sequence_length},
@@ -50,7 +56,7 @@ class PageData {
                                         total.seconds));
     }
     for (const StallTotal& total : trace_.stalls) {
-      data["stalls"].push_back(with_times({{"cause", total.cause}}, total.seconds));
+      data["stalls"].push_back(with_times({{"cause", total.cause}, {"forRanks", total.is_for_ranks()}}, total.seconds));
     }
     for (const TracedSection& section : trace_.sections) {
       data["sections"].push_back({{"title", describe(section)},
@@ -91,13 +97,14 @@ class PageData {
   // It picks the colour.
   std::string_view role_of(const Instruction& instruction, int section) const {
     if (instruction.is_copy()) return work_name(schedule_, instruction);
-    if (instruction.stream != kComputeStream && instruction.stream != kHostStream) return "communication";
+    if (is_collective(schedule_.program.tasks[instruction.task])) return "communication";
     const auto changes_weights = [&](const Operand& operand) {
       return operand.buffer != kNoBuffer && operand.access == Access::kUpdate &&
              schedule_.program.buffers[operand.buffer].persistent();
     };
     if (std::ranges::any_of(schedule_.program.tasks[instruction.task].operands, changes_weights)) return "update";
-    return instruction.task < schedule_.program.sections[section].turn ? "forward" : "backward";
+    if (instruction.task < schedule_.program.sections[section].turn) return "forward";
+    return report_.mesh.size(Group::kPipeline) > 1 ? "backward and forward in turn" : "backward";
   }
 
   // Each is [stream, label, role, bytes, chunk].
@@ -148,14 +155,18 @@ class PageData {
 
 }  // namespace
 
-std::string trace_page(const TraceReport& report) {
+std::string trace_page_part(const TraceReport& report) {
   std::string data;
   // A name could otherwise end the script element that holds the data.
   for (const char letter : PageData(report).build().dump(-1, ' ', false, Json::error_handler_t::replace)) {
     data += letter == '<' ? std::string_view("\\u003c") : std::string_view(&letter, 1);
   }
+  return data;
+}
+
+std::string trace_page(std::span<const std::string> parts) {
   std::string page(trace_page_template());
-  return page.replace(page.find(kTraceDataMark), kTraceDataMark.size(), data);
+  return page.replace(page.find(kTraceDataMark), kTraceDataMark.size(), fmt::format("[{}]", fmt::join(parts, ",")));
 }
 
 }  // namespace spillway

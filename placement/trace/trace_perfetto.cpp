@@ -1,5 +1,6 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -15,15 +16,17 @@ enum Track : uint8_t { kMicroBatchTrack = 1, kStallTrack, kFirstStreamTrack };
 
 class PerfettoWriter {
  public:
-  explicit PerfettoWriter(const TraceReport& report) : report_(report), schedule_(report.plan.schedule) {}
+  explicit PerfettoWriter(const TraceReport& report)
+      : report_(report), schedule_(report.plan.schedule), process_(2 * report.mesh.rank()) {}
 
   void add_process(bool measured) {
     ++process_;
-    add({{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", measured ? "measured" : "predicted"}}}});
+    const std::string rank = report_.mesh.ranks() > 1 ? describe_rank(report_.mesh) + ", " : "";
+    add({{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", rank + (measured ? "measured" : "predicted")}}}});
     name_track(kMicroBatchTrack, "micro-batches");
     name_track(kStallTrack, "stalls");
     for (int stream = 0; stream < kStreams; ++stream) {
-      if (stream == kLayerStream) continue;  // A trace has one rank.
+      if (stream == kLayerStream && report_.mesh.size(Group::kTensor) == 1) continue;
       if (stream >= kDiskReadStream && schedule_.bytes_in(Space::kDisk) == 0) continue;
       name_track(kFirstStreamTrack + stream, name_of(static_cast<StreamId>(stream)));
     }
@@ -41,7 +44,7 @@ class PerfettoWriter {
     }
   }
 
-  std::string finish() const { return "{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n" + events_ + "\n]}\n"; }
+  const std::string& events() const { return events_; }
 
  private:
   void add(Json event) {
@@ -109,17 +112,21 @@ class PerfettoWriter {
   const TraceReport& report_;
   const Schedule& schedule_;
   std::string events_;
-  int process_ = 0;
+  int process_;
   double origin_ = 0;
 };
 
 }  // namespace
 
-std::string trace_perfetto(const TraceReport& report) {
+std::string trace_perfetto_part(const TraceReport& report) {
   PerfettoWriter writer(report);
   if (report.trace.is_measured()) writer.add_process(true);
   writer.add_process(false);
-  return writer.finish();
+  return writer.events();
+}
+
+std::string trace_perfetto(std::span<const std::string> parts) {
+  return fmt::format("{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n{}\n]}}\n", fmt::join(parts, ",\n"));
 }
 
 }  // namespace spillway

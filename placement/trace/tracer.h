@@ -41,6 +41,8 @@ struct StallTotal {
   std::optional<StreamId> stream;  // Whose work it waited for, if anyone's.
   std::string cause;               // "upload of weights", "adamw on the host", or one of the two below.
   Seconds seconds;
+
+  bool is_for_ranks() const { return stream == kCollectiveStream || stream == kLayerStream; }
 };
 
 constexpr std::string_view kLaunchGaps = "gaps between launches";
@@ -82,6 +84,9 @@ Trace trace_step(const Plan& plan);
 
 // The prediction is for the same micro-batches, even if the step was shorter than planned.
 Trace trace_step(const Plan& plan, const MeasuredStep& measured);
+
+// The head also talks to other ranks, but its time goes to its products.
+inline bool is_collective(const Task& task) { return task.op->communication() && task.cost.product_flops == 0; }
 
 // The names under which they are totalled.
 std::string_view work_name(const Schedule& schedule, const Instruction& instruction);

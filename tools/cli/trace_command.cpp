@@ -6,6 +6,7 @@
 #include "runtime/io/replace.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
+#include "tools/cli/own_ranks.h"
 #include "tools/reports/report_folder.h"
 
 namespace spillway {
@@ -13,40 +14,80 @@ namespace {
 
 constexpr int64_t kDefaultSteps = 4;
 
-void report(const Blueprint& blueprint, const Plan& plan, Trace trace, std::optional<Footprint> peaks) {
-  const Settings& options = blueprint.options();
-  TraceReport report = trace_report(blueprint, plan, std::move(trace));
-  report.measured_peaks = peaks;
-  fmt::print("{}", printable_lines(trace_text(report)));
-  std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
-  if (options.out.empty()) return blueprint.notify()("--out FOLDER also writes a page and a Perfetto file.");
-  const std::filesystem::path page = options.out / "trace.html";
-  const std::filesystem::path perfetto = options.out / "trace.json";
-  replace_file(page, trace_page(report));
-  replace_file(perfetto, trace_perfetto(report));
-  blueprint.notify()(fmt::format("Wrote {}, and {} for ui.perfetto.dev.", page.string(), perfetto.string()));
-}
+// Of the ranks that are shown, in order.
+struct Views {
+  void add(const TraceReport& report, bool with_files) {
+    if (rows.empty()) first_text = trace_text(report);
+    rows.push_back(trace_ranks_part(report));
+    pages.push_back(with_files ? trace_page_part(report) : "");
+    events.push_back(with_files ? trace_perfetto_part(report) : "");
+  }
+
+  // From each rank's own view, to all of them on the first.
+  void gather(World& world) {
+    for (std::vector<std::string>* parts : {&rows, &pages, &events}) *parts = world.gather(parts->front());
+  }
+
+  void write(const std::filesystem::path& out, const Notify& notify) const {
+    fmt::print("{}{}", rows.size() > 1 ? trace_ranks_text(rows) + "\nThe rest is of rank 0.\n" : "",
+               printable_lines(first_text));
+    std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
+    if (out.empty()) return notify("--out FOLDER also writes a page and a Perfetto file.");
+    const std::filesystem::path page = out / "trace.html";
+    const std::filesystem::path perfetto = out / "trace.json";
+    replace_file(page, trace_page(pages));
+    replace_file(perfetto, trace_perfetto(events));
+    notify(fmt::format("Wrote {}, and {} for ui.perfetto.dev.", page.string(), perfetto.string()));
+  }
+
+  std::string first_text;
+  std::vector<std::string> rows;
+  std::vector<std::string> pages;
+  std::vector<std::string> events;
+};
 
 Plan announced_plan(const Blueprint& blueprint) {
   Plan plan = blueprint.plan();
-  if (!blueprint.options().out.empty()) prepare_report_folder(blueprint.options().out);
+  if (const std::filesystem::path& out = blueprint.options().out; !out.empty())
+    on_first_rank(blueprint.world(), [&] { prepare_report_folder(out); });
   blueprint.notify()(plan_summary(blueprint, plan));
   return plan;
 }
 
 void measure(Blueprint& blueprint, const Dataset& data) {
+  const Settings& options = blueprint.options();
   const SourceModel::Weights weights = blueprint.open_weights();
-  const auto sequences = static_cast<int>(std::min<int64_t>(*blueprint.options().batch, data.sequences()));
-  if (sequences < *blueprint.options().batch) {
+  const auto sequences = static_cast<int>(std::min<int64_t>(*options.batch, data.sequences()));
+  if (sequences < *options.batch) {
     blueprint.notify()(fmt::format("warning: the data has only {} sequences, so the traced step is short of --batch {}",
-                                   sequences, *blueprint.options().batch));
+                                   sequences, *options.batch));
   }
   TimedRun run(blueprint, weights, data, announced_plan(blueprint), {.timed = true});
   std::string times;
-  for (int64_t step = 1; step < *blueprint.options().steps; ++step) times += fmt::format(" {:.1f}", 1e3 * run.step());
+  for (int64_t step = 1; step < *options.steps; ++step) times += fmt::format(" {:.1f}", 1e3 * run.step());
   blueprint.notify()(fmt::format("Steps after the first, in ms:{}. Step {} is traced.", times, run.steps()));
   const Footprint peaks = run.peaks();
-  report(blueprint, run.plan(), run.trace(), peaks);
+  TraceReport report = trace_report(blueprint, run.plan(), run.trace());
+  report.measured_peaks = peaks;
+  Views views;
+  views.add(report, !options.out.empty());
+  views.gather(blueprint.world());
+  on_first_rank(blueprint.world(), [&] { views.write(options.out, blueprint.notify()); });
+}
+
+// The ranks of a stage plan alike, so each stage's first stands for them.
+void predict(const Settings& options, const Notify& notify) {
+  PreparedRun run(options, Blueprint::Purpose::kPlan, notify);
+  Views views;
+  for (Settings& stage = run.settings; stage.planned_stage < stage.pp; ++stage.planned_stage) {
+    if (stage.planned_stage > 0) {
+      run.blueprint = std::make_unique<Blueprint>(
+          stage, Blueprint::Purpose::kPlan, [](const std::string&) {}, nullptr, run.model);
+    }
+    const Plan plan = announced_plan(*run.blueprint);
+    views.add(trace_report(*run.blueprint, plan, trace_step(plan)), !options.out.empty());
+  }
+  views.write(options.out, notify);
 }
 
 }  // namespace
@@ -59,15 +100,11 @@ void trace_command(Arguments arguments, const Notify& notify) {
   for (const Option& option : machine_options(options, "Run nothing, and predict for")) flags.add(option);
   flags.add(options);
   if (!flags.parse(arguments)) return;
-  if (options.machine.empty()) {
-    const PreparedRun run(TimedRun::complete(options, kDefaultSteps), Blueprint::Purpose::kRun, notify);
-    return measure(*run.blueprint, run.data->training);
-  }
-  const PreparedRun run(options, Blueprint::Purpose::kPlan, notify);
-  const Blueprint& blueprint = *run.blueprint;
-  const Plan plan = announced_plan(blueprint);
-  if (options.pp > 1) notify("This shows the first stage of the pipeline; `spillway plan` shows each.");
-  report(blueprint, plan, trace_step(plan), std::nullopt);
+  if (!options.machine.empty()) return predict(options, notify);
+  options = TimedRun::complete(options, kDefaultSteps);
+  const OwnRanks ranks(options, notify);
+  const PreparedRun run(options, Blueprint::Purpose::kRun, ranks.notify, ranks.world.get());
+  measure(*run.blueprint, run.data->training);
 }
 
 }  // namespace spillway

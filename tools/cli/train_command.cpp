@@ -1,8 +1,8 @@
 #include <csignal>
 
-#include "runtime/ranks/launch/launch.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
+#include "tools/cli/own_ranks.h"
 #include "tools/track/tracked_training.h"
 
 namespace spillway {
@@ -13,11 +13,8 @@ void train_command(Arguments arguments, const Notify& notify) {
   flags.add(options);
   if (!flags.parse(arguments)) return;
   std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the run must still get to save.
-  if (options.nproc) launch_ranks(*options.nproc);
-  const std::unique_ptr<World> world = join_world({options.timeout, notify, options.device != DeviceKind::kCpu,
-                                                   [](const std::string& reason) { report_exit(1, reason); }});
-  train_tracked(
-      options, *world, world->rank() == 0 ? notify : [](const std::string&) {});
+  const OwnRanks ranks(options, notify);
+  train_tracked(options, *ranks.world, ranks.notify);
 }
 
 }  // namespace spillway

@@ -3,10 +3,22 @@
 #include "runtime/io/replace.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
+#include "tools/cli/own_ranks.h"
 #include "tools/reports/report_folder.h"
 #include "tools/tune/tuning.h"
 
 namespace spillway {
+namespace {
+
+void report(const Tuning& tuning, bool json, int rows, const std::filesystem::path& out, const Notify& notify) {
+  fmt::print("{}", json ? tuning_json(tuning) : tuning_text(tuning, rows));
+  std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
+  if (out.empty()) return notify("--out FOLDER also writes a plot of speed against memory.");
+  replace_file(out / "tune.svg", tuning_plot(tuning));
+  notify(fmt::format("Wrote {}.", (out / "tune.svg").string()));
+}
+
+}  // namespace
 
 void tune_command(Arguments arguments, const Notify& notify) {
   Flags flags(
@@ -32,17 +44,19 @@ void tune_command(Arguments arguments, const Notify& notify) {
     refuse("--measure runs on this machine, and --machine names another; leave out one of them");
   }
 
-  const PreparedRun run(measured > 0 ? TimedRun::complete(options, kDefaultSteps) : options,
-                        measured > 0 ? Blueprint::Purpose::kRun : Blueprint::Purpose::kPlan, notify);
-  Blueprint& blueprint = *run.blueprint;
-  Tuning tuning = tune(blueprint);
-  if (!options.out.empty()) prepare_report_folder(options.out);
-  if (measured > 0) measure_best(blueprint, run.data->training, tuning, measured);
-  fmt::print("{}", json ? tuning_json(tuning) : tuning_text(tuning, rows));
-  std::fflush(stdout);  // Or later notes land inside it, where both go to one file.
-  if (options.out.empty()) return notify("--out FOLDER also writes a plot of speed against memory.");
-  replace_file(options.out / "tune.svg", tuning_plot(tuning));
-  notify(fmt::format("Wrote {}.", (options.out / "tune.svg").string()));
+  if (measured == 0) {
+    const PreparedRun run(options, Blueprint::Purpose::kPlan, notify);
+    const Tuning tuning = tune(*run.blueprint);
+    if (!options.out.empty()) prepare_report_folder(options.out);
+    return report(tuning, json, rows, options.out, notify);
+  }
+  options = TimedRun::complete(options, kDefaultSteps);
+  const OwnRanks ranks(options, notify);
+  const PreparedRun run(options, Blueprint::Purpose::kRun, ranks.notify, ranks.world.get());
+  Tuning tuning = tune(*run.blueprint);
+  if (!options.out.empty()) on_first_rank(*ranks.world, [&] { prepare_report_folder(options.out); });
+  measure_best(*run.blueprint, run.data->training, tuning, measured);
+  on_first_rank(*ranks.world, [&] { report(tuning, json, rows, options.out, notify); });
 }
 
 }  // namespace spillway

@@ -132,4 +132,25 @@ Sweep sweep_fractions(const PlacementProblem& problem, const FixedChoices& fixed
   return Sweeper(problem, fixed, held).run();
 }
 
+Candidate with_shard_fraction(const PlacementProblem& problem, const FixedChoices& fixed, const Candidate& candidate,
+                              double shard) {
+  Fractions fractions = candidate.fractions.value();
+  fractions.shard_param = shard;
+  Placement placement = candidate.placement;
+  placement.chunks = StaticPolicy(fractions, fixed).place(problem.workload, placement.micro_batch, 0).chunks;
+  return simulate_candidate(problem, std::move(placement), fractions);
+}
+
+std::vector<Candidate> shard_series(const PlacementProblem& problem, const FixedChoices& fixed,
+                                    const Candidate& candidate) {
+  constexpr int kParts = 8;
+  std::vector<Candidate> series(kParts + 1);
+  parallel_blocks(kParts + 1, 1, [&](int64_t part, int64_t /*end*/) {
+    series[part] = with_shard_fraction(problem, fixed, candidate, static_cast<double>(part) / kParts);
+  });
+  const bool alike = std::ranges::equal(series.front().placement.chunks, series.back().placement.chunks, {},
+                                        &ChunkPlacement::retained, &ChunkPlacement::retained);
+  return alike ? std::vector<Candidate>() : series;
+}
+
 }  // namespace spillway

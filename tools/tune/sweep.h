@@ -34,4 +34,12 @@ struct Sweep {
 // hundredth. The same problem always gives the same answer.
 Sweep sweep_fractions(const PlacementProblem& problem, const FixedChoices& fixed, const HeldFractions& held = {});
 
+// A static candidate with another --shard-param-frac, and all else as it is. It may not fit.
+Candidate with_shard_fraction(const PlacementProblem& problem, const FixedChoices& fixed, const Candidate& candidate,
+                              double shard);
+
+// The same from 0 to 1 in eighths. Empty where that fraction has no effect.
+std::vector<Candidate> shard_series(const PlacementProblem& problem, const FixedChoices& fixed,
+                                    const Candidate& candidate);
+
 }  // namespace spillway

@@ -13,7 +13,9 @@ struct Tuning {
   std::string model;
   std::string machine;
   Budget budget;
-  int64_t tokens = 0;  // A step.
+  int64_t tokens = 0;               // A step.
+  std::vector<Candidate> by_shard;  // The best setting along --shard-param-frac, unless that is held or has no effect.
+  bool sharded = false;             // Over ranks, so that its two ends are ZeRO-2 and ZeRO-3.
 
   // By the measured time where there is one.
   double tokens_a_second(const Candidate& candidate) const {
@@ -21,17 +23,20 @@ struct Tuning {
   }
 };
 
-// In the simulator alone. Refuses if not even the automatic policy finds a placement that fits.
+// In the simulator alone. Refuses if not even the automatic policy finds a placement that fits. Of the
+// ranks of a run, only the first sweeps.
 Tuning tune(const Blueprint& blueprint);
 
-// Times the automatic placement and the best `count` settings, one session at a time, and ranks those again.
+// Times the automatic placement and the best `count` settings, one session at a time, and ranks those again. Where
+// weights are sharded it also times the least, the middle and the most of `by_shard` that fit. All ranks call it.
 void measure_best(Blueprint& blueprint, const Dataset& data, Tuning& tuning, int count);
 
 // The best `rows` settings as a table, with the flags to use.
 std::string tuning_text(const Tuning& tuning, int rows);
 std::string tuning_json(const Tuning& tuning);
 
-// Speed against device memory and against host memory, as an SVG picture that needs no other file.
+// Speed against device memory and against host memory, and time and memory along --shard-param-frac, as an SVG
+// picture that needs no other file.
 std::string tuning_plot(const Tuning& tuning);
 
 }  // namespace spillway

@@ -11,16 +11,18 @@ namespace {
 constexpr double kTop = 120;
 constexpr double kBottom = 410;
 constexpr double kPanelWidth = 390;
+constexpr double kShardTop = 590;
+constexpr double kShardBottom = 800;
 
-constexpr std::string_view kHead = R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 960 470" role="img">
-<style>
+constexpr std::string_view kHead = R"(<style>
 text { font: 12px system-ui, sans-serif; fill: #57606a }
 .title { font-size: 17px; font-weight: 600; fill: #1f2328 }
 .grid { stroke: #e4e7eb } .budget { stroke: #57606a; stroke-dasharray: 4 3 }
 .static { fill: #8b98a8; fill-opacity: .55 } .best { fill: #2f6fd0 } .auto { fill: #e0751b }
 .measured { fill: none; stroke: #1f2328; stroke-width: 1.2 }
+.line { fill: none; stroke: #2f6fd0; stroke-width: 1.5 } .over { fill: white; stroke: #c4432b; stroke-width: 1.5 }
 </style>
-<rect width="960" height="470" fill="white"/>
+<rect width="100%" height="100%" fill="white"/>
 )";
 
 std::string as_text(std::string_view name) {
@@ -66,7 +68,9 @@ class Plot {
     add(R"(<text x="24" y="{}">tokens/s</text>)", kTop - 16);
     panel(76, "Device", &Footprint::device, tuning_.budget.device);
     panel(546, "Host", &Footprint::host, tuning_.budget.host);
-    return fmt::format("{}{}</svg>\n", kHead, body_);
+    if (!tuning_.by_shard.empty()) shard_panels();
+    return fmt::format(R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 960 {}" role="img">{}{}</svg>{})",
+                       (tuning_.by_shard.empty() ? kBottom : kShardBottom) + 60, kHead, body_, '\n');
   }
 
  private:
@@ -116,20 +120,102 @@ class Plot {
     point(x_of(in_units(tuning_.automatic.footprint.*memory)), tuning_.automatic, "auto", 5);
   }
 
+  void circle(std::string_view style, double x, double y, double radius, const Candidate& candidate, double seconds,
+              std::string_view origin) {
+    add(R"(<circle class="{}" cx="{:.1f}" cy="{:.1f}" r="{}"><title>{}&#10;{} a step, {}&#10;)"
+        "{} on the device, {} on the host</title></circle>",
+        style, x, y, radius, candidate.fractions ? candidate.fractions->flags() : "--placement auto",
+        format_seconds(seconds), origin, format_bytes(candidate.footprint.device),
+        format_bytes(candidate.footprint.host));
+  }
+
   void point(double x, const Candidate& candidate, std::string_view style, double radius) {
-    const auto circle = [&](std::string_view look, double seconds, std::string_view origin) {
-      add(R"(<circle class="{}" cx="{:.1f}" cy="{:.1f}" r="{}"><title>{}&#10;{} a step, {}&#10;)"
-          "{} on the device, {} on the host</title></circle>",
-          look, x, y_of(speed(seconds)), radius,
-          candidate.fractions ? candidate.fractions->flags() : "--placement auto", format_seconds(seconds), origin,
-          format_bytes(candidate.footprint.device), format_bytes(candidate.footprint.host));
+    const auto mark = [&](std::string_view look, double seconds, std::string_view origin) {
+      circle(look, x, y_of(speed(seconds)), radius, candidate, seconds, origin);
     };
     if (candidate.measured_seconds) {
       add(R"(<path class="measured" d="M{:.1f} {:.1f}V{:.1f}"/>)", x, y_of(speed(candidate.predicted_seconds)),
           y_of(speed(*candidate.measured_seconds)));
-      circle("measured", *candidate.measured_seconds, "measured");
+      mark("measured", *candidate.measured_seconds, "measured");
     }
-    circle(style, candidate.predicted_seconds, "predicted");
+    mark(style, candidate.predicted_seconds, "predicted");
+  }
+
+  void shard_panels() {
+    const std::vector<Candidate>& series = tuning_.by_shard;
+    const Candidate& held = series.front();
+    add(R"(<text class="title" x="24" y="{}">Time and memory along --shard-param-frac</text>)", kShardTop - 84);
+    add(R"(<text x="24" y="{}">All else as in the best static setting: --offload-optim-frac {:g} --offload-param-frac {:g} )"
+        "--micro-batch {}, and its recomputation.</text>",
+        kShardTop - 64, held.fractions->offload_optim, held.fractions->offload_param, held.placement.micro_batch);
+    double x = 30;
+    for (const auto& [style, name] :
+         {std::pair("best", "predicted"), std::pair("measured", "measured"), std::pair("over", "does not fit")}) {
+      if (name == std::string_view("measured") && !tuning_.automatic.measured_seconds) continue;
+      add(R"(<circle class="{}" cx="{}" cy="{}" r="5"/><text x="{}" y="{}">{}</text>)", style, x, kShardTop - 44,
+          x + 10, kShardTop - 40, name);
+      x += 100;
+    }
+    double longest = 0;
+    int64_t largest = 0;
+    for (const Candidate& candidate : series) {
+      longest = std::max({longest, candidate.predicted_seconds, candidate.measured_seconds.value_or(0)});
+      largest = std::max(largest, candidate.footprint.device);
+    }
+    const double second = longest < 1 ? 1e3 : 1;
+    const Axis time(longest * second);
+    shard_panel(76, longest < 1 ? "ms a step" : "seconds a step", time,
+                [&](const Candidate& candidate) { return candidate.predicted_seconds * second; });
+    for (const Candidate& candidate : series) {
+      if (!candidate.measured_seconds) continue;
+      circle("measured", shard_x(76, candidate), shard_y(time, *candidate.measured_seconds * second), 5.5, candidate,
+             *candidate.measured_seconds, "measured");
+    }
+
+    const bool shows_budget = tuning_.budget.device / 2 < largest;
+    if (shows_budget) largest = std::max(largest, tuning_.budget.device);
+    const auto unit = static_cast<double>(largest < kGiB ? kMiB : kGiB);
+    const Axis memory(static_cast<double>(largest) / unit);
+    shard_panel(546, largest < kGiB ? "device memory, MiB" : "device memory, GiB", memory,
+                [&](const Candidate& candidate) { return static_cast<double>(candidate.footprint.device) / unit; });
+    if (!shows_budget) return;
+    const double y = shard_y(memory, static_cast<double>(tuning_.budget.device) / unit);
+    add(R"(<path class="budget" d="M546 {:.1f}h{}"/><text x="{}" y="{:.1f}" text-anchor="end">budget</text>)", y,
+        kPanelWidth, 546 + kPanelWidth, y - 5);
+  }
+
+  static double shard_x(double left, const Candidate& candidate) {
+    return left + kPanelWidth * candidate.fractions->shard_param;
+  }
+  static double shard_y(const Axis& axis, double value) {
+    return kShardBottom - (kShardBottom - kShardTop) * axis.share(value);
+  }
+
+  void shard_panel(double left, std::string_view name, const Axis& axis,
+                   const std::function<double(const Candidate&)>& value) {
+    add(R"(<text x="{}" y="{}">{}</text>)", left - 52, kShardTop - 14, name);
+    for (int tick = 0; tick <= axis.ticks; ++tick) {
+      const double y = shard_y(axis, tick * axis.step);
+      add(R"(<path class="grid" d="M{} {:.1f}h{}"/><text x="{}" y="{:.1f}" text-anchor="end">{:g}</text>)", left, y,
+          kPanelWidth, left - 8, y + 4, tick * axis.step);
+    }
+    for (const double tick : {0.0, 0.25, 0.5, 0.75, 1.0}) {
+      add(R"(<text x="{:.1f}" y="{}" text-anchor="middle">{:g}</text>)", left + kPanelWidth * tick, kShardBottom + 18,
+          tick);
+    }
+    for (const auto& [x, words] :
+         {std::pair(0.0, tuning_.sharded ? "ZeRO-2" : ""), std::pair(0.5, "--shard-param-frac"),
+          std::pair(1.0, tuning_.sharded ? "ZeRO-3" : "")}) {
+      add(R"(<text x="{}" y="{}" text-anchor="middle">{}</text>)", left + kPanelWidth * x, kShardBottom + 38, words);
+    }
+    std::string points;
+    for (const Candidate& candidate : tuning_.by_shard)
+      points += fmt::format("{:.1f},{:.1f} ", shard_x(left, candidate), shard_y(axis, value(candidate)));
+    add(R"(<polyline class="line" points="{}"/>)", points);
+    for (const Candidate& candidate : tuning_.by_shard) {
+      circle(candidate.footprint.fits(tuning_.budget) ? "best" : "over", shard_x(left, candidate),
+             shard_y(axis, value(candidate)), 3.5, candidate, candidate.predicted_seconds, "predicted");
+    }
   }
 
   const Tuning& tuning_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/printable.h"
@@ -17,11 +18,12 @@ std::string recomputation(const Placement& placement) {
   return least.recompute == most.recompute ? std::string(name(most)) : fmt::format("{} to {}", name(least), name(most));
 }
 
+std::string ms(double seconds) { return fmt::format("{:.1f} ms", 1e3 * seconds); }
+
 Cells table_row(const Tuning& tuning, const std::string& rank, const Candidate& candidate) {
   const auto fraction = [&](double Fractions::*member) {
     return candidate.fractions ? fmt::format("{:g}", *candidate.fractions.*member) : "-";
   };
-  const auto ms = [](double seconds) { return fmt::format("{:.1f} ms", 1e3 * seconds); };
   Cells row = {rank,
                fraction(&Fractions::offload_optim),
                fraction(&Fractions::offload_param),
@@ -37,6 +39,24 @@ Cells table_row(const Tuning& tuning, const std::string& rank, const Candidate& 
   }
   row.push_back(with_commas(std::llround(tuning.tokens_a_second(candidate))));
   return row;
+}
+
+std::string shard_text(const Tuning& tuning) {
+  if (tuning.by_shard.empty()) return "";
+  const bool measured =
+      std::ranges::any_of(tuning.by_shard, [](const Candidate& each) { return each.measured_seconds.has_value(); });
+  std::vector<Cells> table = {{"shard", "device", "predicted"}};
+  if (measured) table[0].emplace_back("measured");
+  for (const Candidate& candidate : tuning.by_shard) {
+    const double shard = candidate.fractions->shard_param;
+    if (!candidate.measured_seconds && std::fmod(shard, 0.25) != 0) continue;
+    const char* name = !tuning.sharded || (shard > 0 && shard < 1) ? "" : (shard == 0 ? " (ZeRO-2)" : " (ZeRO-3)");
+    Cells& row = table.emplace_back(Cells{fmt::format("{:g}{}", shard, name), format_bytes(candidate.footprint.device),
+                                          ms(candidate.predicted_seconds)});
+    if (candidate.measured_seconds) row.push_back(ms(*candidate.measured_seconds));
+    if (!candidate.footprint.fits(tuning.budget)) row.emplace_back("does not fit");
+  }
+  return fmt::format("Row 1 along --shard-param-frac, with all else held\n{}\n", format_table(table));
 }
 
 std::string verdict(const Tuning& tuning) {
@@ -78,9 +98,10 @@ std::string tuning_text(const Tuning& tuning, int rows) {
   for (int i = 0; i < std::ssize(ranked) && (i < rows || ranked[i].measured_seconds); ++i) {
     table.push_back(table_row(tuning, std::to_string(i + 1), ranked[i]));
   }
-  return fmt::format("Of {} settings, {} fit in {} on the device ({}) and {} on the host.\n\n{}\n{}",
+  return fmt::format("Of {} settings, {} fit in {} on the device ({}) and {} on the host.\n\n{}\n{}{}",
                      tuning.sweep.tried, tuning.sweep.fitted, format_bytes(tuning.budget.device),
-                     printable(tuning.machine), format_bytes(tuning.budget.host), format_table(table), verdict(tuning));
+                     printable(tuning.machine), format_bytes(tuning.budget.host), format_table(table),
+                     shard_text(tuning), verdict(tuning));
 }
 
 std::string tuning_json(const Tuning& tuning) {
@@ -92,6 +113,11 @@ std::string tuning_json(const Tuning& tuning) {
                                  {"auto", candidate_json(tuning, tuning.automatic)},
                                  {"static", nlohmann::ordered_json::array()}};
   for (const Candidate& candidate : tuning.sweep.ranked) json["static"].push_back(candidate_json(tuning, candidate));
+  json["by_shard"] = nlohmann::ordered_json::array();
+  for (const Candidate& candidate : tuning.by_shard) {
+    json["by_shard"].push_back(candidate_json(tuning, candidate));
+    json["by_shard"].back()["fits"] = candidate.footprint.fits(tuning.budget);
+  }
   return json.dump(2) + "\n";
 }
 

@@ -2,7 +2,7 @@
 # beside it.
 function(spillway_embed_trace_page target)
   set(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
-  set(scripts ${folder}/words.js ${folder}/summary.js ${folder}/lanes.js ${folder}/timeline.js)
+  set(scripts ${folder}/words.js ${folder}/summary.js ${folder}/lanes.js ${folder}/timeline.js ${folder}/ranks.js)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${scripts} ${folder}/trace.css ${folder}/trace.html)
   set(script "")
   foreach(file ${scripts})

@@ -16,21 +16,26 @@ function bar(title, parts, whole, text) {
   return [element("p", title), track];
 }
 
-function idleTime(which) {
-  return sum(data.stalls.map((stall) => stall[which]));
+function idleTime(which, rank = data) {
+  return sum(rank.stalls.map((stall) => stall[which]));
+}
+
+function slowestStep() {
+  return Math.max(...ranks.map((rank) => rank.step[side]));
 }
 
 function showFigures() {
   document.title = `Spillway trace: ${data.model}`;
   fill("model", data.model);
-  fill("run", `${data.machine} · ${data.sequences} × ${countText(data.sequenceLength)} tokens a step, ` +
+  fill("run", `${data.machine} · ${data.ranks > 1 ? `${data.rank}, of ${data.ranks} ranks · ` : ""}` +
+    `${data.sequences} × ${countText(data.sequenceLength)} tokens a step, ` +
     `${data.microBatch} at a time · ${data.measured ? "measured" : "predicted; nothing was run"}`);
   const figure = (value, caption) => element("div", element("b", value), element("small", caption));
   const memory = ({ planned, measured }, name) =>
     figure(bytesText(measured ?? planned), data.measured ? `${name}; plan ${bytesText(planned)}` : name);
   fill("figures",
     figure(timeText(data.step[side]), data.measured ? `a step; plan ${timeText(data.step.predicted)}` : "a step"),
-    figure(countText((1e9 * data.sequences * data.sequenceLength) / data.step[side]), "tokens/s"),
+    figure(countText((1e9 * data.sequences * data.sequenceLength) / slowestStep()), "tokens/s"),
     figure(shareText(data.step[side] - idleTime(side), data.step[side]), `${deviceName} busy`),
     memory(data.memory[DEVICE], deviceName), memory(data.memory[HOST], "host"));
 }
@@ -59,7 +64,11 @@ function showMemory() {
     both("budget", "budget"));
 }
 
-function hintFor(cause) {
+function hintFor({ cause, forRanks }) {
+  if (forRanks) {
+    return "It waits for other ranks, or for the link to them. A larger --micro-batch gives that more work to hide " +
+      "behind, a lower --shard-param-frac gathers less, and a pipeline gains from a larger --batch.";
+  }
   if (cause.endsWith("on the host")) {
     return "The CPU's update is the limit. A larger --batch, more cores or more device memory shorten the wait.";
   }
@@ -67,7 +76,8 @@ function hintFor(cause) {
     return "Tasks end sooner than the next is issued. A larger --micro-batch or fewer other processes help.";
   }
   if (cause === "between micro-batches") {
-    return "Streams drain between micro-batches, and a traced run also reads its timers there.";
+    return "Streams drain between micro-batches, and a traced run also reads its timers there. " +
+      "A predicted pipeline's bubble counts here too.";
   }
   if (!data.kinds.some((kind) => cause.endsWith(kind))) return "";
   return "Copies do not keep up. A larger --batch gives them more work to hide behind; more device memory needs fewer.";
@@ -81,7 +91,7 @@ function showIdle() {
   fill("idle-answer", ...(matters
     ? [`It waits for ${share} of the step. The largest cause: `, element("b", worst.cause), "."]
     : [element("b", "It hardly is"), `: it waits for ${share} of the step.`]));
-  fill("idle-hint", matters ? hintFor(worst.cause) : "");
+  fill("idle-hint", matters ? hintFor(worst) : "");
 
   const busy = (which) => data.step[which] - idleTime(which);
   fill("idle-bars", ...sides.flatMap((which) => bar(which,

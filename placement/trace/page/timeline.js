@@ -72,17 +72,21 @@ class TimelineView {
     this.selection = document.getElementById("selection");
     this.tip = document.getElementById("tip");
     this.whole = document.getElementById("whole");
-    this.tabs = data.sections.map(({ title }, index) => {
-      const tab = element("button", title);
-      tab.addEventListener("click", () => this.show(index));
-      return tab;
-    });
-    if (this.tabs.length > 1) fill("sections", ...this.tabs);
     this.whole.addEventListener("click", () => this.zoom(0, this.length));
     this.box.addEventListener("dblclick", () => this.zoom(0, this.length));
     window.addEventListener("pointerup", (event) => this.endDrag(event));
     window.addEventListener("pointercancel", () => this.endDrag());
     new ResizeObserver(() => this.zoom(this.from, this.to)).observe(this.box);
+  }
+
+  open() {
+    this.tabs = data.sections.map(({ title }, index) => {
+      const tab = element("button", title);
+      tab.addEventListener("click", () => this.show(index));
+      return tab;
+    });
+    fill("sections", ...(this.tabs.length > 1 ? this.tabs : []));
+    this.show(idlestSection());
   }
 
   show(index) {

@@ -1,6 +1,7 @@
 // The data, and how numbers and names are shown. Times are in nanoseconds. trace_page.cpp describes the data.
 
-const data = JSON.parse(document.getElementById("data").textContent);
+const ranks = JSON.parse(document.getElementById("data").textContent);
+let data = ranks[0]; // The one that is shown.
 const side = data.measured ? "measured" : "predicted";
 const deviceName = data.hasGpu ? "GPU" : "device";
 const [DEVICE, HOST] = [0, 1];
@@ -10,7 +11,8 @@ const COLOURS = new Map([
   ["weights", "#3b78d8"], ["gradients", "#f0a030"], ["optimizer state", "#9063cd"], ["activations", "#35a67c"],
   ["workspace", "#a8d8b9"], ["inputs", "#a9825a"], ["results", "#d2b48c"],
   ["slack", "#d5dae0"], ["reserve", "#aab3bd"],
-  ["forward", "#8494a7"], ["backward", "#4a596b"], ["update", "#dd4f4f"], ["communication", "#e377b5"],
+  ["forward", "#8494a7"], ["backward", "#4a596b"], ["backward and forward in turn", "#4a596b"],
+  ["update", "#dd4f4f"], ["communication", "#e377b5"],
   ["gaps between launches", "#d9c84a"], ["between micro-batches", "#aab3bd"],
 ]);
 

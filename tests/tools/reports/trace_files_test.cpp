@@ -12,6 +12,8 @@ using ::testing::ContainsRegex;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
+std::string perfetto_of(const TraceReport& report) { return trace_perfetto(std::array{trace_perfetto_part(report)}); }
+
 TEST(TraceText, ComparesMeasuredWithPredicted) {
   const test::SampleTrace sample(5);
   const std::string text = trace_text(sample.report());
@@ -26,7 +28,7 @@ TEST(TraceText, ComparesMeasuredWithPredicted) {
 TEST(TracePerfetto, HasEveryInstructionTwiceAndNoSlicesThatOverlap) {
   const test::SampleTrace sample(5);
   const TraceReport report = sample.report();
-  const nlohmann::json file = nlohmann::json::parse(trace_perfetto(report));
+  const nlohmann::json file = nlohmann::json::parse(perfetto_of(report));
   std::map<std::pair<int, int>, int64_t> busy_until;
   std::map<int, std::vector<double>> lengths;
   int64_t most_activations = 0;
@@ -54,7 +56,7 @@ TEST(TraceFiles, DoNotGrowWithTheMicroBatches) {
   const test::SampleTrace few(32);
   const test::SampleTrace many(700);
   EXPECT_LT(trace_page(many.report()).size(), trace_page(few.report()).size() * 101 / 100);
-  EXPECT_LT(trace_perfetto(many.report()).size(), trace_perfetto(few.report()).size() * 101 / 100);
+  EXPECT_LT(perfetto_of(many.report()).size(), perfetto_of(few.report()).size() * 101 / 100);
 }
 
 TEST(TracePage, NamesNoOtherResource) {

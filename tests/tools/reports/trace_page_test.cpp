@@ -25,9 +25,9 @@ class TracePageInBrowser : public ::testing::Test {
   }
 
   // What use_page.js sees.
-  nlohmann::json use(const TraceReport& report, int width = 1280) const {
+  nlohmann::json use(const std::string& page, int width = 1280) const {
     const std::string script = test::read_file(test::fixture("../tools/reports/use_page.js"));
-    test::write_file(folder_ / "trace.html", trace_page(report) + "<script>" + script + "</script>");
+    test::write_file(folder_ / "trace.html", page + "<script>" + script + "</script>");
     Texts words = {browser_,
                    "--headless",
                    "--disable-gpu",
@@ -52,7 +52,7 @@ class TracePageInBrowser : public ::testing::Test {
 TEST_F(TracePageInBrowser, AnswersBothQuestionsAndRespondsToThePointer) {
   const test::SampleTrace sample(5);
   const TraceReport report = sample.report();
-  const nlohmann::json seen = use(report);
+  const nlohmann::json seen = use(trace_page(report));
   const BytesByKind peak = report.trace.peak(Space::kDevice).bytes;
   const auto largest = static_cast<BufferKind>(std::ranges::max_element(peak) - peak.begin());
   EXPECT_THAT(seen["memory"], HasSubstr(fmt::format("first {}", name_of(largest))));
@@ -68,6 +68,25 @@ TEST_F(TracePageInBrowser, AnswersBothQuestionsAndRespondsToThePointer) {
   EXPECT_THAT(seen["tips"]["chunks"], HasSubstr("model.embed_tokens.weight"));
   for (const char* key : {"dragZooms", "zoomsOut", "stallZooms"}) EXPECT_EQ(seen[key], true) << key;
   EXPECT_EQ(seen["tabPictures"], 3);
+  EXPECT_TRUE(seen["rankViews"].empty());
+}
+
+TEST_F(TracePageInBrowser, ShowsTheRankThatIsChosen) {
+  Texts parts;
+  for (const int rank : {0, 1}) {
+    const test::SampleTrace sample(rank == 0 ? 5 : 1);
+    TraceReport report = sample.report();
+    report.mesh = Mesh({.ranks = 2, .pipeline = 2}, rank);
+    parts.push_back(trace_page_part(report));
+  }
+  const nlohmann::json seen = use(trace_page(parts), 520);
+  const nlohmann::json& views = seen["rankViews"];
+  ASSERT_EQ(views.size(), 2);
+  EXPECT_EQ(views[1][0], "rank 1, stage 1");
+  EXPECT_THAT(views[1][1], HasSubstr("rank 1, stage 1, of 2 ranks"));
+  EXPECT_EQ(views[0][2], 3);
+  EXPECT_EQ(views[1][2], 0);
+  EXPECT_EQ(seen["scrollsSideways"], false);
 }
 
 TEST_F(TracePageInBrowser, ShowsAPredictionInANarrowWindowAndKeepsNamesAsText) {
@@ -78,7 +97,7 @@ TEST_F(TracePageInBrowser, ShowsAPredictionInANarrowWindowAndKeepsNamesAsText) {
   report.model = name + "\xff";
   report.machine.name = name;
   report.blocks = blocks;
-  const nlohmann::json seen = use(report, 520);
+  const nlohmann::json seen = use(trace_page(report), 520);
   EXPECT_EQ(seen["model"], name + "\uFFFD");
   EXPECT_THAT(seen["run"], HasSubstr(name));
   EXPECT_THAT(seen["run"], HasSubstr("nothing was run"));

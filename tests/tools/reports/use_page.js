@@ -37,6 +37,11 @@
     tab.click();
     return picture();
   })).size;
+  const rankButtons = () => [...document.querySelectorAll("#rank-table button")];
+  seen.rankViews = rankButtons().map((_, index) => {
+    rankButtons()[index].click();
+    return [text('#rank-table [aria-pressed="true"]'), text("#run"), document.querySelectorAll("#sections button").length];
+  });
   seen.marquees = document.querySelectorAll("marquee").length;
   const escaped = JSON.stringify(seen).replace(/[<>&]/g, (letter) => `\\u00${letter.charCodeAt(0).toString(16)}`);
   document.body.replaceChildren(`seen:${escaped}:end`);

@@ -81,6 +81,26 @@ TEST_F(Tune, OffersAutoWhereNoFractionsFit) {
   EXPECT_THAT(tuning_plot(tuning), HasSubstr("--placement auto"));
 }
 
+TEST_F(Tune, ShowsZeroTwoAgainstZeroThree) {
+  options_.nproc = 2;
+  options_.gpu_memory = 80 * kGiB;
+  options_.offload_optim_frac = options_.offload_param_frac = 0;
+  const Tuning tuning = tune(blueprint());
+  ASSERT_EQ(tuning.by_shard.size(), 9);
+  const Candidate& gathered = tuning.by_shard.front();
+  const Candidate& sharded = tuning.by_shard.back();
+  EXPECT_GT(gathered.footprint.device, sharded.footprint.device + 256 * kMiB);
+  EXPECT_LE(gathered.predicted_seconds, sharded.predicted_seconds);
+  EXPECT_EQ(gathered.placement.micro_batch, sharded.placement.micro_batch);
+  for (const std::string& report : {tuning_text(tuning, 10), tuning_plot(tuning)}) {
+    EXPECT_THAT(report, ::testing::AllOf(HasSubstr("ZeRO-2"), HasSubstr("ZeRO-3")));
+  }
+  EXPECT_THAT(tuning_plot(tuning), Not(::testing::ContainsRegex("nan|inf|c[xy]=\"-")));
+
+  options_.nproc = 1;
+  EXPECT_TRUE(tune(blueprint()).by_shard.empty()) << "no weight is sharded or offloaded";
+}
+
 TEST_F(Tune, ThePlotHasEverySettingAndKeepsNamesAsText) {
   Tuning tuning = tune(blueprint());
   tuning.model = "a<b>&c\x01";
