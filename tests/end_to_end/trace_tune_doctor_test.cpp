@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "runtime/host/files.h"
 #include "tests/support/command.h"
@@ -66,6 +67,7 @@ TEST_F(Reports, RefusalsNameTheFlagAndWriteNothing) {
   EXPECT_THAT(run(2, "tune --gpu-memory 1KiB", {"--out", out_}), HasSubstr("--gpu-memory"));
   EXPECT_THAT(run(2, "tune --measure 1 --machine h100", {"--out", out_}), HasSubstr("--measure"));
   EXPECT_THAT(run(2, "tune --placement static", {"--out", out_}), HasSubstr("--placement"));
+  EXPECT_THAT(run(2, "doctor --check"), HasSubstr("--check compares a GPU"));
   EXPECT_THAT(run(2, "doctor --pin 1000TiB"), HasSubstr("--pin"));
   EXPECT_THAT(run(2, "doctor", {"--save", out_ + "/machine.json"}), HasSubstr("--save"));
   EXPECT_FALSE(std::filesystem::exists(out_));
@@ -92,6 +94,31 @@ TEST_F(Reports, TuneTimesAutoAndTheBestFew) {
   EXPECT_GT(result["auto"].at(key), 0);
   EXPECT_LE(result["static"][0].at(key), result["static"][1].at(key));
   EXPECT_FALSE(result["static"][2].contains(key));
+}
+
+TEST_F(Reports, TuneTimesZeroTwoAndZeroThreeOnSeveralRanks) {
+  const nlohmann::json result =
+      json_in(run(0, "tune --json --nproc 2 --batch 2 --measure 1 --steps 2", {"--out", out_}));
+  const nlohmann::json& series = result["by_shard"];
+  EXPECT_EQ(series.front()["shard_param_frac"], 0);
+  EXPECT_EQ(series.back()["shard_param_frac"], 1);
+  for (const nlohmann::json& timed : {result["auto"], result["static"][0], series.front(), series.back()}) {
+    EXPECT_GT(timed.at("measured_step_seconds"), 0);
+  }
+  EXPECT_THAT(test::read_file(out_ + "/tune.svg"), HasSubstr("ZeRO-3"));
+}
+
+TEST_F(Reports, TraceHasAViewOfEachRank) {
+  for (const char* layout : {"--zero 3", "--tp 2", "--pp 2"}) {
+    const std::string text = run(0, fmt::format("trace --nproc 2 --batch 4 --steps 2 {}", layout), {"--out", out_});
+    EXPECT_THAT(text, ContainsRegex("\n  rank 1[a-z1, ]* +[0-9.]+ ms")) << layout;
+    EXPECT_EQ(text.find("Step on"), text.rfind("Step on")) << "one rank prints";
+    EXPECT_THAT(test::read_file(out_ + "/trace.html"), HasSubstr("\"rank\":\"rank 1"));
+    std::set<int> processes;
+    const nlohmann::json perfetto = nlohmann::json::parse(test::read_file(out_ + "/trace.json"));
+    for (const nlohmann::json& event : perfetto["traceEvents"]) processes.insert(event["pid"].get<int>());
+    EXPECT_EQ(processes.size(), 4);
+  }
 }
 
 TEST_F(Reports, DoctorsProfileServesTheOtherCommands) {
