@@ -14,7 +14,10 @@ ExpertChoice choose_experts(const Abilities& device, DType type, int64_t rows, i
     return {kApart, "experts take a product each, since their widths are not multiples of 8"};
   }
   // The portable kernel reaches 0.6 of cuBLASLt's rate on an H100, and less on 10.x. Only small experts repay that.
-  if (device.generation() == 10 && rows * cols > kMostElements / 4) return {};
+  if (device.generation() == 10) {
+    // An estimate: a third of the rate, on a card that does 256 operations in the time of a byte.
+    return rows * cols > kMostElements / 4 ? ExpertChoice{} : ExpertChoice{kPortable, "", 2.0 / 256};
+  }
   if (device.generation() != 9) return {kPortable};
   if (type != DType::kBf16)
     return {kApart, "experts take a product each, since Hopper's grouped product takes only bf16"};

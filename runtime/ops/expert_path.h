@@ -12,7 +12,8 @@ enum class ExpertPath : uint8_t { kApart, kPortable, kHopper };
 
 struct ExpertChoice {
   ExpertPath path = ExpertPath::kApart;
-  std::string why_slow;  // Empty where the device has nothing much faster.
+  std::string why_slow;     // Empty where the device has nothing much faster.
+  double bytes_a_flop = 0;  // What a grouped product takes longer than cuBLASLt's, in the time of that much traffic.
 };
 
 // For experts whose matrices are rows x cols.

@@ -85,8 +85,9 @@ constexpr double kExposedTraffic = 0.5;
 Cost product_cost(const TaskShape& task, const Groups& groups, int64_t weight_rows) {
   const double rows_a_slot = static_cast<double>(weight_rows) / static_cast<double>(groups.experts);
   const auto slots = static_cast<double>(task.extent.tokens * groups.slots_a_token);
-  return {.product_flops = 2 * slots * rows_a_slot * static_cast<double>(groups.cols),
-          .bytes = kExposedTraffic * static_cast<double>(task.operand_bytes)};
+  const double flops = 2 * slots * rows_a_slot * static_cast<double>(groups.cols);
+  return {.product_flops = flops,
+          .bytes = kExposedTraffic * static_cast<double>(task.operand_bytes) + groups.choice.bytes_a_flop * flops};
 }
 
 // The wait for the counts empties the stream, and then the host takes about two launches' time for each product.

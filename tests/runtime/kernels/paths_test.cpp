@@ -126,6 +126,7 @@ TEST(Paths, SmallExpertsAreGrouped) {
   EXPECT_EQ(path(usual_abilities(90), DType::kFp16), ExpertPath::kApart);
   EXPECT_EQ(path(usual_abilities(86), DType::kFp16), ExpertPath::kPortable);
   EXPECT_EQ(path(usual_abilities(100)), ExpertPath::kPortable);
+  EXPECT_GT(ops::choose_experts(usual_abilities(100), DType::kBf16, 1536, 2048).bytes_a_flop, 0);
   EXPECT_EQ(path(usual_abilities(100), DType::kBf16, 4096), ExpertPath::kApart);
   EXPECT_EQ(path({90, 91400, false}), ExpertPath::kApart);
   EXPECT_EQ(path(usual_abilities(90), DType::kBf16, 1532), ExpertPath::kApart);
