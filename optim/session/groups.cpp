@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "optim/session/ranks.h"
 #include "placement/cost/rank_reserve.h"
@@ -35,6 +36,11 @@ Groups::Groups(World& world, const Mesh& mesh, bool on_gpu) : world_(world), mes
     refuse("the model was laid out for rank {} of {}, but this is rank {} of {}", mesh.rank(), mesh.ranks(),
            world.rank(), world.size());
   }
+  // Ranks that disagree on their groups would wait in them for ever.
+  const MeshShape& shape = mesh.shape();
+  const auto layouts = all_gather_value(world, std::array{shape.tensor, shape.pipeline, shape.expert, int{on_gpu}});
+  if (std::ranges::count(layouts, layouts.front()) != world.size())
+    refuse("--tp, --pp, --ep or the kind of device differs between the ranks; give all the same");
 }
 
 // The whole world takes part in connecting a kind of group, if any rank needs it.

@@ -68,6 +68,14 @@ TEST(RealRanks, ShareTheHostsRatesAsAPlanForThemDoes) {
   });
 }
 
+TEST(RealRanks, AreRefusedIfTheirLayoutsDiffer) {
+  on_ranks(2, [](World& world) {
+    const Settings settings{.model = fixture("models/llama"), .tp = 1 + world.rank(), .device = DeviceKind::kCpu};
+    EXPECT_THAT([&] { Blueprint(settings, Blueprint::Purpose::kRun, ignore, &world); },
+                ::testing::ThrowsMessage<Refusal>(::testing::HasSubstr("differs between the ranks")));
+  });
+}
+
 class WarmGroups : public BackendTest {};
 ON_EACH_BACKEND(WarmGroups);
 
