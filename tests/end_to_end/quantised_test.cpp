@@ -84,6 +84,7 @@ TEST_F(QuantisedBase, NeitherPlacementNorAResumeChangesABit) {
       flags + "--offload-param-frac 1 --offload-optim-frac 1 --chunk-size 2000 --recompute all";
   succeed(train("--lora-rank 4 --lr 1e-2 --out offloaded --stop-after 1 " + offloaded));
   EXPECT_EQ(adapt("offloaded", offloaded), resident);
+  EXPECT_EQ(adapt("on-disk", offloaded + " --offload-dir spill --offload-disk-frac 1"), resident);
 }
 
 TEST_F(QuantisedBase, RanksShareARandomBaseAsCodes) {
@@ -96,6 +97,16 @@ TEST_F(QuantisedBase, RanksShareARandomBaseAsCodes) {
           << codes << layout;
     }
   }
+}
+
+TEST_F(QuantisedBase, ALayersExpertsMayDifferInTheirCodes) {
+  write_file(folder_ / "experts/config.json", read_file(folder_ / "experts/config.json").insert(1, R"(
+      "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["layers.1.mlp.experts.2"]},)"));
+  const std::string flags = "--model experts --from-scratch --balance-loss 0";
+  const std::vector<float> alone = adapt("alone", flags);
+  EXPECT_THAT(adapt("shards", flags + " --nproc 2 --zero 3"), Pointwise(FloatNear(2e-5), alone));
+  EXPECT_THAT(adapt("halves", flags + " --nproc 2 --tp 2"), Pointwise(FloatNear(2e-5), alone));
+  EXPECT_THAT(train(flags + " --lora-rank 4 --out whole --nproc 2 --ep 2").err, HasSubstr("with --ep"));
 }
 
 TEST_F(QuantisedBase, APlanNeedsOnlyTheConfig) {
