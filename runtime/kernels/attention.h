@@ -52,10 +52,18 @@ class CudnnAttention : public FusedAttention {
 // Our own, for every GPU, and for heads whose size is a multiple of 8. A row's bits depend on that row alone.
 class PortableAttention : public FusedAttention {
  public:
-  static constexpr int kWidestHead = 256;
+  static constexpr int kWidestHead = 512;
   static constexpr int64_t kBackwardBytesAQuery = 8;  // Of workspace, for each token and head.
 
   static std::unique_ptr<PortableAttention> on_cuda(const KernelContext& context);
+};
+
+// The same algorithm with Hopper's own instructions, and with the same workspace and statistics.
+class HopperAttention : public FusedAttention {
+ public:
+  static bool takes(int head_size) { return head_size == 64 || head_size == 128 || head_size == 256; }
+
+  static std::unique_ptr<HopperAttention> on_cuda(const KernelContext& context);
 };
 
 }  // namespace spillway

@@ -14,8 +14,8 @@ namespace {
 // The plain kernels are too small to fill a GPU, so each takes about as long as this many empty ones.
 constexpr double kLaunchesAPlainKernel = 2;
 
-// Rows go to the kernels in pieces of about this many tokens, which caps the workspace and still fills a GPU.
-int64_t tokens_a_piece(const Extent& extent) {
+// Rows go to cuDNN in pieces of about this many tokens, which caps the workspace and still fills a GPU.
+int64_t cudnn_piece(const Extent& extent) {
   constexpr int64_t kTokens = 8192;
   return std::min(extent.tokens, std::max(extent.longest_row, kTokens / extent.longest_row * extent.longest_row));
 }
@@ -30,7 +30,7 @@ int64_t cudnn_workspace(const AttentionShape& shape, const Extent& extent, bool 
   const int64_t fp32_copies = shape.heads == shape.kv_heads ? 1 : 3;
   const int64_t token_bytes =
       (parts > 1 ? 4 : 2) * shape.qkv_width() + 4 * fp32_copies * shape.query_width() + 16 * int64_t{shape.heads};
-  return kTables + round_up(tokens_a_piece(extent), 128) * token_bytes / parts;
+  return kTables + round_up(cudnn_piece(extent), 128) * token_bytes / parts;
 }
 
 // The forward pass writes the two after the sinks, and the backward pass the last two.
@@ -56,25 +56,27 @@ class Attention final : public Op {
   std::string_view name() const override { return backward_ ? "attention gradient" : "attention"; }
 
   Cost cost(const TaskShape& task) const override {
-    const auto row = static_cast<double>(task.extent.longest_row);
-    const double reach = shape_.window > 0 ? std::min<double>(shape_.window, row) : row;
-    const double keys_a_query = shape_.causal ? reach * (1 - reach / (2 * row)) : row;
+    const int64_t row = task.extent.typical_row();
+    const bool packed = row < task.extent.longest_row;
+    const double keys = keys_a_query(shape_, row);
     const double products = backward_ ? 5 : 2;
     const auto tokens = static_cast<double>(task.extent.tokens);
     const auto width = static_cast<double>(shape_.query_width());
-    const bool portable = choice_.path == AttentionPath::kPortable && !trains_plain();
-    // What does not grow with the row, in passes over the queries: conversions, and the blocks on the diagonal.
-    const double passes = backward_ ? (portable ? 6 : 19) : 3;
-    Cost cost{.attention_flops = 2 * products * keys_a_query * tokens * width,
-              .bytes = passes * tokens * width * static_cast<double>(size_of(type_))};
-    if (portable) cost.attention_slowdown = portable_slowdown(device_, shape_, backward_);
+    const AttentionPath path =
+        trains_plain() ? AttentionPath::kPlain : path_for_rows(choice_.path, device_, shape_, row, packed);
+    const AttentionPrice price = price_of(path, device_, shape_, packed, backward_);
+    const double passes = price.passes + (has_sinks_ && path == AttentionPath::kCudnn ? 2 : 0);
+    Cost cost{.attention_flops = 2 * products * keys * tokens * width,
+              .bytes = passes * tokens * width * static_cast<double>(size_of(type_)),
+              .attention_slowdown = price.slowdown};
     // The CPU's rate is that of the plain kernels. On a GPU their scores pass through memory several times, and each
     // block of queries takes several launches for each head of a group.
     if (trains_plain() && (device_.is_gpu() || dropout_.rate() > 0)) {
-      cost.bytes += 10 * products * keys_a_query * tokens * shape_.heads;
+      cost.bytes += 10 * products * keys * tokens * shape_.heads;
     }
     if (trains_plain() && device_.is_gpu()) {
-      const double blocks = tokens / std::min<double>(row, kPlainQueriesABlock) * shape_.heads / shape_.kv_heads;
+      const double blocks =
+          tokens / static_cast<double>(std::min(row, kPlainQueriesABlock)) * shape_.heads / shape_.kv_heads;
       cost.more_launches = blocks * (backward_ ? 7 : 3) * kLaunchesAPlainKernel;
     }
     return cost;
@@ -124,7 +126,8 @@ class Attention final : public Op {
  private:
   void run_pieces(const Launch& launch, Matrix qkv_gradient, Matrix sink_terms, std::span<std::byte> workspace) const {
     const std::span<const int32_t> starts = launch.batch.row_starts;
-    const int64_t most_tokens = tokens_a_piece(launch.batch.extent);
+    const Extent& extent = launch.batch.extent;
+    const int64_t most_tokens = may_take_cudnn(extent) ? cudnn_piece(extent) : extent.tokens;
     for (size_t first = 0, end = 1; first + 1 < starts.size(); first = end++) {
       while (end + 1 < starts.size() && end - first < kMostRowsAPiece &&
              starts[end + 1] - starts[first] <= most_tokens) {
@@ -134,7 +137,7 @@ class Attention final : public Op {
       const AttentionPiece piece{shape_,
                                  starts.subspan(first, end - first + 1),
                                  launch.data<int32_t>(kRowStarts) + first,
-                                 launch.batch.extent.longest_row,
+                                 extent.longest_row,
                                  most_tokens,
                                  rows(launch[kQkv]),
                                  rows(launch[kOut]),
@@ -157,17 +160,28 @@ class Attention final : public Op {
   // Evaluation has no dropout, and takes the chosen kernels all the same.
   bool trains_plain() const { return choice_.path == AttentionPath::kPlain || dropout_.rate() > 0; }
 
-  int64_t fused_workspace(const Extent& extent) const {
-    if (choice_.path == AttentionPath::kCudnn) return cudnn_workspace(shape_, extent, backward_);
-    if (choice_.path == AttentionPath::kPlain || !backward_) return 0;
-    return round_up(tokens_a_piece(extent) * shape_.heads * PortableAttention::kBackwardBytesAQuery, kAlignment);
+  bool may_take_cudnn(const Extent& extent) const {
+    return path_for_rows(choice_.path, device_, shape_, extent.longest_row, false) == AttentionPath::kCudnn;
   }
 
+  int64_t fused_workspace(const Extent& extent) const {
+    if (may_take_cudnn(extent)) return cudnn_workspace(shape_, extent, backward_);
+    if (choice_.path == AttentionPath::kPlain || !backward_) return 0;
+    return round_up(extent.tokens * shape_.heads * PortableAttention::kBackwardBytesAQuery, kAlignment);
+  }
+
+  // Both passes decide alike, since they see the same pieces.
   FusedAttention& fused_kernels(Kernels& kernels, const AttentionPiece& piece) const {
-    if (choice_.path == AttentionPath::kPortable ||
-        (backward_ && prefers_portable_backward(device_, shape_, piece.row_starts, piece.longest_row))) {
-      return kernels.of<PortableAttention>();
+    int64_t squares = 0;
+    for (size_t row = 1; row < piece.row_starts.size(); ++row) {
+      const int64_t length = piece.row_starts[row] - piece.row_starts[row - 1];
+      squares += length * length;
     }
+    const int64_t typical_row = squares / std::max<int64_t>(1, piece.qkv.rows);
+    const AttentionPath path =
+        path_for_rows(choice_.path, device_, shape_, typical_row, typical_row < piece.longest_row);
+    if (path == AttentionPath::kPortable) return kernels.of<PortableAttention>();
+    if (path == AttentionPath::kHopper) return kernels.of<HopperAttention>();
     return kernels.of<CudnnAttention>();
   }
 

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "runtime/kernels/attention.h"
@@ -24,37 +25,47 @@ AttentionChoice choose_attention(const Abilities& device, bool deterministic, co
   if (shape.head_size % 8 != 0 || shape.head_size > PortableAttention::kWidestHead) {
     return {kPlain, fmt::format("attention is not fused, since no fused kernel takes heads of {}", shape.head_size)};
   }
-  if (!suits_cudnn(device) || deterministic || (shape.head_size != 64 && shape.head_size != 128)) return {kPortable};
+  const AttentionPath own = device.generation() == 9 && HopperAttention::takes(shape.head_size) ? kHopper : kPortable;
+  if (!suits_cudnn(device) || deterministic || (shape.head_size != 64 && shape.head_size != 128)) return {own};
   if (device.cudnn_version == 0) {
-    return {kPortable, "attention does without cuDNN, since libcudnn.so.9 or the NVRTC that it needs was not found"};
+    return {own, "attention does without cuDNN, since libcudnn.so.9 or the NVRTC that it needs was not found"};
   }
-  if (device.cudnn_version < 90600) return {kPortable, "attention does without cuDNN, which is older than 9.6"};
+  if (device.cudnn_version < 90600) return {own, "attention does without cuDNN, which is older than 9.6"};
   return {kCudnn};
 }
 
-bool prefers_portable_backward(const Abilities& device, const AttentionShape& shape,
-                               std::span<const int32_t> row_starts, int64_t longest_row) {
-  // From an H100. Larger groups of heads leave the keys' gradient too few blocks.
-  constexpr int64_t kLongestMeanRow = 1536;
-  constexpr int kLargestGroup = 4;
-  const int64_t tokens = row_starts.back() - row_starts.front();
-  // Only for packed rows does cuDNN lay the statistics out as the portable kernels do.
-  const bool packed = tokens != (std::ssize(row_starts) - 1) * longest_row;
-  int64_t pairs = 0;
-  for (size_t row = 1; row < row_starts.size(); ++row) {
-    const int64_t length = row_starts[row] - row_starts[row - 1];
-    pairs += shape.causal ? length * length : 2 * length * length;
-  }
-  return device.generation() == 9 && packed && CudnnAttention::parts(shape, longest_row) == 1 &&
-         shape.heads <= kLargestGroup * shape.kv_heads && pairs <= kLongestMeanRow * tokens;
+double keys_a_query(const AttentionShape& shape, int64_t row) {
+  const auto length = static_cast<double>(row);
+  const double reach = shape.window > 0 ? std::min<double>(shape.window, length) : length;
+  return shape.causal ? reach * (1 - reach / (2 * length)) : length;
 }
 
-// Measured on an H100. For other cards it is scaled by what the shared instructions reach of their fastest products.
-double portable_slowdown(const Abilities& device, const AttentionShape& shape, bool backward) {
-  const auto width = static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(shape.head_size, 64))));
-  const double on_hopper = backward ? (width > 128 ? 3.4 : 2.0) : (width == 128 ? 1.4 : 1.6);
-  const double card = device.generation() == 10 ? 2 : (suits_cudnn(device) ? 1 : 0.7);
-  return on_hopper * card * width / shape.head_size;
+AttentionPath path_for_rows(AttentionPath chosen, const Abilities& device, const AttentionShape& shape, int64_t row,
+                            bool packed) {
+  const double most_keys = packed ? 4096 : 2048;  // From an H100.
+  const bool ours =
+      chosen == AttentionPath::kCudnn && device.generation() == 9 && keys_a_query(shape, row) <= most_keys;
+  return ours ? AttentionPath::kHopper : chosen;
+}
+
+// Fitted to an H100. For other cards the portable kernels are scaled by what the shared instructions reach of their
+// fastest products.
+AttentionPrice price_of(AttentionPath path, const Abilities& device, const AttentionShape& shape, bool packed,
+                        bool backward) {
+  // Forward, then backward; for heads of 64, 128 and so on.
+  using ByWidth = std::array<AttentionPrice, 4>;
+  constexpr std::array kOfHopper = {ByWidth{{{1.2, 4}, {0.8, 3}, {0.72, 2.5}}},
+                                    ByWidth{{{1.25, 7.5}, {1.0, 6.5}, {1.08, 6.5}}}};
+  constexpr std::array kOfPortable = {ByWidth{{{1.55, 5}, {1.5, 2.5}, {1.8, 2}, {2.15, 4.5}}},
+                                      ByWidth{{{2.05, 10}, {2.25, 8}, {3.0, 8}, {3.6, 22}}}};
+  const auto width = std::bit_ceil(static_cast<unsigned>(std::max(shape.head_size, 64)));
+  const int size = std::countr_zero(width / 64);
+  if (path == AttentionPath::kHopper) return kOfHopper[backward ? 1 : 0].at(size);
+  if (path != AttentionPath::kPortable)
+    return {1, backward ? (packed && path == AttentionPath::kCudnn ? 25.0 : 19.0) : 3};
+  AttentionPrice price = kOfPortable[backward ? 1 : 0].at(size);
+  price.slowdown *= (device.generation() == 10 ? 2 : (suits_cudnn(device) ? 1 : 0.7)) * width / shape.head_size;
+  return price;
 }
 
 }  // namespace spillway::ops

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <string>
 
 #include "runtime/base/dtype.h"
@@ -9,7 +8,7 @@
 
 namespace spillway::ops {
 
-enum class AttentionPath : uint8_t { kPlain, kPortable, kCudnn };
+enum class AttentionPath : uint8_t { kPlain, kPortable, kHopper, kCudnn };
 
 struct AttentionChoice {
   AttentionPath path = AttentionPath::kPlain;
@@ -18,12 +17,20 @@ struct AttentionChoice {
 
 AttentionChoice choose_attention(const Abilities& device, bool deterministic, const AttentionShape& shape, DType type);
 
-// After cuDNN's forward pass, whether the portable backward pass is the faster for these rows. cuDNN's takes packed
-// rows only as copies, which short rows do not repay. The plan has room for either, and the price of cuDNN's.
-bool prefers_portable_backward(const Abilities& device, const AttentionShape& shape,
-                               std::span<const int32_t> row_starts, int64_t longest_row);
+// On average, in a row of this length.
+double keys_a_query(const AttentionShape& shape, int64_t row);
 
-// The portable kernels' time, over that of the same work at the machine's rate for attention.
-double portable_slowdown(const Abilities& device, const AttentionShape& shape, bool backward);
+// The kernels for rows of about this length. Where cuDNN was chosen, ours for Hopper still take rows that are too short
+// to repay its conversions, and for packed rows its copies. What they take when full, they also take shorter or packed.
+AttentionPath path_for_rows(AttentionPath chosen, const Abilities& device, const AttentionShape& shape, int64_t row,
+                            bool packed);
+
+struct AttentionPrice {
+  double slowdown = 1;  // Of its products, against the machine's rate for attention.
+  double passes = 0;    // What does not grow with the row, in passes over the queries.
+};
+
+AttentionPrice price_of(AttentionPath path, const Abilities& device, const AttentionShape& shape, bool packed,
+                        bool backward);
 
 }  // namespace spillway::ops

@@ -73,10 +73,7 @@ class KernelBench {
       measure_experts("CUTLASS", kernels_->of<HopperGroupedProducts>(), wide, gate_up);
     }
     measure_experts("portable", kernels_->of<PortableGroupedProducts>(), wide, gate_up);
-    if (ops::choose_attention(device_, false, {32, 8, 128}, DType::kBf16).path == ops::AttentionPath::kCudnn) {
-      measure_attention("cuDNN", kernels_->of<CudnnAttention>(), wide);
-    }
-    measure_attention("portable", kernels_->of<PortableAttention>(), wide);
+    measure_attention();
     return table_;
   }
 
@@ -127,31 +124,46 @@ class KernelBench {
     }
   }
 
-  // A layer of Qwen3 8B, on full rows and on packed ones whose lengths are like those of chats.
-  void measure_attention(std::string_view path, FusedAttention& kernel, Matrix room) {
-    constexpr AttentionShape kShape{32, 8, 128};
+  // Layers of Qwen3 8B, gpt-oss, Gemma 3 12B, Qwen3.5 9B and Gemma 4 31B. They overwrite the other operands.
+  void measure_attention() {
+    using enum ops::AttentionPath;
+    for (const AttentionShape& shape :
+         {AttentionShape{32, 8, 128}, {64, 8, 64}, {64, 8, 64, 128}, {16, 8, 256, 1024}, {16, 4, 256}, {32, 4, 512}}) {
+      table_ += fmt::format("attention with {} heads of {} over {}{}\n", shape.heads, shape.head_size, shape.kv_heads,
+                            shape.window > 0 ? fmt::format(", window {}", shape.window) : "");
+      const auto path = [&](bool deterministic) {
+        return ops::choose_attention(device_, deterministic, shape, DType::kBf16).path;
+      };
+      if (path(false) == kCudnn) measure_attention("cuDNN", kernels_->of<CudnnAttention>(), shape);
+      if (path(true) == kHopper) measure_attention("Hopper", kernels_->of<HopperAttention>(), shape);
+      measure_attention("portable", kernels_->of<PortableAttention>(), shape);
+    }
+  }
+
+  // On full rows, and on packed ones whose lengths are like those of chats.
+  void measure_attention(std::string_view path, FusedAttention& kernel, const AttentionShape& shape) {
     constexpr int64_t kPiece = 8192;
     const std::vector<int32_t> full = {0, 2048, 4096, 6144, 8192};
     const std::vector<int32_t> packed = {0,    1610, 2040, 2950, 3560, 3920, 4090, 5270,
                                          5790, 6070, 6140, 6900, 7350, 7980, 8192};
     for (const auto& [name, starts] : {std::pair("full", full), {"packed", packed}}) {
-      Workspace rest({room.data, static_cast<size_t>(room.bytes())});
+      Workspace rest({arena_.get(), 2 * kGiB});
       const auto take = [&](int64_t cols) { return randomise(rest.take(DType::kBf16, kPiece, cols)); };
-      const AttentionPiece piece{kShape,
+      const AttentionPiece piece{shape,
                                  starts,
                                  upload(std::as_bytes(std::span(starts))).row<int32_t>(0),
                                  2048,
                                  kPiece,
-                                 take(kShape.qkv_width()),
-                                 take(kShape.query_width()),
-                                 rest.take(DType::kFp32, kPiece, kShape.heads),
-                                 take(kShape.query_width()),
-                                 take(kShape.qkv_width()),
+                                 take(shape.qkv_width()),
+                                 take(shape.query_width()),
+                                 rest.take(DType::kFp32, kPiece, shape.heads),
+                                 take(shape.query_width()),
+                                 take(shape.qkv_width()),
                                  rest.rest()};
       const double forward = seconds_of([&] { kernel.forward(piece); });
       const double backward = seconds_of([&] { kernel.backward(piece); });
-      table_ += fmt::format("{:<9}attention, {:<6} rows{:8.3f} ms forward{:8.3f} ms backward\n", path, name,
-                            forward * 1e3, backward * 1e3);
+      table_ += fmt::format("  {:<9}{:<6} rows{:8.3f} ms forward{:8.3f} ms backward\n", path, name, forward * 1e3,
+                            backward * 1e3);
     }
   }
 

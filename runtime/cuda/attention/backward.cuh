@@ -27,117 +27,91 @@ __device__ float part_of_dot(const Corner& a, const Corner& b, int token) {
 }
 
 template <class Shape>
-constexpr int kQueryGradientBytes = 2 * Shape::kOwnedBytes + 4 * Shape::kPassingBytes;
+constexpr int kQueryGradientBytes = 2 * OwnedTokens<Shape>::kBytes + 4 * Shape::kPassingBytes;
 
 // Also writes the summaries.
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     query_gradient_kernel(const __grid_constant__ Problem problem) {
-  constexpr int kRows = Sums<Shape>::kRows;
-  const Share<Shape, true> share(problem);
-  const auto owned = [&](const Heads& matrix, int first) {
-    return tokens_of(problem, matrix, share.row, share.head, first);
-  };
-  const uint32_t memory = shared_memory();
-  const uint32_t queries = memory + warp() * Shape::kWarpTokens * Shape::kRowBytes;
-  start_tokens<Shape, Shape::kOwned>(memory, owned(problem.q, share.first));
-  start_tokens<Shape, Shape::kOwned>(memory + Shape::kOwnedBytes, owned(problem.d_out, share.first));
+  const Share<Shape, true> share(problem, tile_of_block<Shape>(problem));
+  const int head = head_of_block(problem);
+  const auto owned = [&](const Heads& matrix) { return tokens_of(problem, matrix, share.row, head, share.first); };
+  OwnedTokens<Shape> queries(shared_memory());
+  OwnedTokens<Shape> out_gradients(shared_memory() + OwnedTokens<Shape>::kBytes);
+  queries.start(owned(problem.q));
+  out_gradients.start(owned(problem.d_out));
 
-  QuerySummary summaries[kRows] = {};
+  OwnedSummaries<Shape> summaries(problem, share, head);
 #pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    const int token = Sums<Shape>::row_in_warp(row);
-    summaries[row].mean = sum_of_row(
-        part_of_dot<Shape>(owned(problem.out, share.warp_first), owned(problem.d_out, share.warp_first), token));
-    if (share.warp_first + token >= share.row.length) continue;
-    const int64_t in_piece = share.row.start + share.warp_first + token;
-    summaries[row].log_sum = problem.statistics[in_piece * problem.heads + share.head] * kLog2OfE;
-    if (first_column() != 0) continue;
-    problem.summaries[int64_t{share.head} * problem.tokens + in_piece] = summaries[row];
-    if (problem.sinks == nullptr) continue;
-    problem.sink_terms[in_piece * problem.heads + share.head] =
-        -power_of_two(problem.sink<typename Shape::Element>(share.head) - summaries[row].log_sum) * summaries[row].mean;
+  for (int row = 0; row < Sums<Shape>::kRows; ++row) {
+    summaries.complete(row,
+                       part_of_dot<Shape>(owned(problem.out), owned(problem.d_out), share.token_of(row) - share.first));
   }
 
-  const float scale = problem.scale * kLog2OfE;
   Sums<Shape> gradient;
-  for_each_key_tile(problem, share, memory + 2 * Shape::kOwnedBytes, [&](int key, uint32_t keys, uint32_t values) {
-    Scores<Shape> scores = scores_of<Shape>(queries, keys);
+  const uint32_t room = shared_memory() + 2 * OwnedTokens<Shape>::kBytes;
+  for_each_key_tile(problem, share, head, room, [&](int key, uint32_t keys, uint32_t values) {
+    Scores<Shape> scores = queries.times(keys);
+    Scores<Shape> slopes = out_gradients.times(values);
+    queries.join(scores);
+    out_gradients.join(slopes);
     share.mask(scores, key);
-    Scores<Shape> slopes = scores_of<Shape>(queries + Shape::kOwnedBytes, values);
-    scores.for_each([&](float& score, int row, int column) {
-      score = power_of_two(fmaf(score, scale, -summaries[row].log_sum)) * (slopes(row, column) - summaries[row].mean);
-    });
-    mix<Shape>(gradient, scores, keys);
+    summaries.to_probabilities(scores);
+    summaries.through_softmax(slopes, scores);
+    mix<Shape>(gradient, slopes, keys);
   });
   gradient.for_each([&](float& sum, int, int) { sum *= problem.scale; });
-  store<typename Shape::Element>(gradient, queries, owned(problem.d_q, share.warp_first));
+  queries.replace(gradient, owned(problem.d_q));
 }
 
 // A stage holds a tile of queries, one of their outputs' gradients, and their summaries.
 template <class Shape>
-constexpr int kQueryStageBytes = 2 * Shape::kPassingBytes + Shape::kPassing * sizeof(QuerySummary);
+constexpr int kQueryStageBytes = 2 * Shape::kPassingBytes + PassingSummaries<Shape>::kBytes;
 
 template <class Shape>
-constexpr int kKeyGradientBytes = 2 * Shape::kOwnedBytes + 2 * kQueryStageBytes<Shape>;
+constexpr int kKeyGradientBytes = 2 * OwnedTokens<Shape>::kBytes + 2 * kQueryStageBytes<Shape>;
 
-// The widest heads leave registers for only one of the two sums, and take a launch for each.
-template <class Shape, bool kOfKeys, bool kOfValues>
+template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     key_gradient_kernel(const __grid_constant__ Problem problem) {
   static_assert(kQueryStageBytes<Shape> % 128 == 0);
-  const Share<Shape, false> share(problem);
-  const auto owned = [&](const Heads& matrix, int first) {
-    return tokens_of(problem, matrix, share.row, share.head, first);
-  };
-  const uint32_t memory = shared_memory();
-  const uint32_t keys = memory + warp() * Shape::kWarpTokens * Shape::kRowBytes;
-  const uint32_t values = keys + Shape::kOwnedBytes;
-  const uint32_t room = memory + 2 * Shape::kOwnedBytes;
-  start_tokens<Shape, Shape::kOwned>(memory, owned(problem.k, share.first));
-  if (kOfKeys) start_tokens<Shape, Shape::kOwned>(memory + Shape::kOwnedBytes, owned(problem.v, share.first));
+  const Share<Shape, false> share(problem, tile_of_block<Shape>(problem));
+  const int key_head = head_of_block(problem);
+  const auto owned = [&](const Heads& matrix) { return tokens_of(problem, matrix, share.row, key_head, share.first); };
+  OwnedTokens<Shape> keys(shared_memory());
+  OwnedTokens<Shape> values(shared_memory() + OwnedTokens<Shape>::kBytes);
+  keys.start(owned(problem.k));
+  values.start(owned(problem.v));
 
+  const auto summaries_after = [&](uint32_t queries) {
+    return PassingSummaries<Shape>(problem, queries + 2 * Shape::kPassingBytes);
+  };
   const auto start = [&](int head, int query, uint32_t queries) {
     start_tokens<Shape, Shape::kPassing>(queries, tokens_of(problem, problem.q, share.row, head, query));
     start_tokens<Shape, Shape::kPassing>(queries + Shape::kPassingBytes,
                                          tokens_of(problem, problem.d_out, share.row, head, query));
     const auto token = static_cast<int>(threadIdx.x);
-    if (token >= Shape::kPassing) return;
-    start_copy<sizeof(QuerySummary)>(
-        queries + 2 * Shape::kPassingBytes + token * sizeof(QuerySummary),
-        problem.summaries + int64_t{head} * problem.tokens + share.row.start + query + token,
-        query + token < share.row.length);
+    if (token < Shape::kPassing) summaries_after(queries).start(share.row, head, query, token);
   };
 
-  const float scale = problem.scale * kLog2OfE;
   Sums<Shape> of_keys;
   Sums<Shape> of_values;
   const auto add = [&](int query, uint32_t queries) {
     const uint32_t out_gradients = queries + Shape::kPassingBytes;
-    Scores<Shape> scores = scores_of<Shape>(keys, queries);
+    Scores<Shape> scores = keys.times(queries);
+    Scores<Shape> slopes = values.times(out_gradients);
+    keys.join(scores);
+    values.join(slopes);
     share.mask(scores, query);
-    Scores<Shape> slopes;
-    if (kOfKeys) slopes = scores_of<Shape>(values, out_gradients);
-#pragma unroll
-    for (int column = 0; column < Shape::kPassing; column += 8) {
-      const uint4 two =
-          load_shared(out_gradients + Shape::kPassingBytes + (column + first_column()) * sizeof(QuerySummary));
-      const QuerySummary summaries[] = {{__uint_as_float(two.x), __uint_as_float(two.y)},
-                                        {__uint_as_float(two.z), __uint_as_float(two.w)}};
-#pragma unroll
-      for (int i = 0; i < 2 * Scores<Shape>::kRows; ++i) {
-        float& score = scores(i / 2, column + i % 2);
-        float& slope = slopes(i / 2, column + i % 2);
-        score = power_of_two(fmaf(score, scale, -summaries[i % 2].log_sum));
-        slope = score * (slope - summaries[i % 2].mean);
-      }
-    }
-    if (kOfValues) mix<Shape>(of_values, scores, out_gradients);
-    if (kOfKeys) mix<Shape>(of_keys, slopes, queries);
+    summaries_after(queries).to_probabilities(scores);
+    summaries_after(queries).through_softmax(slopes, scores);
+    mix<Shape>(of_values, scores, out_gradients);
+    mix<Shape>(of_keys, slopes, queries);
   };
 
   // Each head of the group passes in turn.
-  int head = share.head * problem.group;
+  const uint32_t room = shared_memory() + 2 * OwnedTokens<Shape>::kBytes;
+  int head = key_head * problem.group;
   const int end_head = head + problem.group;
   start(head, share.begin, room);
   uint32_t stage = 0;
@@ -153,14 +127,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     commit_copies();
     finish_copies<0>();
     if (head < end_head) start(head, next, room + stage);
-    if (share.meets(query)) add(query, queries);
+    if (share.warp_meets(query)) add(query, queries);
   }
 
-  if (kOfKeys) {
-    of_keys.for_each([&](float& sum, int, int) { sum *= problem.scale; });
-    store<typename Shape::Element>(of_keys, keys, owned(problem.d_k, share.warp_first));
-  }
-  if (kOfValues) store<typename Shape::Element>(of_values, values, owned(problem.d_v, share.warp_first));
+  of_keys.for_each([&](float& sum, int, int) { sum *= problem.scale; });
+  keys.replace(of_keys, owned(problem.d_k));
+  values.replace(of_values, owned(problem.d_v));
 }
 
 }  // namespace spillway::attention

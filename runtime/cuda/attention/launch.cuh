@@ -8,12 +8,11 @@ namespace spillway::attention {
 // A few heads at a time go through all tiles: enough to even out the blocks' work, and so few that their tokens stay in
 // the cache.
 template <class Shape, int kSharedBytes>
-void launch(void (*kernel)(Problem), const Problem& problem, int heads, cudaStream_t stream) {
+void launch(void (*kernel)(Problem), Problem problem, int heads, cudaStream_t stream) {
   static_assert(kSharedBytes <= kMostSharedBytes);
-  int together = std::min(heads, 8);
-  while (heads % together != 0) --together;
+  problem.together = largest_divisor(heads, 8);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes), "attention");
-  const dim3 grid(together, problem.tiles(Shape::kOwned), heads / together);
+  const dim3 grid(problem.together * problem.tiles(Shape::kOwned), heads / problem.together);
   kernel<<<grid, Shape::kThreads, kSharedBytes, stream>>>(problem);
   check_launch("attention");
 }
@@ -28,10 +27,9 @@ void launch_query_gradient(const Problem& problem, cudaStream_t stream) {
   launch<Shape, kQueryGradientBytes<Shape>>(query_gradient_kernel<Shape>, problem, problem.heads, stream);
 }
 
-template <class Shape, bool kOfKeys = true, bool kOfValues = true>
+template <class Shape>
 void launch_key_gradient(const Problem& problem, cudaStream_t stream) {
-  launch<Shape, kKeyGradientBytes<Shape>>(key_gradient_kernel<Shape, kOfKeys, kOfValues>, problem,
-                                          problem.heads / problem.group, stream);
+  launch<Shape, kKeyGradientBytes<Shape>>(key_gradient_kernel<Shape>, problem, problem.heads / problem.group, stream);
 }
 
 }  // namespace spillway::attention

@@ -28,7 +28,14 @@ template <class T>
 struct Tilings<T, 256> {
   using Forward = Tiling<T, 256, 4, 1, 32>;
   using Queries = Tiling<T, 256, 4, 1, 16>;
-  using Keys = Tiling<T, 256, 4, 1, 16>;
+  using Keys = Tiling<T, 256, 4, 1, 16, 2, 2>;
+};
+
+template <class T>
+struct Tilings<T, 512> {
+  using Forward = Tiling<T, 512, 8, 1, 16, 1, 2>;
+  using Queries = Tiling<T, 512, 8, 1, 16, 1, 4>;
+  using Keys = Tiling<T, 512, 8, 1, 16, 1, 4>;
 };
 
 template <class Body>
@@ -36,6 +43,7 @@ void with_tilings(const AttentionPiece& piece, const Body& body) {
   const auto of_type = [&]<class T>(T) {
     if (piece.shape.head_size <= 64) return body(Tilings<T, 64>{});
     if (piece.shape.head_size <= 128) return body(Tilings<T, 128>{});
+    if (piece.shape.head_size <= 256) return body(Tilings<T, 256>{});
     body(Tilings<T, PortableAttention::kWidestHead>{});
   };
   piece.qkv.type == DType::kBf16 ? of_type(Bf16{}) : of_type(Fp16{});
@@ -54,14 +62,8 @@ class PortableKernels final : public OnStream<PortableAttention> {
   void backward(const AttentionPiece& piece) override {
     const Problem problem(piece);
     with_tilings(piece, [&]<class Of>(Of) {
-      using Keys = typename Of::Keys;
       launch_query_gradient<typename Of::Queries>(problem, stream_);
-      if constexpr (Keys::kWidth <= 128) {
-        launch_key_gradient<Keys, true, true>(problem, stream_);
-      } else {
-        launch_key_gradient<Keys, true, false>(problem, stream_);
-        launch_key_gradient<Keys, false, true>(problem, stream_);
-      }
+      launch_key_gradient<typename Of::Keys>(problem, stream_);
     });
   }
 };

@@ -34,6 +34,12 @@ struct alignas(8) QuerySummary {
 
 constexpr float kLog2OfE = 1.44269504F;
 
+inline int largest_divisor(int number, int at_most) {
+  int divisor = std::clamp(at_most, 1, number);
+  while (number % divisor != 0) --divisor;
+  return divisor;
+}
+
 struct Problem {
   static constexpr int kUnbounded = 1 << 30;
 
@@ -85,12 +91,20 @@ struct Problem {
   };
 
   // Counts the tiles of all rows level by level, from the least work up.
-  SPILLWAY_INLINE Tile tile(int index, int size) const {
+  SPILLWAY_INLINE Tile tile_by_level(int index, int size) const {
     for (int count = row_count;; --count) {
       const int level = tiles_in(count, size);
       const int in_reach = (tiles_in(count - 1, size) - level) * count;  // At the levels that just `count` rows have.
       if (index < in_reach) return {rows[index % count], level + index / count};
       index -= in_reach;
+    }
+  }
+
+  // Counts them row by row, from the most work down.
+  SPILLWAY_INLINE Tile tile_by_row(int index, int size) const {
+    for (int row = 0;; ++row) {
+      index -= tiles_in(row, size);
+      if (index < 0) return {rows[row], -1 - index};
     }
   }
 
@@ -108,6 +122,7 @@ struct Problem {
   int tokens, heads, group, head_size;
   int ahead, behind;  // How far from a query its keys may lie.
   float scale;
+  int together = 1;  // The heads whose blocks follow each other, or that one block takes in turn. A launch sets it.
   int row_count;
   Row rows[kMostRowsAPiece];  // The longest first. NOLINT(modernize-avoid-c-arrays): kernels read it.
 };

@@ -2,8 +2,10 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <optional>
 
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/attention.h"
 #include "runtime/kernels/basic.h"
 #include "runtime/ops/attention_path.h"
 #include "runtime/ops/ops.h"
@@ -127,7 +129,7 @@ std::array<std::shared_ptr<const Op>, 2> attention_ops(const Case& c, const Grap
   return {find(graph.model.nodes(), "attention"), find(graph.backward, "attention gradient")};
 }
 
-enum class Route : uint8_t { kOp, kPlain, kPortable, kCudnn };  // kOp is the device's own choice.
+enum class Route : uint8_t { kOp, kPlain, kPortable, kHopper, kCudnn };  // kOp is the device's own choice.
 
 // A micro-batch in buffers of the planned size, with NaN after its last token.
 class Batch {
@@ -156,6 +158,7 @@ class Batch {
     Abilities abilities = device_.backend().device().abilities;
     if (route == Route::kPlain) abilities = {};
     if (route == Route::kPortable) abilities = usual_abilities(80);
+    if (route == Route::kHopper) abilities = {.compute_capability = 90};
     if (route == Route::kCudnn) abilities = usual_abilities(100);
     const auto ops = attention_ops(
         case_, {.type = qkv.type, .is_frozen = is_frozen, .device = abilities, .deterministic = deterministic});
@@ -274,52 +277,111 @@ TEST_P(FusedKernels, CudnnAloneTakesTheUsualShapes) {
   for (const Case& c : usual_cases()) check(device(), c, DType::kBf16, Route::kCudnn);
 }
 
-TEST_P(FusedKernels, ThePortableOnesTakeEveryHeadSizeAndMask) {
-  std::vector<Case> cases = usual_cases();
-  for (const int size : {8, 32, 64, 80, 96, 128, 136, 256}) {
-    const std::string name = fmt::format("heads of {}", size);
-    cases.push_back({name, {6, 2, size}, {129, 1, 64, 33}, {256, 200}});
-    cases.push_back({name + ", window", {2, 1, size, 70}, {300, 69, 71}, {512, 300}});
-    cases.push_back({name + ", not causal", {2, 2, size, 0, false}, {131, 1, 64, 7}, {256, 200}});
+std::vector<Case> cases_with_heads_of(int size) {
+  const std::string name = fmt::format("heads of {}", size);
+  return {{name, {6, 2, size}, {129, 1, 64, 33}, {256, 200}},
+          {name + ", window, sinks", {2, 1, size, 70}, {300, 69, 71}, {512, 300}, true},
+          {name + ", not causal", {2, 2, size, 0, false}, {131, 1, 64, 7}, {256, 200}}};
+}
+
+// Spillway's own kernels, which share their algorithm.
+class OwnKernels : public ::testing::TestWithParam<Route> {
+ protected:
+  void SetUp() override {
+    if (!why_no_gpu().empty()) GTEST_SKIP() << why_no_gpu();
+    if (GetParam() == Route::kHopper && gpu_abilities().generation() != 9) GTEST_SKIP() << "this is no Hopper GPU";
+    device_.emplace("cuda");
   }
-  cases.push_back({"a window of one", {2, 1, 16, 1}, {9, 140}, {160, 160}});
-  cases.push_back({"long rows", {1, 1, 64}, {2048, 1, 1023, 2, 513}, {4096, 2048}});
+
+  void check_all(const std::vector<Case>& cases) {
+    for (const Case& c : cases) {
+      for (const DType type : {DType::kBf16, DType::kFp16}) check(*device_, c, type, GetParam());
+    }
+  }
+
+  std::optional<Device> device_;
+};
+
+INSTANTIATE_TEST_SUITE_P(On, OwnKernels, ::testing::Values(Route::kPortable, Route::kHopper),
+                         [](const auto& test) { return test.param == Route::kHopper ? "cuda_hopper" : "cuda"; });
+
+TEST_P(OwnKernels, TakeTheUsualShapes) { check_all(usual_cases()); }
+
+TEST_P(OwnKernels, TakeEveryHeadSizeAndMask) {
+  for (const int size : {8, 32, 64, 80, 96, 128, 136, 256, 264, 512}) {
+    if (GetParam() == Route::kPortable || HopperAttention::takes(size)) check_all(cases_with_heads_of(size));
+  }
+  check_all({{"a window of one", {2, 1, 64, 1}, {9, 140}, {160, 160}}});
+}
+
+TEST_P(OwnKernels, TakeRowsOfEveryLength) {
   std::vector<int32_t> every_length(130);
   std::iota(every_length.begin(), every_length.end(), 1);
-  cases.push_back({"every length", {1, 1, 128}, every_length, {8704, 130}});
-  for (const Case& c : cases) {
-    for (const DType type : {DType::kBf16, DType::kFp16}) check(device(), c, type, Route::kPortable);
+  check_all({{"every length", {1, 1, 128}, every_length, {8704, 130}},
+             {"long rows", {1, 1, 64}, {2048, 1, 1023, 2, 513}, {4096, 2048}}});
+}
+
+TEST_P(OwnKernels, GiveARowTheSameBitsWhateverFollowsIt) {
+  for (const int size : {128, 256, 512}) {
+    std::vector<Table> gradients;
+    for (const auto& lengths : {std::vector<int32_t>{333}, {333, 700, 5}}) {
+      const Case c{"", {4, 2, size}, lengths, {2048, 1024}};
+      Batch batch(*device_, c, DType::kBf16);
+      batch.run(GetParam(), false);
+      batch.run(GetParam(), true);
+      gradients.push_back(device_->download(batch.qkv_gradient).block(0, 333, 0, c.shape.qkv_width()));
+    }
+    EXPECT_EQ(mismatch(gradients[1], gradients[0]), "") << size;
   }
 }
 
-TEST_P(FusedKernels, ThePortableOnesGiveARowTheSameBitsWhateverFollowsIt) {
-  std::vector<Table> gradients;
-  for (const auto& lengths : {std::vector<int32_t>{333}, {333, 700, 5}}) {
-    const Case c{"", {4, 2, 128}, lengths, {2048, 1024}};
-    Batch batch(device(), c, DType::kBf16);
-    batch.run(Route::kPortable, false);
-    batch.run(Route::kPortable, true);
-    gradients.push_back(device().download(batch.qkv_gradient).block(0, 333, 0, c.shape.qkv_width()));
+// The reference would take minutes at these sizes, so the plain kernels stand in for it.
+void check_against_plain(Device& device, const Case& c, std::initializer_list<Route> routes) {
+  SCOPED_TRACE(fmt::format("{}, {} rows", c.name, c.lengths.size()));
+  Batch batch(device, c, DType::kBf16);
+  const auto results_of = [&](Route route) {
+    device.kernels().of<BasicKernels>().fill(batch.qkv_gradient.data, batch.qkv_gradient.bytes(), 0xff);
+    batch.run(route, false);
+    batch.run(route, true);
+    return std::pair(device.download(batch.qkv_gradient),
+                     c.sinks ? device.download(batch.sinks_gradient) : Table(1, 1, 1));
+  };
+  const auto expected = results_of(Route::kPlain);
+  for (const Route route : routes) {
+    const auto actual = results_of(route);
+    EXPECT_LT(relative_distance(actual.first, expected.first), 2 * roundoff(DType::kBf16)) << static_cast<int>(route);
+    EXPECT_LT(relative_distance(actual.second, expected.second), 2 * roundoff(DType::kBf16)) << static_cast<int>(route);
   }
-  EXPECT_EQ(mismatch(gradients[1], gradients[0]), "");
+  device.release();
+}
+
+TEST_P(FusedKernels, TakesTheLayersOfRealModels) {
+  const std::vector<int32_t> lengths = {1610, 1, 430, 70, 611};
+  for (const Case& c : {Case{"gpt-oss", {64, 8, 64, 128}, lengths, {4096, 2048}, true},
+                        Case{"Gemma 3", {16, 8, 256, 1024}, lengths, {4096, 2048}},
+                        Case{"Qwen3.5", {16, 2, 256}, lengths, {4096, 2048}},
+                        Case{"Gemma 4", {8, 1, 512, 0, true, 0.05F}, lengths, {4096, 2048}}}) {
+    check_against_plain(device(), c, {Route::kOp, Route::kPortable});
+  }
+}
+
+TEST_P(FusedKernels, CudnnTakesALongRowsHeadsInParts) {
+  constexpr AttentionShape kShape{16, 4, 128};
+  constexpr Extent kLong{65536, 65536};
+  if (ops::choose_attention(gpu_abilities(), false, kShape, DType::kBf16).path != ops::AttentionPath::kCudnn) {
+    GTEST_SKIP() << "this GPU does not use cuDNN";
+  }
+  ASSERT_EQ(CudnnAttention::parts(kShape, kLong.longest_row), 2);
+  check_against_plain(device(), {"packed", kShape, {2500, 1, 700}, kLong, true}, {Route::kCudnn});
+  check_against_plain(device(), {"on either side of the choice", {4, 2, 128}, {9000, 3000, 9}, {12288, 9216}},
+                      {Route::kOp});
 }
 
 TEST_P(FusedKernels, TakesFullSizeLayersInThePlannedWorkspace) {
   for (const int kv_heads : {32, 8}) {
     for (const auto& lengths : {std::vector<int32_t>(4, 2048), {2048, 1, 1000, 1047, 2000, 2048}}) {
-      SCOPED_TRACE(fmt::format("{} key heads, {} rows", kv_heads, lengths.size()));
-      const Case c{"", {32, kv_heads, 128}, lengths, {8192, 2048}};
-      Batch batch(device(), c, DType::kBf16);
-      std::vector<Table> gradients;
-      for (const Route route : {Route::kPlain, Route::kOp, Route::kPortable}) {
-        kernels().of<BasicKernels>().fill(batch.qkv_gradient.data, batch.qkv_gradient.bytes(), 0xff);
-        batch.run(route, false);
-        batch.run(route, true);
-        gradients.push_back(device().download(batch.qkv_gradient));
-      }
-      EXPECT_LT(relative_distance(gradients[1], gradients[0]), 2 * roundoff(DType::kBf16));
-      EXPECT_LT(relative_distance(gradients[2], gradients[0]), 2 * roundoff(DType::kBf16));
-      device().release();
+      const Case c{fmt::format("{} key heads", kv_heads), {32, kv_heads, 128}, lengths, {8192, 2048}};
+      check_against_plain(device(), c, {Route::kOp, Route::kPortable});
     }
   }
 }

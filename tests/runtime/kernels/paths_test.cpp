@@ -80,24 +80,47 @@ TEST(Paths, PlainAttentionOnAGpuIsNamedAndPriced) {
   EXPECT_GT(plain->cost(kTask).more_launches, 100);
 }
 
-TEST(Paths, PortableAttentionHasItsOwnPriceAndWorkspace) {
-  const auto cudnn = op_named("attention gradient", {.type = DType::kBf16, .device = usual_abilities(90)});
-  const auto portable =
-      op_named("attention gradient", {.type = DType::kBf16, .device = usual_abilities(90), .deterministic = true});
-  EXPECT_EQ(cudnn->cost(kTask).attention_slowdown, 1);
-  EXPECT_GT(portable->cost(kTask).attention_slowdown, 7.0 / 5);
-  EXPECT_EQ(portable->workspace_bytes(kTask), 8192 * 32 * 8);
-  EXPECT_EQ(portable->slow_path(), "");
+TEST(Paths, EachFusedAttentionHasItsOwnPriceAndWorkspace) {
+  const auto on = [](int card) {
+    return op_named("attention gradient", {.type = DType::kBf16, .device = usual_abilities(card)});
+  };
+  EXPECT_EQ(on(100)->cost(kTask).attention_slowdown, 1);
+  EXPECT_GT(on(100)->workspace_bytes(kTask), 8192 * 32 * 128 * 4);
+  EXPECT_GT(on(80)->cost(kTask).attention_slowdown, on(90)->cost(kTask).attention_slowdown);
+  for (const int card : {80, 90}) {
+    EXPECT_LT(on(card)->cost(kTask).bytes, on(100)->cost(kTask).bytes);
+    EXPECT_EQ(on(card)->workspace_bytes(kTask), 8192 * 32 * 8);
+    EXPECT_EQ(on(card)->slow_path(), "");
+  }
 }
 
-TEST(Paths, HopperTakesThePortableBackwardPassForShortPackedRows) {
-  const auto prefers = [](const std::vector<int32_t>& starts, int64_t longest, int card = 90) {
-    return ops::prefers_portable_backward(usual_abilities(card), {32, 8, 128}, starts, longest);
+TEST(Paths, AttentionIsPricedByTheTypicalRowAndHasRoomForTheLongest) {
+  const auto op = op_named("attention gradient", {.type = DType::kBf16, .device = usual_abilities(90)});
+  const TaskShape full{.extent = {16384, 16384}};
+  const TaskShape chats{.extent = {16384, 16384, {.typical_row = 1024}}};
+  EXPECT_EQ(op->cost(chats).attention_flops, op->cost(full).attention_flops / 16);
+  EXPECT_EQ(op->workspace_bytes(chats), op->workspace_bytes(full));
+}
+
+TEST(Paths, AttentionsWorkspaceGrowsNoFasterThanTheRow) {
+  for (const int card : {80, 90, 100}) {
+    const auto op = op_named("attention gradient", {.type = DType::kBf16, .device = usual_abilities(card)});
+    for (const int64_t row : {131072, 524288}) {
+      EXPECT_LT(op->workspace_bytes({.extent = {row, row}}), row * 6144 * 2) << card;  // The size of qkv.
+    }
+  }
+}
+
+TEST(Paths, HopperLeavesOnlyLongRowsToCudnn) {
+  const auto path = [](int64_t row, bool packed, int window = 0, int card = 90) {
+    return ops::path_for_rows(kCudnn, usual_abilities(card), {32, 8, 128, window}, row, packed);
   };
-  EXPECT_TRUE(prefers({100, 600, 1800, 2148}, 2048));
-  EXPECT_FALSE(prefers({100, 600, 1800, 2148}, 2048, 100));
-  EXPECT_FALSE(prefers({0, 2048, 4000}, 2048));
-  EXPECT_FALSE(prefers({256, 512, 768}, 256));  // Full rows' statistics lie otherwise.
+  EXPECT_EQ(path(900, true), kHopper);
+  EXPECT_EQ(path(2048, false), kHopper);
+  EXPECT_EQ(path(32768, false), kCudnn);
+  EXPECT_EQ(path(32768, true), kCudnn);
+  EXPECT_EQ(path(32768, false, 128), kHopper);
+  EXPECT_EQ(path(900, true, 0, 100), kCudnn);
 }
 
 TEST(Paths, ExpertsThatRunApartAreNamedAndPriced) {
@@ -144,12 +167,14 @@ TEST(Paths, EveryCardFusesAttentionAndCudnnOnlyWhereItTakesPackedRows) {
     EXPECT_EQ(choice(usual_abilities(card)).path, kPortable) << card;
     EXPECT_EQ(choice({card, 0, false}).why_slow, "") << card;
   }
-  EXPECT_EQ(choice({90, 0, true}).path, kPortable);
+  EXPECT_EQ(choice({90, 0, true}).path, kHopper);
   EXPECT_NE(choice({90, 0, true}).why_slow.find("NVRTC"), std::string::npos);
-  EXPECT_EQ(choice({90, 90500, true}).path, kPortable);
-  EXPECT_EQ(choice(usual_abilities(90), true).path, kPortable);
-  for (const int size : {72, 256}) EXPECT_EQ(choice(usual_abilities(90), false, size).path, kPortable) << size;
-  for (const int size : {60, 512}) EXPECT_EQ(choice(usual_abilities(90), false, size).path, kPlain) << size;
+  EXPECT_EQ(choice({100, 90500, true}).path, kPortable);
+  EXPECT_EQ(choice(usual_abilities(90), true).path, kHopper);
+  EXPECT_EQ(choice(usual_abilities(90), false, 256).path, kHopper);
+  EXPECT_EQ(choice(usual_abilities(86), false, 256).path, kPortable);
+  for (const int size : {72, 512}) EXPECT_EQ(choice(usual_abilities(90), false, size).path, kPortable) << size;
+  for (const int size : {60, 520}) EXPECT_EQ(choice(usual_abilities(90), false, size).path, kPlain) << size;
 }
 
 }  // namespace
