@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <vector>
 
 #include "runtime/base/random.h"
 #include "runtime/base/stopwatch.h"
@@ -16,18 +17,20 @@ namespace spillway {
 namespace {
 
 constexpr int64_t kRequestBytes = 32 * kMiB;
-constexpr int64_t kMostRequests = 64;
-constexpr double kSecondsEach = 0.5;
+constexpr int64_t kMostRequests = 128;
 
-// Calls move(request) until `is_over(requests so far)`, and gives the rate.
-template <class Move, class IsOver>
-double rate_of(const Move& move, const IsOver& is_over) {
+// Calls move(request) for that long, or that often. Only the later half counts: caches and the credits of virtual disks
+// make the start look better than a step will be.
+template <class Move>
+double rate_of(const Move& move, double seconds, int64_t most_requests) {
   const Stopwatch watch;
-  int64_t requests = 0;
-  do {
-    move(requests++);
-  } while (!is_over(requests, watch.seconds()));
-  return static_cast<double>(requests * kRequestBytes) / watch.seconds();
+  std::vector<double> times = {0};
+  for (int64_t request = 0; request < 2 || (request < most_requests && times.back() < seconds); ++request) {
+    move(request);
+    times.push_back(watch.seconds());
+  }
+  const auto half = std::ranges::upper_bound(times, times.back() / 2) - 1;
+  return static_cast<double>((times.end() - 1 - half) * kRequestBytes) / (times.back() - *half);
 }
 
 }  // namespace
@@ -46,10 +49,8 @@ DiskRates probe_disk(const std::filesystem::path& folder) {
   int64_t written = 0;
   const auto read = [&](int64_t request) { file.read(request % written * kRequestBytes, in); };
   DiskRates rates;
-  rates.write_bytes = rate_of(
-      [&](int64_t /*request*/) { file.write(written++ * kRequestBytes, out); },
-      [&](int64_t requests, double seconds) { return requests == room || (requests >= 2 && seconds > kSecondsEach); });
-  rates.read_bytes = rate_of(read, [](int64_t /*requests*/, double seconds) { return seconds > kSecondsEach; });
+  rates.write_bytes = rate_of([&](int64_t /*request*/) { file.write(written++ * kRequestBytes, out); }, 2, room);
+  rates.read_bytes = rate_of(read, 1.5, 2 * kMostRequests);
 
   // A step writes back what it reads, so both directions move as many bytes.
   const double both = rate_of(
@@ -58,7 +59,7 @@ DiskRates probe_disk(const std::filesystem::path& folder) {
         file.write(request % written * kRequestBytes, out);
         reading.get();
       },
-      [](int64_t requests, double seconds) { return requests == kMostRequests || seconds > 2 * kSecondsEach; });
+      1.5, kMostRequests);
   // The quicker direction runs beside the slower for its own time, and the slower has the rest alone.
   const auto [slower, quicker] = std::minmax(rates.read_bytes, rates.write_bytes);
   const double together = 1 / both - (1 / slower - 1 / quicker);

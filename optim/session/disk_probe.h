@@ -6,7 +6,7 @@
 
 namespace spillway {
 
-// Measures the disk under a folder as a run would use it, in about two seconds and at most 4 GiB of writes.
+// Measures the disk under a folder as a run would use it, in about five seconds and at most 8 GiB of writes.
 DiskRates probe_disk(const std::filesystem::path& folder);
 
 // Measured rates are cached for each file system. With neither these nor leave to probe, it says so and assumes a

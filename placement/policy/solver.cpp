@@ -55,14 +55,16 @@ std::optional<Draft> Solver::draft_of(const Knobs& knobs, double bar) const {
   const bool hopeless = compute_seconds(program, problem_) >= bar;
   tasks_drafted_ += std::ssize(program.tasks) / (hopeless ? 4 : 1);
   if (hopeless) return std::nullopt;
-  return Draft(problem_, std::move(program), placement.prefetch);
+  Draft draft(problem_, std::move(program), placement.prefetch);
+  tasks_drafted_ += std::ssize(draft.lowered().transfers) / 4;
+  return draft;
 }
 
 double Solver::seconds_of(const Draft& draft, const Knobs& knobs) const {
   const bool pipelined = problem_.workload.graph().mesh().size(Group::kPipeline) > 1;
   const int rounds = ceil_div(problem_.workload.batch(), knobs.micro_batch * knobs.together);
   const double owed = knobs.carried <= kModestCarried ? 0 : kGainForMoreCarried / rounds;
-  tasks_drafted_ += std::ssize(draft.lowered().program.tasks) / 2;
+  tasks_drafted_ += (std::ssize(draft.lowered().program.tasks) + std::ssize(draft.lowered().transfers)) / 2;
   return (pipelined ? draft.step_seconds() : draft.expected_seconds()) * (1 + owed);
 }
 

@@ -52,7 +52,7 @@ void doctor_command(Arguments arguments, const Notify& notify) {
   flags.add(
       option::size("--pin", options.pin_bytes, "Host memory to try to pin (a quarter of what is free, up to 4GiB)"));
   flags.add(
-      option::text("--offload-dir", "FOLDER", options.offload_dir, "A disk to measure, with up to 4 GiB of writes"));
+      option::text("--offload-dir", "FOLDER", options.offload_dir, "A disk to measure, with up to 8 GiB of writes"));
   flags.add(option::toggle("--check", check,
                            "Also train tiny models on the GPU, and compare their gradients with the CPU's"));
   flags.add(device_option(device));
