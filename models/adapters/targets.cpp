@@ -18,7 +18,7 @@ ProjectionKind kind_of(std::string_view projection) {
   const auto has = [&](std::string_view part) { return parts.find(part) != std::string::npos; };
   if (has(".experts.")) return ProjectionKind::kExperts;
   if (parts.ends_with(".gate.") || parts.ends_with(".router.")) return ProjectionKind::kRouter;
-  const bool in_layer = has("attn.") || has(".attention.") || has(".mlp.") || has(".intermediate.") || has(".output.");
+  const bool in_layer = has("attn.") || has(".attention.") || has("mlp.") || has(".intermediate.") || has(".output.");
   return in_layer && !has(".router.") && !parts.ends_with("_gate.") ? ProjectionKind::kLayer
                                                                     : ProjectionKind::kOtherLinear;
 }

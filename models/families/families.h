@@ -18,12 +18,14 @@ Decoder qwen3_5(const Json& config);
 Decoder qwen3_5_moe(const Json& config);
 Decoder gemma3(const Json& config);
 Decoder gemma4(const Json& config);
+Decoder gemma4_unified(const Json& config);
 Decoder gpt_oss(const Json& config);
 Decoder ministral3(const Json& config);
 Decoder phi3(const Json& config);
 Decoder olmo3(const Json& config);
 Decoder smollm3(const Json& config);
 Decoder granite(const Json& config);
+Decoder granite4(const Json& config);
 ModelConfig gpt2(const Json& config);
 ModelConfig bert(const Json& config);
 

@@ -152,17 +152,17 @@ void define(const Gemma4& gemma4, const Decoder& model, DecoderGraph& builder) {
   builder.predict(builder.begin_head().rms_norm("norm", x, epsilon), gemma4.cap);
 }
 
-}  // namespace
-
-Decoder gemma4(const Json& config) {
+// The unified models, such as the 12B, have neither experts nor inputs for each layer.
+Decoder read_gemma4(const Json& config, bool unified) {
   if (const Json both = config["use_bidirectional_attention"]; both.is_set() && both.text() != "vision") {
     both.reject("only causal attention is implemented for this family");
   }
-  Decoder model = read_gemma(config, "Gemma4ForCausalLM", 262144, 30);
+  Decoder model = read_gemma(config, unified ? "Gemma4UnifiedForCausalLM" : "Gemma4ForCausalLM", 262144, 30);
+  if (unified && !config["max_position_embeddings"].exists()) model.max_positions = 262144;
   model.heads.scale = 1;
-  model.windows = read_windows_but_every(config, model.layers, 512, 6);
+  model.windows = read_windows_but_every(config, model.layers, unified ? 1024 : 512, 6);
   model.windows.back() = 0;  // transformers makes the last layer global, whatever the config says.
-  if (is_on(config["enable_moe_block"])) {
+  if (!unified && is_on(config["enable_moe_block"])) {
     for (const char* key : {"num_experts", "top_k_experts"})
       config[key].integer(1, kMaxCount);  // They have no default.
     read_experts(config, "num_experts", 0, 0, model, "top_k_experts");
@@ -172,9 +172,8 @@ Decoder gemma4(const Json& config) {
     model.names.experts.saved_fused = true;
   }
   const Json width = config["hidden_size_per_layer_input"];
-  const Gemma4 gemma4{read_layers(config, model),
-                      width.is_set() ? width.integer(0, kMaxCount) : (width.exists() ? 0 : 256),
-                      is_on(config["attention_bias"]), read_logit_cap(config)};
+  Gemma4 gemma4{read_layers(config, model), 0, is_on(config["attention_bias"]), read_logit_cap(config)};
+  if (!unified) gemma4.layer_input = width.is_set() ? width.integer(0, kMaxCount) : (width.exists() ? 0 : 256);
   if (gemma4.layer_input > 0) {
     const Json rows = config["vocab_size_per_layer_input"];
     if (count_or<int64_t>(rows, 262144, kMaxWidth) != model.vocabulary) rows.reject("it must equal vocab_size");
@@ -183,5 +182,10 @@ Decoder gemma4(const Json& config) {
   model.define = std::bind_front(define, gemma4);
   return model;
 }
+
+}  // namespace
+
+Decoder gemma4(const Json& config) { return read_gemma4(config, /*unified=*/false); }
+Decoder gemma4_unified(const Json& config) { return read_gemma4(config, /*unified=*/true); }
 
 }  // namespace spillway::families

@@ -5,7 +5,9 @@ namespace spillway::families {
 
 Decoder phi3(const Json& config) {
   require_silu(config["hidden_act"]);
-  require_no_dropout(config["resid_pdrop"]);  // transformers reads embd_pdrop and does not apply it.
+  // transformers reads embd_pdrop too, and does not apply it.
+  if (const Json rate = config["resid_pdrop"]; rate.is_set() && rate.number() != 0)
+    rate.reject("this dropout is not implemented, so set it to 0 to train without it");
   Decoder phi3 = read_decoder(config, "Phi3ForCausalLM",
                               {.vocabulary = 32064,
                                .hidden = 3072,

@@ -19,6 +19,7 @@ constexpr Wrapper kWrappers[] = {
     {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"},
     {"gemma3", "Gemma3ForConditionalGeneration", "gemma3_text"},
     {"gemma4", "Gemma4ForConditionalGeneration", "gemma4_text"},
+    {"gemma4_unified", "Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"},
     {"mistral3", "Mistral3ForConditionalGeneration", "mistral", true},
 };
 

@@ -15,7 +15,6 @@ int count_or_derived(const Json& value, int family_default, int derived) {
 }
 
 void refuse_other_attention(const Json& config) {
-  require_no_dropout(config["attention_dropout"]);
   if (const Json value = config["is_causal"]; value.exists() && !is_on(value)) {
     value.reject("only causal attention is implemented for this family");
   }
@@ -48,6 +47,10 @@ Decoder read_sizes(const Json& config, std::string_view architecture, const Deco
   decoder.heads = read_heads(config, defaults, decoder.hidden);
   decoder.norm_epsilon = magnitude_or(config["rms_norm_eps"], defaults.norm_epsilon);
   decoder.init_deviation = magnitude_or(config["initializer_range"], 0.02F);
+  if (const Json rate = config["attention_dropout"]; rate.is_set()) {
+    decoder.attention_dropout = magnitude_or(rate, 0);
+    if (decoder.attention_dropout == 1) rate.reject("it must be below 1");
+  }
   const Json padding = config["pad_token_id"];
   decoder.padding_id = padding.exists() ? read_padding_id(padding, decoder.vocabulary) : defaults.padding_id;
   const Json tied = config["tie_word_embeddings"];
@@ -72,11 +75,6 @@ Decoder read_older_decoder(const Json& config, std::string_view architecture, co
     respell_rope(config, rope, exported);
   };
   return decoder;
-}
-
-void require_no_dropout(const Json& rate) {
-  if (rate.is_set() && rate.number() != 0)
-    rate.reject("this dropout is not implemented, so set it to 0 to train without it");
 }
 
 void require_silu(const Json& activation) {

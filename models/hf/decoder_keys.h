@@ -24,7 +24,7 @@ struct DecoderDefaults {
   bool tied = false;
 };
 
-// The sizes, heads and tying. Refuses attention that is not causal or has dropout.
+// The sizes, heads and tying. Refuses attention that is not causal.
 Decoder read_sizes(const Json& config, std::string_view architecture, const DecoderDefaults& defaults);
 
 // Those, and one RoPE for all layers. An export's config.json and tensor names are the source's.
@@ -34,7 +34,6 @@ Decoder read_decoder(const Json& config, std::string_view architecture, const De
 Decoder read_older_decoder(const Json& config, std::string_view architecture, const DecoderDefaults& defaults);
 
 void require_silu(const Json& activation);
-void require_no_dropout(const Json& rate);
 
 // For each layer, whether it has full_attention and not `other`, as layer_types says. Without that, every nth has.
 std::vector<bool> read_full_layers(const Json& config, int layers, std::string_view other, int every);

@@ -79,7 +79,7 @@ SelfAttention& SelfAttention::with_sinks() {
 }
 
 ValueId SelfAttention::add_to(ValueId residual, bool bias) const {
-  ValueId mixed = ops::attention(layers_.graph, qkv_, shape_, {}, sinks_);
+  ValueId mixed = ops::attention(layers_.graph, qkv_, shape_, {layers_.prefix, layers_.attention_dropout}, sinks_);
   if (gate_ != kNoValue) mixed = ops::sigmoid_gate(layers_.graph, mixed, gate_);
   return residual == kNoValue ? layers_.narrow("o_proj", mixed, hidden_, bias)
                               : layers_.add_back("o_proj", mixed, bias, residual);

@@ -38,7 +38,7 @@ float embedding_scale(const Graph& graph, int64_t width) {
 }
 
 DecoderGraph::DecoderGraph(const Decoder& decoder, Graph& graph, const FineTuning& tuning)
-    : decoder_(decoder), body_{graph, decoder.names.body, decoder.init_deviation, &tuning} {}
+    : decoder_(decoder), body_{graph, decoder.names.body, decoder.init_deviation, &tuning, decoder.attention_dropout} {}
 
 DecoderGraph::Table DecoderGraph::declare_table(const std::string& module, int64_t zero_row) const {
   Graph& graph = body_.graph;

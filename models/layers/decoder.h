@@ -24,6 +24,7 @@ struct Decoder {
   int32_t padding_id = -1;   // As in torch.nn.Embedding, looking this id up sends it no gradient.
   std::vector<int> windows;  // For each layer, the keys that a query sees, itself included. 0 or none is all.
   Rotary rotary;
+  float attention_dropout = 0;
   Experts experts;
   std::optional<BalanceLoss> balance_loss;
   TensorNames names{"model.", "model.embed_tokens", "lm_head"};

@@ -22,8 +22,11 @@ struct Layers {
   std::string prefix;
   float init_deviation = 0.02F;
   const FineTuning* tuning = nullptr;
+  float attention_dropout = 0;
 
-  Layers within(const std::string& name) const { return {graph, prefix + name + ".", init_deviation, tuning}; }
+  Layers within(const std::string& name) const {
+    return {graph, prefix + name + ".", init_deviation, tuning, attention_dropout};
+  }
 
   // This tensor rank's heads.
   AttentionShape share_of(AttentionShape whole) const;

@@ -1,6 +1,8 @@
 #include <cmath>
+#include <numeric>
 
 #include "models/families/classic.h"
+#include "models/families/families.h"
 #include "tests/support/backend_test.h"
 #include "tests/support/training.h"
 
@@ -46,6 +48,40 @@ TEST_P(Dropouts, RecomputationGivesTheSameBits) {
         EXPECT_EQ(first_difference(outcome(recipe.with(statically({}, 1, {.recompute = level}))), expected), "");
       }
     }
+  }
+}
+
+// With grouped heads, a window and sinks. The same seed and step give the same masks, so the loss has a slope.
+TEST_P(Dropouts, ADecodersAttentionDropoutHasTheGradientOfItsLoss) {
+  const auto recipe_with = [](double rate) {
+    const Decoder model = families::gpt_oss(Json::parse(
+        fmt::format(
+            R"({{"vocab_size": 50, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "head_dim": 8,
+            "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4, "initializer_range": 0.3,
+            "sliding_window": 5, "attention_dropout": {}}})",
+            rate),
+        "config"));
+    Recipe recipe{.backend = GetParam(),
+                  .model = [=](const GraphOptions& options) { return model.graph(options, {}); }};
+    recipe.session.optimizer.learning_rate = {0};
+    return recipe;
+  };
+  const Rows rows = Rows::random({23, 7}, 1);
+  Training training(recipe_with(0.3));
+  const Tensors start = training.read(Field::kWeight);
+  EXPECT_NE(training->step(rows.unpacked()).loss, Training(recipe_with(0))->step(rows.unpacked()).loss);
+  for (const char* tensor : {"q_proj.weight", "k_proj.weight", "v_proj.weight", "sinks"}) {
+    const std::string name = std::string("model.layers.0.self_attn.") + tensor;
+    const std::vector<float> gradient = training.gradients().at(name);
+    const double norm = std::sqrt(std::inner_product(gradient.begin(), gradient.end(), gradient.begin(), 0.0));
+    const auto loss_at = [&](double distance) {
+      std::vector<float> moved = start.at(name);
+      for (size_t i = 0; i < moved.size(); ++i) moved[i] += static_cast<float>(distance * gradient[i] / norm);
+      Training other(recipe_with(0.3));
+      other.load_weights({{name, moved}});
+      return other->step(rows.unpacked()).loss;
+    };
+    EXPECT_NEAR((loss_at(0.01) - loss_at(-0.01)) / 0.02 / norm, 1, 0.01) << name;
   }
 }
 

@@ -67,7 +67,7 @@ TEST_P(Traffic, IsTheTextbookCountAndStateShrinks) {
       SCOPED_TRACE(sp ? "sp" : "tp");
       Training training(Layout{.tp = 4, .sp = sp}.of(recipe, world));
       const double sums = (4 * kLayers + 2) * 2 * 0.75 * activations;
-      const double summaries = 3 * 8 * kBatch * kLength;
+      const double summaries = 3 * 8 * kBatch * (kLength - 1);  // A row's last token is no target.
       const double norm_gradients = sp ? (2 * kLayers + 1) * 2 * 0.75 * 4 * kHidden : 0;
       EXPECT_EQ(sent_in_a_step(training, Group::kTensor), sums + summaries + norm_gradients);
       expect_state_share(training, 0.25);

@@ -99,7 +99,7 @@ TEST_F(HfConfig, ToleratesAByteOrderMarkAndSettingsThatChangeNothing) {
 TEST_F(HfConfig, RefusesOtherArithmeticByName) {
   EXPECT_THAT(reading(R"("n_embd": 8)", "gemma"), IsRefused("config.json: model_type is \"gemma\"", "qwen3"));
   EXPECT_THAT(reading(R"("hidden_act": "gelu")"), IsRefused("hidden_act is \"gelu\""));
-  EXPECT_THAT(reading(R"("attention_dropout": 0.1)"), IsRefused("attention_dropout is 0.1", "set it to 0"));
+  EXPECT_THAT(reading(R"("attention_dropout": 1)"), IsRefused("attention_dropout is 1", "below 1"));
   EXPECT_THAT(reading(R"("quantization_config": {"bits": 4})"), IsRefused("quantization_config"));
   EXPECT_THAT(reading(R"("is_causal": false)"), IsRefused("is_causal is false"));
   EXPECT_THAT(reading(R"("per_layer_config": {"1": {"head_dim": 8}})"), IsRefused("per_layer_config"));

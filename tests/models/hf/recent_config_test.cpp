@@ -24,7 +24,7 @@ Shape shape_in(const std::vector<TensorInfo>& tensors, const std::string& name) 
 
 TEST(RecentConfigs, KeysThatAreLeftOutGiveTheSizeThatTransformersBuilds) {
   const Json sizes = Json::read(fixture("models/recent/default_sizes.json"));
-  ASSERT_EQ(sizes.keys().size(), 10);
+  ASSERT_EQ(sizes.keys().size(), 11);
   for (const std::string& type : sizes.keys()) {
     int64_t elements = 0;
     for (const TensorInfo& tensor : tensors_of(type)) elements += element_count(tensor.shape);
@@ -61,6 +61,9 @@ TEST(RecentConfigs, WhatWouldChangeTheArithmeticIsRefusedByName) {
       {"phi3", R"("rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]})", "48 pairs"},
       {"olmo3", R"("rope_theta": 10000)", "rope_theta"},
       {"smollm3", R"("no_rope_layers": [1, 0])", "no_rope_layers"},
+      {"granitemoehybrid", R"("num_local_experts": 64)", "num_local_experts"},
+      {"granitemoehybrid", R"("num_local_experts": 0, "num_hidden_layers": 1, "layer_types": ["mamba"])", "Mamba"},
+      {"mistral3", R"("text_config": {"layer_types": ["full_attention"], "num_hidden_layers": 1})", "layer_types"},
       {"granite", R"("logits_scaling": 0)", "logits_scaling"},
       {"granite", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"}};
   for (const auto& [type, keys, named] : cases)
