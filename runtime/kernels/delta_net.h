@@ -101,6 +101,8 @@ class DeltaKernels : public KernelFamily {
 // A token at a time in fp32, for every size and type.
 class PlainDeltaKernels : public DeltaKernels {
  public:
+  static constexpr int kMostRowsAtOnce = 4;  // Each needs room for a chunk's states.
+
   static std::unique_ptr<PlainDeltaKernels> on_cpu();
   static std::unique_ptr<PlainDeltaKernels> on_cuda(const KernelContext& context);
 

@@ -15,7 +15,8 @@ struct PlainRoom {
   static constexpr int kColumnTerms = 4;
 
   PlainRoom(const DeltaNet& shape, int64_t tokens, bool backward)
-      : teams(std::min<int64_t>(ceil_div<int64_t>(tokens, 4 * kDeltaChunk), 4) * shape.key_heads),
+      : teams(std::min<int64_t>(ceil_div<int64_t>(tokens, 4 * kDeltaChunk), PlainDeltaKernels::kMostRowsAtOnce) *
+              shape.key_heads),
         floats_a_team(
             (backward ? (std::min<int64_t>(tokens, kDeltaChunk) + 1) * shape.key_size + kColumnTerms : shape.key_size) *
             (shape.value_width() / shape.key_heads)),

@@ -55,7 +55,9 @@ double chunked_passes(const DeltaPass& pass, const Extent& extent, bool backward
   const double longest = std::min({piece, static_cast<double>(extent.longest_row), 2 * row});
   // A row's last chunk costs as much as a full one. A scan takes a multiprocessor for a row and a head, and lasts at
   // least as long as its longest row.
-  const double padding = 1 + kDeltaChunk / row;
+  const bool ragged = extent.typical_row() < extent.longest_row;
+  const double padding =
+      (ragged ? row + kDeltaChunk : static_cast<double>(round_up(extent.longest_row, kDeltaChunk))) / row;
   const double waiting = kMultiprocessors * longest / (piece * shape.value_heads);
   const double convolution = 2.3 * (1 + 2 * keys);
   const double records = (1.1 + 1.8 * keys) * padding;
@@ -65,12 +67,20 @@ double chunked_passes(const DeltaPass& pass, const Extent& extent, bool backward
   return norm + 2.5 * convolution + records + scans + (10 + 4.6 * keys) * padding;
 }
 
-// The plain ones are bound by their passes over the state, of which a GPU makes only a few at once.
-double plain_bytes(const DeltaPass& pass, bool on_gpu, bool backward) {
-  constexpr double kBytesAWait = 4e6;  // What a GPU moves while a team takes one step.
+// The plain kernels' bytes for a token. On a GPU they wait for one token after another, in a few rows at once, so their
+// times on an H100 are given as what it could have moved meanwhile.
+double plain_bytes(const DeltaPass& pass, bool on_gpu, const Extent& extent, bool backward) {
+  constexpr double kBytesAMicrosecond = 3e6;
   const DeltaNet& shape = pass.shape;
   const auto elements = static_cast<double>(shape.state_elements());
-  return (backward ? 5 : 1) * (on_gpu ? kBytesAWait * (1 + shape.key_size / 16.0) / 4 : 16 * elements);
+  if (!on_gpu) return (backward ? 80 : 16) * elements;
+  const double of_a_team = elements / shape.key_heads;
+  const double step = backward ? 5.3 + of_a_team / 216 : 1.6 + of_a_team / 4200;
+  const int64_t piece = std::min<int64_t>(extent.tokens, pass.tokens_a_piece);
+  const int64_t rows = std::clamp<int64_t>(piece / extent.typical_row(), 1, PlainDeltaKernels::kMostRowsAtOnce);
+  const double around =
+      static_cast<double>(shape.value_width()) / (backward ? 400 : 8000);  // The convolution and norm.
+  return kBytesAMicrosecond * (step / static_cast<double>(rows) + around);
 }
 
 Cost rule_cost(const DeltaPass& pass, bool on_gpu, const Extent& extent, bool backward) {
@@ -78,7 +88,7 @@ Cost rule_cost(const DeltaPass& pass, bool on_gpu, const Extent& extent, bool ba
   const auto pieces = static_cast<double>(ceil_div<int64_t>(extent.tokens, pass.tokens_a_piece));
   const auto values = static_cast<double>(pass.shape.value_width() * size_of(pass.type));
   return {.bytes = tokens * (pass.chunked ? values * chunked_passes(pass, extent, backward)
-                                          : plain_bytes(pass, on_gpu, backward)),
+                                          : plain_bytes(pass, on_gpu, extent, backward)),
           .more_launches = on_gpu ? (backward ? 7 * pieces + 5 : 3 * pieces - 1) : 0};
 }
 

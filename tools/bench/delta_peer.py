@@ -2,7 +2,8 @@
 """Times flash-linear-attention (the fla-core wheel) on the layer and the rows of `spillway bench delta-net`.
 
 Its rule includes the lengths of queries and keys, which Spillway's convolution has. Each stage gets compact inputs of
-its own, so the splits and joins between them, which a model pays for, are not counted.
+its own, so the splits and joins between them, which a model pays for, are not counted. On Hopper it needs
+Triton 3.7.1 or newer, and its first run spends minutes on compiling.
 """
 
 import statistics
