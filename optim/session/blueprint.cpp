@@ -12,6 +12,7 @@
 #include "placement/policy/choices.h"
 #include "runtime/base/units.h"
 #include "runtime/host/cache_folder.h"
+#include "runtime/host/heap.h"
 #include "runtime/host/gpu_memory.h"
 
 namespace spillway {
@@ -290,6 +291,7 @@ Plan Blueprint::plan() const {
   });
   Plan plan = make_plan(problem(), placement);
   fail_together(world_, [&] { check_disk(plan); });
+  release_free_heap();  // The search may have drafted far larger programs than the one that the reserve is for.
   return plan;
 }
 
