@@ -12,8 +12,8 @@
 #include "placement/policy/choices.h"
 #include "runtime/base/units.h"
 #include "runtime/host/cache_folder.h"
-#include "runtime/host/heap.h"
 #include "runtime/host/gpu_memory.h"
+#include "runtime/host/heap.h"
 
 namespace spillway {
 namespace {

@@ -92,7 +92,9 @@ class PassBuilder {
     };
     const std::vector<BufferId> before = buffers_;
     const size_t first_task = tasks_.size();
-    make([&](const Node& producer) { return producer.block < block; });
+    make([&](const Node& producer) {
+      return producer.block < block && producer.block >= stage_.first_block && plans_[producer.block].drops_output;
+    });
     // The earlier block's own values would wait through this one, so they are made a third time.
     for (size_t id = 0; id < buffers_.size(); ++id) {
       if (!crosses_[id] && before[id] == kNoBuffer) buffers_[id] = kNoBuffer;

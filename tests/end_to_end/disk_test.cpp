@@ -79,6 +79,19 @@ TEST_F(DiskRuns, ARefusalOffersTheDiskAndThePlanThenUsesIt) {
   EXPECT_NEAR(seconds("--offload-dir spill") / seconds("--disk-read-rate 2GB --disk-write-rate 2GB"), 2, 0.2);
 }
 
+TEST_F(DiskRuns, DoctorMeasuresItForPlansAndTraceGivesItLanes) {
+  const std::string plan = on_disk("plan --model model");
+  EXPECT_THAT(run(plan + " --device cpu"), HasSubstr("is taken to move"));
+  EXPECT_THAT(run("doctor --device cpu --offload-dir spill --save profile.json"), HasSubstr("spill reads"));
+  const double rate = Json::read(scratch_ / "profile.json")["disk"]["read_bytes"].positive();
+  for (const char* machine : {" --device cpu", " --machine profile.json"})
+    EXPECT_THAT(run(plan + machine), HasSubstr(fmt::format("read at {:.3g} GB/s", rate / 1e9)));
+
+  EXPECT_THAT(run(on_disk("trace --model model --device cpu --seq-len 16 --batch 2 --steps 2 --out traced")),
+              AllOf(HasSubstr("disk write"), HasSubstr("disk read of")));
+  EXPECT_TRUE(fs::is_empty(scratch_ / "spill"));
+}
+
 TEST_F(DiskRuns, FlagsWithoutAFolderAndMemoryThatPosesAsADiskAreRefused) {
   EXPECT_THAT(run(train("run", "--offload-disk-frac 1"), 2), HasSubstr("need --offload-dir"));
   if (!examine_disk("/dev/shm").is_memory) GTEST_SKIP() << "there is no tmpfs at /dev/shm";

@@ -28,6 +28,10 @@ class LongRows : public BackendTest {
     all[1].config.lora = {.rank = 4, .alpha = 8, .dropout = 0.2};
     all[1].graph.is_frozen = [](const std::string& name) { return !is_adapter(name); };
     all[2].config.experts = {.count = 4, .top_k = 2, .intermediate = 16, .layers = {1}};
+    for (const std::string name : {"gpt2", "bert", "recent/gemma4_e", "recent/gemma4_moe", "recent/gpt_oss",
+                                   "recent/olmo3", "recent/qwen3_5_moe"}) {
+      all.push_back({.backend = GetParam(), .model = Recipe::of_fixture(GetParam(), name).model});
+    }
     return all;
   }
 };
@@ -38,7 +42,7 @@ TEST_P(LongRows, SlicesGiveTheLossAndGradientsOfTheWhole) {
   for (const Recipe& recipe : recipes()) {
     Training whole(recipe.with(statically({}, 3)));
     Training cut(recipe.with(sliced(statically({}, 3))));
-    EXPECT_GT(cut->plan().schedule.program.tasks.size(), 3 * whole->plan().schedule.program.tasks.size() / 2);
+    EXPECT_GT(cut->plan().schedule.program.tasks.size(), 5 * whole->plan().schedule.program.tasks.size() / 4);
     EXPECT_NEAR(cut->forward(rows.unpacked()).loss, whole->forward(rows.unpacked()).loss, 1e-3);
     EXPECT_NEAR(cut->step(rows.unpacked()).loss, whole->step(rows.unpacked()).loss, 1e-5);
     EXPECT_EQ(beyond_tolerance(cut.gradients(), whole.gradients(), 1e-5, 1e-7), "");
