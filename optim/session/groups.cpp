@@ -3,6 +3,7 @@
 
 #include "optim/session/ranks.h"
 #include "placement/cost/rank_reserve.h"
+#include "runtime/base/numeric.h"
 #include "runtime/base/units.h"
 #include "runtime/host/host.h"
 #include "runtime/schedule/collective_check.h"
@@ -70,7 +71,8 @@ RankReserve Groups::warm_up(Backend& backend, const ChunkLayout& layout) {
        all_gather_value(world_, RankReserve{backend.used_bytes() - before.device, resident_bytes() - before.host})) {
     most = {std::max(most.device, taken.device), std::max(most.host, taken.host)};
   }
-  return {most.device + kLater, most.host + kLater};
+  // In round figures, so that a budget which a refusal names still fits on the next run.
+  return {round_up(most.device + kLater, 2 * kLater), round_up(most.host + kLater, 2 * kLater)};
 }
 
 Communicators Groups::connect_for(const Program& program) {
