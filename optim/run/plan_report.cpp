@@ -6,6 +6,7 @@
 
 #include "models/hf/config.h"
 #include "optim/run/checkpointing.h"
+#include "optim/run/run_results.h"
 #include "placement/policy/auto_policy.h"
 #include "placement/trace/usage.h"
 #include "runtime/base/units.h"
@@ -57,6 +58,8 @@ struct Figures {
         options.no_save
             ? 0
             : parameters * size_of(options.export_dtype.value_or(configured_dtype(blueprint.model().files().config())));
+    if (options.lora_rank > 0 && !options.no_save && !writes_merged_model(blueprint))
+      export_bytes = trainable * size_of(DType::kFp32);
     checkpoint_bytes = run_checkpoint_bytes(blueprint);
   }
 

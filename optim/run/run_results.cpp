@@ -6,11 +6,14 @@
 namespace spillway {
 
 // A quantised base is chosen for lack of room, and its merged model is several times its size.
-ExportFolders results_of(const Blueprint& blueprint, const RunFolder& folder) {
+bool writes_merged_model(const Blueprint& blueprint) {
   const Settings& options = blueprint.options();
-  if (options.lora_rank == 0) return {folder.final_model()};
-  const bool merges = options.merge || (!options.no_merge && !has_codes(blueprint.step().graph()));
-  return {merges ? folder.final_model() : "", folder.adapter(), !options.merge};
+  return options.merge || (!options.no_merge && !has_codes(blueprint.step().graph()));
+}
+
+ExportFolders results_of(const Blueprint& blueprint, const RunFolder& folder) {
+  if (blueprint.options().lora_rank == 0) return {folder.final_model()};
+  return {writes_merged_model(blueprint) ? folder.final_model() : "", folder.adapter(), !blueprint.options().merge};
 }
 
 void write_results(const Blueprint& blueprint, const Exporter& exporter, Session& session, const RunFolder& folder) {

@@ -7,6 +7,7 @@
 
 namespace spillway {
 
+bool writes_merged_model(const Blueprint& blueprint);  // Under LoRA, if the disk has room.
 ExportFolders results_of(const Blueprint& blueprint, const RunFolder& folder);
 
 // All ranks call it, after the last step.

@@ -1,6 +1,10 @@
 #include "runtime/ops/lora.h"
 
+#include <algorithm>
+#include <array>
+
 #include "runtime/graph/autodiff.h"
+#include "runtime/kernels/low_rank.h"
 #include "runtime/kernels/product.h"
 #include "runtime/ops/weight_gradient.h"
 
@@ -29,6 +33,60 @@ Cost thin_cost(const TaskShape& task, std::span<const Window> windows, DType typ
   }
   return cost;
 }
+
+// Otherwise each adapter takes the library's products, whose higher ranks hide their traffic better.
+bool fits_own_kernels(const Graph& graph, std::span<const Window> windows, int64_t product_width) {
+  constexpr int kGrain = LowRankKernels::kGrain;
+  const auto fits = [](const Window& window) {
+    return window.rank <= LowRankKernels::kMostRank && window.rank % kGrain == 0 && window.column % kGrain == 0 &&
+           window.width % kGrain == 0;
+  };
+  return (graph.type() != DType::kFp32 || !graph.device().is_gpu()) && product_width % kGrain == 0 &&
+         windows.size() <= LowRankKernels::kMostParts && std::ranges::all_of(windows, fits);
+}
+
+using Parts = std::array<LowRankPart, LowRankKernels::kMostParts>;
+
+// out_gradient, down, each B... -> the gradients of down and of each B, of which any may be left out
+class LowRankGradients final : public Op {
+ public:
+  LowRankGradients(std::vector<Window> windows, DType type) : windows_(std::move(windows)), type_(type) {}
+  std::string_view name() const override { return "lora gradients"; }
+  bool tokenwise() const override { return true; }
+  Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 1); }
+
+  int64_t workspace_bytes(const TaskShape& task) const override {
+    int64_t strips = 0;
+    for (const Window& window : windows_) strips += LowRankKernels::strips(window.width, window.rank);
+    return LowRankKernels::workspace_bytes(std::min(task.extent.tokens, kMostTokens), strips);
+  }
+
+  void run(const Launch& launch) const override {
+    const size_t count = windows_.size();
+    for (int64_t first = 0; first < launch[0].rows; first += kMostTokens) {
+      const auto piece = [&](size_t operand) {
+        return launch[operand].row_range(first, std::min(kMostTokens, launch[0].rows - first));
+      };
+      Parts parts;
+      for (size_t i = 0; i < count; ++i) {
+        const Window& window = windows_[i];
+        const GradientSink sink = launch.sink(3 + count + i);
+        parts[i] = {window.wide(piece(0)),
+                    window.narrow(piece(1)),
+                    launch[2 + i],
+                    window.scale,
+                    window.narrow(piece(2 + count)),
+                    {sink.values, sink.accumulate || first > 0, sink.key.with(first)}};
+      }
+      launch.kernels.of<LowRankKernels>().gradients(std::span(parts).first(count), launch.workspace);
+    }
+  }
+
+ private:
+  static constexpr int64_t kMostTokens = 16384;  // At once, which bounds the workspace.
+  std::vector<Window> windows_;
+  DType type_;
+};
 
 // out_gradient, down -> the gradient of one B
 class UpGradient final : public Op {
@@ -79,12 +137,21 @@ class DownGradient final : public Op {
 // product, down, each B... -> product
 class AddLowRank final : public Op {
  public:
-  AddLowRank(std::vector<Window> windows, DType type) : windows_(std::move(windows)), type_(type) {}
+  AddLowRank(std::vector<Window> windows, DType type, bool own_kernels)
+      : windows_(std::move(windows)), type_(type), own_kernels_(own_kernels) {}
   std::string_view name() const override { return "lora"; }
   bool tokenwise() const override { return true; }
   Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 2); }
 
   void run(const Launch& launch) const override {
+    if (own_kernels_) {
+      Parts parts;
+      for (size_t i = 0; i < windows_.size(); ++i) {
+        parts[i] = {windows_[i].wide(launch[kFirstUp + windows_.size()]), windows_[i].narrow(launch[1]),
+                    launch[kFirstUp + i], windows_[i].scale};
+      }
+      return launch.kernels.of<LowRankKernels>().add(std::span(parts).first(windows_.size()));
+    }
     for (size_t i = 0; i < windows_.size(); ++i) {
       const Matrix out = windows_[i].wide(launch[kFirstUp + windows_.size()]);
       launch.kernels.of<ProductKernels>().multiply({.a = windows_[i].narrow(launch[1]),
@@ -99,6 +166,15 @@ class AddLowRank final : public Op {
   void backward(Backward& backward, const Node& node) const override {
     const ValueId down = node.inputs[1];
     const ValueId out_gradient = backward.take(node.outputs[0]);
+    if (own_kernels_) {
+      Node gradients{std::make_shared<LowRankGradients>(windows_, type_), node.inputs};
+      gradients.inputs[0] = out_gradient;
+      for (size_t i = 1; i < node.inputs.size(); ++i)
+        gradients.outputs.push_back(backward.gradient_like(node.inputs[i]));
+      if (std::ranges::max(gradients.outputs) != kNoValue) backward.add_node(gradients);
+      backward.give(down, gradients.outputs[0]);
+      return backward.give(node.inputs[0], out_gradient);
+    }
     std::vector<ValueId> inputs = {out_gradient};
     for (size_t i = 0; i < windows_.size(); ++i) {
       inputs.push_back(node.inputs[kFirstUp + i]);
@@ -119,6 +195,7 @@ class AddLowRank final : public Op {
   static constexpr size_t kFirstUp = 2;
   std::vector<Window> windows_;
   DType type_;
+  bool own_kernels_;
 };
 
 }  // namespace
@@ -134,8 +211,9 @@ ValueId add_low_rank(Graph& graph, ValueId product, ValueId down, const std::vec
     down_column += up.cols;
     inputs.push_back(term.up);
   }
+  const bool own_kernels = fits_own_kernels(graph, windows, graph.value(product).cols);
   const ValueId out = graph.activation("adapted", graph.value(product).cols, graph.value(product).sharding);
-  graph.add_node({.op = std::make_shared<AddLowRank>(std::move(windows), graph.type()),
+  graph.add_node({.op = std::make_shared<AddLowRank>(std::move(windows), graph.type(), own_kernels),
                   .inputs = inputs,
                   .outputs = {out},
                   .dropped_at = dropped_at,

@@ -1,12 +1,9 @@
 // What a LoRA run leaves on the disk, and how that finds its base again.
 
-#include <sys/resource.h>
-
-#include <csignal>
-
 #include "chunks/checkpoint/reader.h"
 #include "runtime/io/safetensors_reader.h"
 #include "tests/end_to_end/resume_support.h"
+#include "tests/runtime/io/file_size_limit.h"
 
 namespace spillway::test {
 namespace {
@@ -31,26 +28,6 @@ class LoraFiles : public RunFolderTest {
     bytes[bytes.size() - 4] ^= 1;
     write_file(scratch_ / "other/model.safetensors", bytes);
   }
-};
-
-// While it lives, programs that are started can write no file of more bytes, as on a disk that fills up.
-class FileSizeLimit {
- public:
-  explicit FileSizeLimit(rlim_t bytes) : handler_(std::signal(SIGXFSZ, SIG_IGN)) {
-    getrlimit(RLIMIT_FSIZE, &before_);
-    const rlimit limit{bytes, before_.rlim_max};
-    setrlimit(RLIMIT_FSIZE, &limit);
-  }
-  FileSizeLimit(const FileSizeLimit&) = delete;
-  FileSizeLimit& operator=(const FileSizeLimit&) = delete;
-  ~FileSizeLimit() {
-    setrlimit(RLIMIT_FSIZE, &before_);
-    std::signal(SIGXFSZ, handler_);
-  }
-
- private:
-  rlimit before_{};
-  void (*handler_)(int);
 };
 
 TEST_F(LoraFiles, ACheckpointHoldsOnlyTheAdapterAndResumesToTheSameBits) {

@@ -75,8 +75,9 @@ constexpr const char* kOffloaded = "--recompute all --offload-param-frac 1 --off
 
 INSTANTIATE_TEST_SUITE_P(
     Kinds, PeftAdapters,
-    testing::Values(Case{"patterns", {kSequences, "--nproc 2 --zero 3"}}, Case{"tied", {kTensors, "--nproc 2 --pp 2"}},
-                    Case{"untied", {kTensors}}, Case{"tied_rows", {kTensors, kSequences}},
+    testing::Values(Case{"patterns", {kSequences, "--nproc 2 --zero 3"}}, Case{"usual_ranks", {kOffloaded, kSequences}},
+                    Case{"tied", {kTensors, "--nproc 2 --pp 2"}}, Case{"untied", {kTensors}},
+                    Case{"tied_rows", {kTensors, kSequences}},
                     Case{"experts_and_routers", {kOffloaded, kSequences, kExperts, "--nproc 4 --tp 2 --ep 2"}},
                     Case{"one_of_the_experts", {kTensors, kExperts}}, Case{"transposed_experts", {kTensors, kExperts}},
                     Case{"fused", {kTensors}}, Case{"delta", {kTensors}}, Case{"gpt2", {kTensors, kSequences}},
