@@ -5,6 +5,13 @@
 #include <utility>
 
 namespace spillway {
+namespace {
+
+// For the block that is being built. The first layer's results outweigh the embedding, so their errors would reach all
+// later layers undamped: with that layer wide, the gradients of a new model are half as far from exact.
+bool may_take_fp8(const Graph& graph) { return graph.blocks().size() > 2 && graph.blocks().back() != "head"; }
+
+}  // namespace
 
 Projection::Projection(Layers layers, Form form) : layers_(std::move(layers)), form_(std::move(form)) {
   if (form_.experts > 0) {
@@ -31,6 +38,7 @@ void Projection::declare_dense() {
   linear_.weights = layers_.graph.fused_parameters(weights, {0, layers_.init_deviation}, split);
   linear_.biases = layers_.graph.fused_parameters(biases, {}, {of_biases, form_.segments});
   linear_.transposed = form_.transposed;
+  linear_.allows_fp8 = !form_.plain && may_take_fp8(layers_.graph);
 }
 
 void Projection::declare_experts() {
@@ -64,7 +72,8 @@ ValueId Projection::add_to(ValueId residual, ValueId x, float dropout) const {
 
 ValueId Projection::apply(const std::string& name, const ops::HeldSlots& held) const {
   return adapt(held, [&] {
-    return ops::grouped_linear(layers_.graph, held.slots, {name, linear_.weights, held.counts, held.slots_a_token});
+    return ops::grouped_linear(layers_.graph, held.slots,
+                               {name, linear_.weights, held.counts, held.slots_a_token, may_take_fp8(layers_.graph)});
   });
 }
 

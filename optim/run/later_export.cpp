@@ -29,7 +29,7 @@ struct ReopenedBase {
     settings.grad_dtype = settings.precision = settings.precision.value_or(DType::kFp32);
     const Graph graph = model.graph(settings, {}, {});
     tensors = graph.tensors();
-    weights = model.open_weights(graph);
+    weights = model.open_weights(settings, graph);
   }
 
   void require(const AdapterBase& theirs, const fs::path& adapter) const {

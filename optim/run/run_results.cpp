@@ -8,7 +8,8 @@ namespace spillway {
 // A quantised base is chosen for lack of room, and its merged model is several times its size.
 bool writes_merged_model(const Blueprint& blueprint) {
   const Settings& options = blueprint.options();
-  return options.merge || (!options.no_merge && !has_codes(blueprint.step().graph()));
+  const bool quantised = has_codes(blueprint.step().graph()) && !blueprint.model().precasts_base(options);
+  return options.merge || (!options.no_merge && !quantised);
 }
 
 ExportFolders results_of(const Blueprint& blueprint, const RunFolder& folder) {

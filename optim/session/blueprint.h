@@ -45,7 +45,7 @@ class Blueprint {
   // By the policy that the flags ask for. Refuses if nothing fits.
   Plan plan() const;
 
-  SourceModel::Weights open_weights() const { return model_->open_weights(step_->graph()); }
+  SourceModel::Weights open_weights() const { return model_->open_weights(options_, step_->graph()); }
 
   // Allocates the plan's memory. The weights are still zero. The session must not outlive the blueprint.
   std::unique_ptr<Session> make_session(Plan plan, int64_t total_steps, ExecutorOptions executor = {});

@@ -73,6 +73,7 @@ std::string machine_profile_text(const Machine& machine) {
                                  {"device_bytes", machine.device_bytes},
                                  {"host_bytes", machine.host_bytes}};
   for (const auto& [name, rate] : kRates) json["rates"][name] = machine.rates.*rate;
+  if (machine.rates.fp8_speedup != Rates{}.fp8_speedup) json["rates"]["fp8_speedup"] = machine.rates.fp8_speedup;
   if (machine.shares_memory) json["shares_memory"] = true;
   if (const Abilities gpu = machine.abilities(); gpu.is_gpu()) {
     json["abilities"] = {{"compute_capability", gpu.compute_capability},
@@ -100,6 +101,8 @@ Machine read_machine_profile(const std::string& file_or_name) {
   Machine machine{json["name"].text(), json["has_gpu"].boolean(), json["device_bytes"].integer(1, kMostBytes),
                   json["host_bytes"].integer(1, kMostBytes)};
   for (const auto& [name, rate] : kRates) machine.rates.*rate = json["rates"][name].positive();
+  if (const Json speedup = json["rates"]["fp8_speedup"]; speedup.is_set())
+    machine.rates.fp8_speedup = speedup.positive();
   if (const Json gpu = json["abilities"]; gpu.is_set() && machine.has_gpu) {
     machine.found_abilities = {static_cast<int>(gpu["compute_capability"].integer(80, 999)),
                                static_cast<int>(gpu["cudnn_version"].integer(0, INT32_MAX)),

@@ -12,6 +12,7 @@
 #include "runtime/host/parallel.h"
 #include "runtime/kernels/glu.h"
 #include "runtime/kernels/product.h"
+#include "runtime/ops/fp8_values.h"
 
 namespace spillway {
 namespace {
@@ -76,6 +77,7 @@ class Probe {
   Probe(Backend& backend, World& world)
       : world_(world),
         gpu_(backend.device().is_gpu),
+        has_fp8_(backend.device().abilities.multiplies_fp8()),
         half_(gpu_ ? 384 * kMiB : 32 * kMiB),
         device_(backend.allocate(2 * half_)),
         pool_(backend, 2 * half_, {}),
@@ -141,6 +143,23 @@ class Probe {
     });
   }
 
+  // The same product in fp8.
+  template <class Body>
+  double fp8_product_seconds(int64_t side, double duration, const Body& between) {
+    const Matrix out = half(1).take(DType::kBf16, 2 * side, 2 * side);
+    const auto codes = [&](int index, Fp8Format format) {
+      std::byte* room = device_.get() + 2 * half_ - (index + 1) * ops::fp8_bytes(2 * side, side);
+      const Fp8Matrix matrix = ops::fp8_in(room, format, 2 * side, side);
+      kernels_->of<Fp8CastKernels>().cast(half(0).take(DType::kBf16, 2 * side, side), {.straight = matrix});
+      return matrix;
+    };
+    const Fp8Product product{.a = codes(0, Fp8Format::kE5m2), .b = codes(1, Fp8Format::kE4m3), .out = out};
+    return seconds_a_call(duration, 16, [&] {
+      kernels_->of<ProductKernels>().multiply_fp8(product);
+      between();
+    });
+  }
+
   void measure_kernels(Rates& rates) {
     const auto flops = [](int64_t side) { return 8 * static_cast<double>(side * side * side); };
     load_inputs(DType::kFp32);
@@ -156,6 +175,11 @@ class Probe {
     rates.product_flops =
         gpu_ ? flops(4096) / (product_seconds(DType::kBf16, 4096, 0.5, [&] { gate(rows); }) - gate_seconds)
              : flops(512) / product_seconds(DType::kBf16, 512, 0.04, [] {});
+    if (!gpu_) rates.fp8_speedup = 1;
+    if (gpu_ && has_fp8_) {
+      const double seconds = fp8_product_seconds(4096, 0.15, [&] { gate(rows); }) - gate_seconds;
+      rates.fp8_speedup = flops(4096) / seconds / rates.product_flops;
+    }
     // Compiling cuDNN's kernels would take longer than the whole probe. They reach about this share of a product's
     // rate.
     rates.attention_flops = rates.product_flops * (gpu_ ? 0.76 : 0.25);
@@ -207,6 +231,7 @@ class Probe {
 
   World& world_;
   bool gpu_;
+  bool has_fp8_;
   int64_t half_;
   MemoryHold device_;
   PinnedPool pool_;

@@ -184,6 +184,10 @@ void add_precision(Table& table, Settings& o) {
   table.group("Precision");
   table.add(dtype("--precision", o.precision, "Of weights and activations (bf16 on a GPU, fp32 on the CPU)"), kOverRun);
   table.add(dtype("--grad-dtype", o.grad_dtype, "Of gradients (the precision up to 16 sequences a rank, then fp32)"));
+  table.add(
+      choice<MatmulKind>("--matmul", o.matmul, {{"wide", MatmulKind::kWide}, {"fp8", MatmulKind::kFp8}},
+                         "The blocks' products: in the precision, or in fp8 on compute capability 8.9 and up (wide)"),
+      kOverRanks);
   table.add(number("--loss-scale", o.loss_scale, 1, kLargest, "The first scale of fp16's dynamic scaling (65536)"),
             kOverRanks);
   table.add(

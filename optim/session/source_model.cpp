@@ -16,9 +16,12 @@
 #include "models/hf/config.h"
 #include "models/hf/config_values.h"
 #include "models/hf/language_model.h"
+#include "models/hf/precast_base.h"
 #include "models/hf/quantised_base.h"
+#include "models/hf/quantization.h"
 #include "optim/data/hub.h"
 #include "optim/session/lora_settings.h"
+#include "runtime/ops/fp8_products.h"
 
 namespace spillway {
 namespace {
@@ -193,13 +196,16 @@ Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abili
   };
   const Json stored_config = files_ ? files_->config() : Json::parse("{}", "the model");
   const BaseChoice base{settings.base_dtype, tuning.lora.rank > 0, from_scratch_};
-  const GraphOptions options{.type = *settings.precision,
-                             .gradient_type = *settings.grad_dtype,
-                             .mesh = mesh,
-                             .is_frozen = is_frozen,
-                             .device = device,
-                             .deterministic = settings.deterministic,
-                             .codes_of = base_codes(base, stored_config, config_.names, weights_)};
+  GraphOptions options{.type = *settings.precision,
+                       .gradient_type = *settings.grad_dtype,
+                       .mesh = mesh,
+                       .is_frozen = is_frozen,
+                       .device = device,
+                       .deterministic = settings.deterministic,
+                       .fp8_products = settings.matmul == MatmulKind::kFp8,
+                       .codes_of = base_codes(base, stored_config, config_.names, weights_)};
+  if (options.fp8_products) ops::require_fp8(device, options.type);
+  if (precasts_base(settings)) options.codes_of = precast_codes(config_.graph(options, tuning));
   Graph graph = config_.graph(options, tuning);
   tuning.lora.check(graph.tensors());
   check_frozen(graph, settings.freeze);
@@ -209,7 +215,12 @@ Graph SourceModel::graph(const Settings& settings, const Mesh& mesh, const Abili
   return graph;
 }
 
-SourceModel::Weights SourceModel::open_weights(const Graph& graph) const {
+bool SourceModel::precasts_base(const Settings& settings) const {
+  return settings.matmul == MatmulKind::kFp8 && settings.lora_rank > 0 && !settings.base_dtype &&
+         (!files_ || read_quantization(files_->config()).codes == Codes::kPlain);
+}
+
+SourceModel::Weights SourceModel::open_weights(const Settings& settings, const Graph& graph) const {
   const std::vector<TensorInfo> tensors = graph.tensors();
   Weights weights;
   if (from_scratch_) {
@@ -227,7 +238,9 @@ SourceModel::Weights SourceModel::open_weights(const Graph& graph) const {
     }
   }
   const std::shared_ptr<const TensorSource> base = weights.files ? weights.files : weights.source;
-  weights.source = as_encoded(with_new_adapters(weights.source, tensors, seed_), base, graph);
+  weights.source = with_new_adapters(weights.source, tensors, seed_);
+  weights.source = precasts_base(settings) ? with_precast_codes(weights.source, graph.type())
+                                           : as_encoded(weights.source, base, graph);
   weights.quantised = has_codes(graph);
   if (!files_) return weights;
   weights.identity = identify(stored_files_->config(), weights.files.get(), graph.type());

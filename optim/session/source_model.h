@@ -50,6 +50,8 @@ class SourceModel {
   // `settings` have their defaults filled in.
   Lora lora(const Settings& settings) const;
   Graph graph(const Settings& settings, const Mesh& mesh, const Abilities& device) const;
+  // Whether the graph's codes, if any, are those of precast_base.h, and not of a quantised base.
+  bool precasts_base(const Settings& settings) const;
 
   struct Weights {
     std::shared_ptr<const TensorSource> source;
@@ -65,7 +67,7 @@ class SourceModel {
     }
   };
   // The model's, read once to see that they are finite, or random ones from the seed.
-  Weights open_weights(const Graph& graph) const;
+  Weights open_weights(const Settings& settings, const Graph& graph) const;
 
  private:
   void take_adapter(const std::filesystem::path& folder);

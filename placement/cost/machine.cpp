@@ -41,6 +41,7 @@ Machine cpu_machine(int cpus, int64_t memory_bytes) {
           .host_bytes = memory_bytes,
           .rates = {.product_flops = 40e9 * cpus,
                     .fp32_product_flops = 50e9 * cpus,
+                    .fp8_speedup = 1,
                     .attention_flops = 10e9 * cpus,
                     .device_bytes = memory / 4,
                     .launch_seconds = 5e-6,
@@ -70,8 +71,9 @@ double seconds_for(const Task& task, const Rates& rates, DType type) {
   // fp32 has no fused attention, and the plain one reaches about half the rate of a product.
   const double attention_rate =
       fp32 ? std::min(rates.attention_flops, rates.fp32_product_flops / 2) : rates.attention_flops;
-  return rates.launch_seconds * (1 + cost.more_launches) +
-         cost.product_flops / (fp32 ? rates.fp32_product_flops : rates.product_flops) +
+  const double product_rate =
+      cost.in_fp8 ? rates.product_flops * rates.fp8_speedup : (fp32 ? rates.fp32_product_flops : rates.product_flops);
+  return rates.launch_seconds * (1 + cost.more_launches) + cost.product_flops / product_rate +
          cost.attention_flops * cost.attention_slowdown / attention_rate + cost.bytes / rates.device_bytes +
          cost.sent_bytes / (cost.reach > rates.ranks_a_machine ? rates.far_rank_bytes : rates.near_rank_bytes);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "placement/step/unread_results.h"
 #include "runtime/base/error.h"
 
 namespace spillway {
@@ -58,7 +59,10 @@ class PassBuilder {
     }
   }
 
-  Pass finish() { return std::move(pass_); }
+  Pass finish() {
+    skip_unread_results(program_, pass_);
+    return std::move(pass_);
+  }
 
  private:
   bool drops(ValueId value, const ActivationPlan& plan) const {
@@ -203,7 +207,7 @@ class PassBuilder {
 
   int64_t token_bytes(const Value& value) const {
     const int64_t rows = value.fixed_rows > 0 ? value.fixed_rows : program_.extent.tokens / tokens_a_row(value);
-    return rows * value.cols * size_of(value.type);
+    return rows * value.cols * size_of(value.type) + value.spare_bytes;
   }
 
   Operand operand(ValueId id, Access access) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/base/codes.h"
+#include "runtime/base/fp8.h"
 
 namespace spillway {
 namespace {
@@ -26,19 +27,6 @@ SPILLWAY_INLINE uint32_t nf4_code(float value) {
 #pragma GCC unroll 15
   for (uint32_t below = 0; below < 15; ++below) code += value > (nf4_value(below) + nf4_value(below + 1)) / 2 ? 1 : 0;
   return code;
-}
-
-// The nearest value, ties to even, of a float format with so many bits of mantissa and that least normal value.
-template <int kMantissa, int kLeastExponent>
-SPILLWAY_INLINE uint32_t magnitude_code(float value, uint32_t largest) {
-  constexpr uint32_t kDropped = 23 - kMantissa;
-  constexpr uint32_t kLeastNormal = (127 + kLeastExponent) << 23;
-  constexpr uint32_t kLift = kLeastNormal + (kDropped << 23);  // Adding it rounds to the spacing of subnormals.
-  const uint32_t bits = bits_of(value) & 0x7fffffffU;
-  const uint32_t subnormal = bits_of(float_from(bits) + float_from(kLift)) - kLift;
-  const uint32_t normal =
-      (bits - kLeastNormal + (1U << 23) + (1U << (kDropped - 1)) - 1 + ((bits >> kDropped) & 1U)) >> kDropped;
-  return std::min(bits < kLeastNormal ? subnormal : normal, largest);
 }
 
 template <Codes kCodes>

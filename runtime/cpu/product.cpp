@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "runtime/host/parallel.h"
+#include "runtime/kernels/fp8_matrix.h"
 #include "runtime/kernels/product.h"
 
 namespace spillway {
@@ -66,6 +68,18 @@ void multiply_tile(const Product& product, int64_t item, int64_t row, int64_t co
   }
 }
 
+// The codes' values, which bf16 holds exactly.
+Matrix values_of(const Fp8Matrix& matrix, std::vector<Bf16>& room) {
+  room.resize(matrix.rows * matrix.cols);
+  parallel_blocks(matrix.rows, 64, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t i = 0; i < matrix.cols; ++i)
+        room[row * matrix.cols + i] = narrow<Bf16>(fp8_value(matrix.format, matrix.codes[row * matrix.stride + i]));
+    }
+  });
+  return {reinterpret_cast<std::byte*>(room.data()), DType::kBf16, matrix.rows, matrix.cols};
+}
+
 class CpuProductKernels final : public ProductKernels {
  public:
   // oneTBB spreads the tiles, so OpenBLAS must not start threads of its own.
@@ -81,6 +95,19 @@ class CpuProductKernels final : public ProductKernels {
         multiply_tile(product, index / tiles, index % tiles / across * kTile, index % across * kTile);
       }
     });
+  }
+
+  // An emulation, which takes memory of its own and sums in fp32 throughout.
+  void multiply_fp8(const Fp8Product& product) override {
+    std::vector<Bf16> a;
+    std::vector<Bf16> b;
+    multiply({.a = values_of(product.a, a),
+              .b = values_of(product.b, b),
+              .out = product.out,
+              .transpose_b = true,
+              .scale = *product.a.scale * *product.b.scale,
+              .addend = product.addend,
+              .bias = product.bias});
   }
 };
 

@@ -7,6 +7,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
+#include "runtime/kernels/fp8_matrix.h"
 
 namespace spillway {
 namespace {
@@ -24,6 +25,8 @@ cudaDataType_t data_type(DType type) {
   if (type == DType::kBf16) return CUDA_R_16BF;
   return type == DType::kFp16 ? CUDA_R_16F : CUDA_R_32F;
 }
+
+cudaDataType_t data_type(Fp8Format format) { return format == Fp8Format::kE4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2; }
 
 bool has_happened(cudaEvent_t event) {
   const cudaError_t status = cudaEventQuery(event);
@@ -95,6 +98,19 @@ struct CublasProducts::Descriptors {
     describe(out, product.out, product.batch, product.out_step);
   }
 
+  // `shape` is the same product with matrices that only say where the codes lie.
+  Descriptors(const Product& shape, const Fp8Product& product) : Descriptors(shape) {
+    for (const auto& [layout, side] : {std::pair(&first, &product.b), {&second, &product.a}}) {
+      require(cublasLtMatrixLayoutInit(layout, data_type(side->format), side->cols, side->rows, side->stride),
+              "a layout");
+    }
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, reinterpret_cast<uintptr_t>(product.b.scale));
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, reinterpret_cast<uintptr_t>(product.a.scale));
+    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(product.long_sums ? 0 : 1));
+    fp8_kind =
+        1 + static_cast<int>(product.a.format) + 2 * static_cast<int>(product.b.format) + (product.long_sums ? 4 : 0);
+  }
+
   template <class T>
   void set(cublasLtMatmulDescAttributes_t attribute, T value) {
     require(cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof value), "a product's attribute");
@@ -103,6 +119,7 @@ struct CublasProducts::Descriptors {
   // The library takes these without const.
   mutable cublasLtMatmulDescOpaque_t operation{};
   mutable cublasLtMatrixLayoutOpaque_t first{}, second{}, addend{}, out{};
+  int fp8_kind = 0;  // Tells apart the products in fp8 that take different kernels.
 };
 
 CublasProducts::CublasProducts(cudaStream_t stream, bool measure, const std::filesystem::path& cache_folder)
@@ -135,8 +152,9 @@ std::vector<cublasLtMatmulAlgo_t> CublasProducts::candidates(const Product& prod
       cublasLtMatmulAlgoGetHeuristic(handle_.get(), &descriptors.operation, &descriptors.first, &descriptors.second,
                                      &descriptors.addend, &descriptors.out, &preference, most, results.data(), &count);
   if (status != CUBLAS_STATUS_SUCCESS || count == 0) {
-    fail("cuBLASLt has no kernel for a {} product of {} x {} x {}", name_of(product.a.type), product.out.rows,
-         product.out.cols, product.depth());
+    fail("cuBLASLt has no kernel for a {} product of {} x {} x {}",
+         descriptors.fp8_kind != 0 ? "fp8" : name_of(product.a.type), product.out.rows, product.out.cols,
+         product.depth());
   }
   std::vector<cublasLtMatmulAlgo_t> algorithms(count);
   for (int i = 0; i < count; ++i) algorithms[i] = results[i].algo;
@@ -155,7 +173,7 @@ CublasProducts::Choice& CublasProducts::choice_for(const Product& product, const
                    product.b.stride,
                    product.out.stride,
                    alignment_of(product),
-                   static_cast<int64_t>(product.a.type),
+                   static_cast<int64_t>(product.a.type) + 4 * descriptors.fp8_kind,
                    static_cast<int64_t>(product.out.type),
                    (product.transpose_a ? 1 : 0) + (product.transpose_b ? 2 : 0),
                    (product.addend ? 1 : 0) + (product.bias ? 2 : 0)};
@@ -201,8 +219,22 @@ void CublasProducts::settle(Choice& choice) {
   cache_.add(choice.name, text_of(choice.candidates[0]));
 }
 
-void CublasProducts::multiply(const Product& product) {
-  const Descriptors descriptors(product);
+void CublasProducts::multiply(const Product& product) { multiply(product, Descriptors(product)); }
+
+void CublasProducts::multiply_fp8(const Fp8Product& product) {
+  const auto place = [](const Fp8Matrix& side) {
+    return Matrix{reinterpret_cast<std::byte*>(side.codes), DType::kBf16, side.rows, side.cols, side.stride};
+  };
+  const Product shape{.a = place(product.a),
+                      .b = place(product.b),
+                      .out = product.out,
+                      .transpose_b = true,
+                      .addend = product.addend,
+                      .bias = product.bias};
+  multiply(shape, Descriptors(shape, product));
+}
+
+void CublasProducts::multiply(const Product& product, const Descriptors& descriptors) {
   if (measure_ && product.batch == 1 && flops_of(product) >= kLeastMeasuredFlops) {
     Choice& choice = choice_for(product, descriptors, true);
     const size_t count = choice.candidates.size();

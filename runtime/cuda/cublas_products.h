@@ -19,6 +19,7 @@ class CublasProducts final : public ProductKernels {
  public:
   CublasProducts(cudaStream_t stream, bool measure, const std::filesystem::path& cache_folder);
   void multiply(const Product& product) override;
+  void multiply_fp8(const Fp8Product& product) override;
 
  private:
   struct Descriptors;
@@ -37,6 +38,7 @@ class CublasProducts final : public ProductKernels {
 
   using Key = std::array<int64_t, 12>;
 
+  void multiply(const Product& product, const Descriptors& descriptors);
   Choice& choice_for(const Product& product, const Descriptors& descriptors, bool measured);
   std::vector<cublasLtMatmulAlgo_t> candidates(const Product& product, const Descriptors& descriptors, int most) const;
   cublasStatus_t run(const Product& product, const Descriptors& descriptors, const cublasLtMatmulAlgo_t& algorithm);

@@ -23,12 +23,15 @@ struct Product {
   int64_t depth() const { return transpose_a ? a.rows : a.cols; }
 };
 
+struct Fp8Product;
+
 class ProductKernels : public KernelFamily {
  public:
   static std::unique_ptr<ProductKernels> on_cpu();
   static std::unique_ptr<ProductKernels> on_cuda(const KernelContext& context);
 
   virtual void multiply(const Product& product) = 0;
+  virtual void multiply_fp8(const Fp8Product& product) = 0;
 };
 
 }  // namespace spillway

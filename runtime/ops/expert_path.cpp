@@ -1,5 +1,8 @@
 #include "runtime/ops/expert_path.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "runtime/ops/thin_experts.h"
 
 namespace spillway::ops {
@@ -23,6 +26,22 @@ ExpertChoice choose_experts(const Abilities& device, DType type, int64_t rows, i
     return {kApart, "experts take a product each, since Hopper's grouped product takes only bf16"};
   if (!device.has_cutlass) return {kApart, "experts take a product each, since this build has no CUTLASS"};
   return {kHopper};
+}
+
+Matrix slot_room(const Launch& launch, size_t argument, int slots_a_token) {
+  const Matrix tokens = launch[argument];
+  return {tokens.data, tokens.type, launch.batch.extent.tokens * slots_a_token, tokens.cols / slots_a_token};
+}
+
+int64_t padded_slots(int64_t slots, int64_t slots_left) {
+  const auto grain = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(slots)) / 16);
+  return std::min(round_up(slots, std::clamp<int64_t>(grain, 1, 128)), slots_left);
+}
+
+// The wait for the counts empties the stream, and then the host takes about two launches' time for each product.
+double launches_apart(int64_t experts) {
+  constexpr double kWait = 8;
+  return kWait + 2 * static_cast<double>(experts);
 }
 
 }  // namespace spillway::ops

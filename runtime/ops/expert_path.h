@@ -3,6 +3,7 @@
 #include <string>
 
 #include "runtime/base/dtype.h"
+#include "runtime/graph/op.h"
 #include "runtime/kernels/abilities.h"
 
 namespace spillway::ops {
@@ -18,5 +19,17 @@ struct ExpertChoice {
 
 // For experts whose matrices are rows x cols.
 ExpertChoice choose_experts(const Abilities& device, DType type, int64_t rows, int64_t cols);
+
+// An argument with a row for every slot that it has room for. The micro-batch's own tokens are no bound, since slots
+// arrive from ranks that may have more.
+Matrix slot_room(const Launch& launch, size_t argument, int slots_a_token);
+
+// A library takes longer to choose a kernel for a new shape than the GPU takes to run it. So an expert's own product
+// runs up to a sixteenth further, into the rows that are left and that later experts then overwrite, and few shapes
+// occur.
+int64_t padded_slots(int64_t slots, int64_t slots_left);
+
+// What a GPU pays for a product each, in launches.
+double launches_apart(int64_t experts);
 
 }  // namespace spillway::ops

@@ -5,6 +5,7 @@
 #include "runtime/graph/autodiff.h"
 #include "runtime/kernels/routing.h"
 #include "runtime/ops/experts.h"
+#include "runtime/ops/glu_form.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway::ops {
@@ -15,8 +16,9 @@ class GluOp : public Op {
  public:
   GluOp(const Gating& gating, int slots_a_token) : gating_(gating), slots_a_token_(slots_a_token) {}
 
- protected:
   const Gating& gating() const { return gating_; }
+
+ protected:
   int slots_a_token() const { return slots_a_token_; }
 
   // A function from an operand to the rows of it that are in use.
@@ -102,6 +104,11 @@ class SigmoidGate final : public Op {
 };
 
 }  // namespace
+
+std::optional<Gating> gating_of(const Op& op) {
+  const auto* glu = dynamic_cast<const GluOp*>(&op);
+  return glu != nullptr ? std::optional(glu->gating()) : std::nullopt;
+}
 
 ValueId glu(Graph& graph, ValueId gate_up, const Gating& gating) { return slot_glu(graph, gate_up, gating, 1); }
 

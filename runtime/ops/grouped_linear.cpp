@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "runtime/base/error.h"
@@ -11,6 +10,7 @@
 #include "runtime/kernels/sums.h"
 #include "runtime/ops/expert_path.h"
 #include "runtime/ops/experts.h"
+#include "runtime/ops/fp8_products.h"
 #include "runtime/ops/stored_weights.h"
 #include "runtime/ops/thin_experts.h"
 #include "runtime/ops/weight_gradient.h"
@@ -26,6 +26,7 @@ struct Groups {
 
   bool on_gpu = false;
   ExpertChoice choice;
+  std::string why_not_fp8;  // If that was asked for.
 
   bool together(int64_t first_row, int64_t row_count) const {
     return choice.path != ExpertPath::kApart && first_row % rows == 0 && row_count % rows == 0;
@@ -67,13 +68,6 @@ void for_each_piece(const Groups& groups, std::span<const int32_t> counts, int64
   }
 }
 
-// A library takes longer to choose a kernel for a new shape than the GPU takes to run it. So a product runs up to a
-// sixteenth further, into rows that later experts then overwrite, and few shapes occur.
-int64_t padded_slots(const Piece& piece, int64_t all_slots) {
-  const auto grain = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(piece.slots)) / 16);
-  return std::min(round_up(piece.slots, std::clamp<int64_t>(grain, 1, 128)), all_slots - piece.first_slot);
-}
-
 std::span<const int32_t> counts_of(const Launch& launch) {
   return launch.kernels.of<RoutingKernels>().read_counts(
       {launch.data<int32_t>(1), static_cast<size_t>(launch[1].cols)});
@@ -90,10 +84,8 @@ Cost product_cost(const TaskShape& task, const Groups& groups, int64_t weight_ro
           .bytes = kExposedTraffic * static_cast<double>(task.operand_bytes) + groups.choice.bytes_a_flop * flops};
 }
 
-// The wait for the counts empties the stream, and then the host takes about two launches' time for each product.
-double launches_apart(const Groups& groups, int64_t weight_rows) {
-  constexpr double kWait = 8;
-  return groups.on_gpu ? kWait + 2 * static_cast<double>(ceil_div(weight_rows, groups.rows)) : 0;
+double launches_of(const Groups& groups, int64_t weight_rows) {
+  return groups.on_gpu ? launches_apart(ceil_div(weight_rows, groups.rows)) : 0;
 }
 
 // out_gradient, counts, x -> one weight's gradient
@@ -106,7 +98,7 @@ class GroupedWeightGradient final : public Op {
   Cost cost(const TaskShape& task) const override {
     Cost cost = product_cost(task, groups_, rows_);
     if (task.accumulates) cost.bytes += product_into_bytes(type_, rows_, groups_.cols);
-    if (!runs_together(task.accumulates, task.extent)) cost.more_launches = launches_apart(groups_, rows_);
+    if (!runs_together(task.accumulates, task.extent)) cost.more_launches = launches_of(groups_, rows_);
     return cost;
   }
 
@@ -117,8 +109,8 @@ class GroupedWeightGradient final : public Op {
   }
 
   void run(const Launch& launch) const override {
-    const Matrix out_gradient = by_slot(launch[0], groups_.slots_a_token);
-    const Matrix x = by_slot(launch[2], groups_.slots_a_token);
+    const Matrix out_gradient = slot_room(launch, 0, groups_.slots_a_token);
+    const Matrix x = slot_room(launch, 2, groups_.slots_a_token);
     const GradientSink sink = launch.sink(3);
     if (runs_together(sink.accumulate, launch.batch.extent)) return run_together(launch, out_gradient, x, sink);
     for_each_piece(groups_, counts_of(launch), first_row_, rows_, [&](const Piece& piece) {
@@ -179,7 +171,7 @@ class GroupedProduct final : public Op {
   std::string_view name() const override { return backward_ ? "experts' input gradient" : "experts' linear"; }
   Cost cost(const TaskShape& task) const override {
     Cost cost = product_cost(task, groups_, groups_.experts * groups_.rows);
-    if (rows_apart_ > 0) cost.more_launches = launches_apart(groups_, rows_apart_);
+    if (rows_apart_ > 0) cost.more_launches = launches_of(groups_, rows_apart_);
     weights_.add_decoding(cost, task.extent, kExposedTraffic);
     return cost;
   }
@@ -189,19 +181,22 @@ class GroupedProduct final : public Op {
   }
 
   std::string slow_path() const override {
+    if (!groups_.why_not_fp8.empty()) return groups_.why_not_fp8;
     const bool by_freezing = groups_.choice.path != ExpertPath::kApart && rows_apart_ > 0;
     return by_freezing ? "experts take a product each, since only part of an expert is frozen"
                        : groups_.choice.why_slow;
   }
 
   void run(const Launch& launch) const override {
-    const Matrix in = by_slot(launch[0], groups_.slots_a_token);
+    const Matrix in = slot_room(launch, 0, groups_.slots_a_token);
     const size_t last = launch.arguments.size() - 1;
-    const Matrix out = by_slot(launch[last], groups_.slots_a_token);
+    const Matrix out = slot_room(launch, last, groups_.slots_a_token);
     std::span<const int32_t> counts;  // Reading them stalls the stream, so it waits until they are needed.
     const auto padding = static_cast<size_t>(groups_.padding_bytes(launch.batch.extent, DType::kBf16));
     const Workspace decoded(launch.workspace.subspan(padding));
-    weights_.for_each_piece(launch, kFirstWeight, decoded, [&](Matrix weights, int64_t first_row) {
+    weights_.for_each_piece(launch, kFirstWeight, decoded, [&](const StoredWeights::Piece& piece) {
+      const Matrix weights = piece.matrix;
+      const int64_t first_row = piece.first_row;
       const ExpertProducts products{
           backward_ ? ExpertProducts::Result::kInputGradient : ExpertProducts::Result::kOutputs,
           backward_ ? out : in,
@@ -245,7 +240,7 @@ class GroupedProduct final : public Op {
     const int64_t all_slots = std::accumulate(counts.begin(), counts.end(), int64_t{0});
     for_each_piece(groups_, counts, first_row, all.weights.rows, [&](const Piece& piece) {
       if (piece.slots == 0) return;
-      const int64_t slots = padded_slots(piece, all_slots);
+      const int64_t slots = padded_slots(piece.slots, all_slots - piece.first_slot);
       const Matrix inputs = all.inputs.row_range(piece.first_slot, slots);
       const Matrix outputs = all.outputs.row_range(piece.first_slot, slots).columns(piece.column, piece.rows);
       const Matrix weight = all.weights.row_range(piece.row, piece.rows);
@@ -291,6 +286,10 @@ ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear)
   }
   const Sharding sharding = product_sharding(graph.value(slots).sharding, graph.value(linear.weights.at(0)).sharding);
   const ValueId out = graph.activation(linear.name, groups.rows * groups.slots_a_token, sharding);
+  if (linear.allows_fp8 && graph.fp8_products()) {
+    groups.why_not_fp8 = why_not_fp8(graph, linear, groups.rows);
+    if (groups.why_not_fp8.empty()) return add_fp8_grouped_linear(graph, slots, linear, out);
+  }
   const StoredWeights weights(graph, linear.weights, groups.rows, groups.slots_a_token);
   graph.add_node(
       {std::make_shared<GroupedProduct>(groups, weights, rows_apart, false), inputs, {out}, Recompute::kMlp});

@@ -5,7 +5,7 @@
 #include "runtime/graph/autodiff.h"
 #include "runtime/kernels/basic.h"
 #include "runtime/kernels/product.h"
-#include "runtime/kernels/sums.h"
+#include "runtime/ops/fp8_products.h"
 #include "runtime/ops/ops.h"
 #include "runtime/ops/stored_weights.h"
 #include "runtime/ops/weight_gradient.h"
@@ -51,7 +51,9 @@ class InputGradient final : public WeightProduct {
 
   void run(const Launch& launch) const override {
     const Matrix out = launch.arguments.back().matrix;
-    weights_.for_each_piece(launch, kFirstWeight, Workspace(launch.workspace), [&](Matrix weight, int64_t column) {
+    weights_.for_each_piece(launch, kFirstWeight, Workspace(launch.workspace), [&](const StoredWeights::Piece& piece) {
+      const Matrix weight = piece.matrix;
+      const int64_t column = piece.first_row;
       launch.kernels.of<ProductKernels>().multiply(
           {.a = transposed_ ? launch[0] : launch[0].columns(column, weight.rows),
            .b = weight,
@@ -90,27 +92,6 @@ class WeightGradient final : public Op {
   DType type_;
 };
 
-// out_gradient -> bias gradient
-class BiasGradient final : public Op {
- public:
-  BiasGradient(int64_t column, int64_t width) : column_(column), width_(width) {}
-  std::string_view name() const override { return "bias gradient"; }
-  bool tokenwise() const override { return true; }
-  int64_t workspace_bytes(const TaskShape& task) const override {
-    return partials_workspace(task.extent.tokens, width_);
-  }
-
-  void run(const Launch& launch) const override {
-    const Matrix partials =
-        Workspace(launch.workspace).take(DType::kFp32, partial_rows(launch[0].rows, width_), width_);
-    launch.kernels.of<SumKernels>().partial_sums(launch[0].columns(column_, width_), partials);
-    launch.kernels.of<SumKernels>().sum_partials(partials, launch.sink(1));
-  }
-
- private:
-  int64_t column_, width_;
-};
-
 // x, bias -> out
 class AddBias final : public Op {
  public:
@@ -124,10 +105,7 @@ class AddBias final : public Op {
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId out_gradient = backward.take(node.outputs[0]);
-    if (const ValueId gradient = backward.gradient_like(node.inputs[1]); gradient != kNoValue) {
-      backward.add_node(
-          {std::make_shared<BiasGradient>(0, backward.graph().value(gradient).cols), {out_gradient}, {gradient}});
-    }
+    add_bias_gradients(backward, std::span(node.inputs).subspan(1), out_gradient);
     backward.give(node.inputs[0], out_gradient);
   }
 };
@@ -135,9 +113,11 @@ class AddBias final : public Op {
 // x, residual, weights..., biases... -> out
 class LinearOp final : public WeightProduct {
  public:
-  using WeightProduct::WeightProduct;
+  LinearOp(StoredWeights weights, int64_t rows, int64_t cols, bool transposed, std::string why_not_fp8)
+      : WeightProduct(std::move(weights), rows, cols, transposed), why_not_fp8_(std::move(why_not_fp8)) {}
   std::string_view name() const override { return "linear"; }
   bool tokenwise() const override { return true; }
+  std::string slow_path() const override { return why_not_fp8_; }
 
   // One product for each run of columns that lies within one piece of the weights and one bias.
   void run(const Launch& launch) const override {
@@ -152,7 +132,9 @@ class LinearOp final : public WeightProduct {
     }
     size_t next_bias = first_bias_;
     Matrix bias;
-    weights_.for_each_piece(launch, kFirstWeight, Workspace(launch.workspace), [&](Matrix weight, int64_t column) {
+    weights_.for_each_piece(launch, kFirstWeight, Workspace(launch.workspace), [&](const StoredWeights::Piece& piece) {
+      Matrix weight = piece.matrix;
+      int64_t column = piece.first_row;
       while (weight.rows > 0) {
         if (bias.cols == 0 && next_bias < last) bias = launch[next_bias++];
         const int64_t width = bias ? std::min(weight.rows, bias.cols) : weight.rows;
@@ -175,19 +157,16 @@ class LinearOp final : public WeightProduct {
     const ValueId x = node.inputs[0];
     const ValueId out_gradient = backward.take(node.outputs[0]);
     int64_t column = 0;
-    for (size_t i = kFirstWeight; i < node.inputs.size(); ++i) {
-      if (i == first_bias_) column = 0;
+    for (size_t i = kFirstWeight; i < first_bias_; ++i) {
       const Parameter& parameter = graph.parameter_of(node.inputs[i]);
-      const ValueId gradient = backward.gradient_like(node.inputs[i]);
-      if (gradient != kNoValue && i < first_bias_) {
+      if (const ValueId gradient = backward.gradient_like(node.inputs[i]); gradient != kNoValue) {
         backward.add_node({std::make_shared<WeightGradient>(column, parameter, graph.gradient_type()),
                            {transposed_ ? x : out_gradient, transposed_ ? out_gradient : x},
                            {gradient}});
-      } else if (gradient != kNoValue) {
-        backward.add_node({std::make_shared<BiasGradient>(column, parameter.cols), {out_gradient}, {gradient}});
       }
-      column += i < first_bias_ ? parameter.rows : parameter.cols;
+      column += parameter.rows;
     }
+    add_bias_gradients(backward, std::span(node.inputs).subspan(first_bias_), out_gradient);
     if (backward.wants(x)) {
       std::vector<ValueId> inputs = {out_gradient, backward.take(x)};
       for (size_t i = kFirstWeight; i < first_bias_; ++i) inputs.push_back(node.inputs[i]);
@@ -200,6 +179,7 @@ class LinearOp final : public WeightProduct {
 
  private:
   size_t first_bias_ = kFirstWeight + weights_.size();
+  std::string why_not_fp8_;  // If that was asked for.
 };
 
 }  // namespace
@@ -236,10 +216,14 @@ ValueId linear(Graph& graph, ValueId x, const Linear& linear) {
   const Sharding stored = graph.value(linear.weights.at(0)).sharding;
   const Sharding sharding = product_sharding(graph.value(x).sharding, linear.transposed ? transposed(stored) : stored);
   const ValueId out = graph.activation(linear.name, rows, sharding);
-  graph.add_node({std::make_shared<LinearOp>(StoredWeights(graph, linear.weights, 256), rows, cols, linear.transposed),
-                  inputs,
-                  {out},
-                  linear.dropped_at});
+  const bool wants_fp8 = linear.allows_fp8 && graph.fp8_products();
+  const std::string hindrance = wants_fp8 ? why_not_fp8(graph, linear) : "";
+  if (wants_fp8 && hindrance.empty()) return add_fp8_linear(graph, x, linear, out);
+  graph.add_node(
+      {std::make_shared<LinearOp>(StoredWeights(graph, linear.weights, 256), rows, cols, linear.transposed, hindrance),
+       inputs,
+       {out},
+       linear.dropped_at});
   return out;
 }
 

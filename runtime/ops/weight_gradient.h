@@ -2,7 +2,13 @@
 
 // The two ways in which ops sum a weight's gradient over tokens.
 
-#include "runtime/graph/op.h"
+#include <span>
+
+#include "runtime/graph/graph.h"
+
+namespace spillway {
+struct Fp8Matrix;
+}
 
 namespace spillway::ops {
 
@@ -10,6 +16,9 @@ namespace spillway::ops {
 // workspace.
 void product_into(Kernels& kernels, Matrix out_gradient, Matrix x, const GradientSink& sink, Workspace workspace,
                   float scale = 1);
+// The same from codes, whose rows are the tokens' columns: sink (+)= a * b^T.
+void product_into(Kernels& kernels, const Fp8Matrix& a, const Fp8Matrix& b, const GradientSink& sink,
+                  Workspace workspace);
 int64_t product_into_workspace(DType gradient_type, int64_t rows, int64_t cols);
 double product_into_bytes(DType gradient_type, int64_t rows, int64_t cols);
 
@@ -19,5 +28,8 @@ int64_t partial_rows(int64_t terms, int64_t width);
 inline int64_t partials_workspace(int64_t terms, int64_t width) {
   return Workspace::bytes_for(DType::kFp32, partial_rows(terms, width), width);
 }
+
+// The nodes for the gradients of biases that stand side by side.
+void add_bias_gradients(Backward& backward, std::span<const ValueId> biases, ValueId out_gradient);
 
 }  // namespace spillway::ops

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Trains a small model from scratch with exact and with smaller optimizer state, and compares held-out losses.
+"""Trains a small model from scratch with exact state, smaller state and fp8 products, and compares held-out losses.
 
 tools/bench/state_quality.py --data TOKENS [--steps 1000] [--flags="--seed 2"]
 """
@@ -19,6 +19,7 @@ STATES = {  # The first is the one that the others are set against.
     "int8 moments": "--moments int8",
     "no master weights": "--no-master-weights",
     "no master weights, int8 moments": "--no-master-weights --moments int8",
+    "fp8 products": "--matmul fp8",
 }
 
 
@@ -43,10 +44,13 @@ def main() -> None:
     parser.add_argument("--program", default=str(HERE.parents[1] / "build/bin/spillway"))
     parser.add_argument("--steps", default="1000")
     parser.add_argument("--flags", default="", help="more flags for spillway train")
+    parser.add_argument("--only", nargs="+", choices=list(STATES)[1:], help="what to set against exact state")
     args = parser.parse_args()
     command = [args.program, "train", "--model", args.model, "--data", args.data, "--steps", args.steps]
     losses: list[float] = []
     for name, flags in STATES.items():
+        if losses and args.only and name not in args.only:
+            continue
         lines = metrics_of([*command, "--eval-every", args.steps, *shlex.split(f"{RECIPE} {flags} {args.flags}")])
         losses.append([line["eval_loss"] for line in lines if "eval_loss" in line][-1])
         print(

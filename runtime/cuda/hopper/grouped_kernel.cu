@@ -86,10 +86,13 @@ Stride* strides(int64_t* numbers) {
   return reinterpret_cast<Stride*>(numbers);
 }
 
-template <class LayoutA, class LayoutB, class Out>
+constexpr int kTileCols = 256;
+
+// Two blocks work together, on tiles one below the other or side by side.
+template <class LayoutA, class LayoutB, class Out, bool kSideBySide = false>
 struct GroupedKernel {
-  using Tile = cute::Shape<cute::_128, cute::_256, cute::_64>;
-  using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
+  using Tile = cute::Shape<cute::_128, cute::Int<kTileCols>, cute::_64>;
+  using Cluster = cute::Shape<cute::Int<kSideBySide ? 1 : 2>, cute::Int<kSideBySide ? 2 : 1>, cute::_1>;
   using Addend = std::conditional_t<std::is_same_v<Out, float>, float, void>;
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
@@ -128,8 +131,15 @@ bool has_grouped_kernel() { return true; }
 const char* launch_grouped(const GroupedCall& call, void* scratch, int multiprocessors, cudaStream_t stream) {
   describe_kernel<<<call.experts, kMostGroups, 0, stream>>>(call, static_cast<Scratch*>(scratch));
   if (const cudaError_t status = cudaGetLastError(); status != cudaSuccess) return cudaGetErrorString(status);
-  auto* launch = GroupedKernel<RowMajor, ColumnMajor, bfloat16_t>::launch;
-  if (call.result == Result::kInputGradient) launch = GroupedKernel<RowMajor, RowMajor, bfloat16_t>::launch;
+  // Below each other, tiles round every expert's slots up to 256. Side by side they waste less, if they pair up well.
+  const int across = ((call.result == Result::kOutputs ? call.rows : call.cols) + kTileCols - 1) / kTileCols;
+  const bool side_by_side = across % 2 == 0 || across > 16;
+  auto* launch = side_by_side ? GroupedKernel<RowMajor, ColumnMajor, bfloat16_t, true>::launch
+                              : GroupedKernel<RowMajor, ColumnMajor, bfloat16_t>::launch;
+  if (call.result == Result::kInputGradient) {
+    launch = side_by_side ? GroupedKernel<RowMajor, RowMajor, bfloat16_t, true>::launch
+                          : GroupedKernel<RowMajor, RowMajor, bfloat16_t>::launch;
+  }
   if (call.result == Result::kWeightGradient) {
     launch = call.fp32_weights ? GroupedKernel<ColumnMajor, RowMajor, float>::launch
                                : GroupedKernel<ColumnMajor, RowMajor, bfloat16_t>::launch;
