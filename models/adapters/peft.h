@@ -16,10 +16,11 @@ namespace spillway {
 
 // The model that an adapter was trained on.
 struct AdapterBase {
-  std::string name;      // A hub name or an absolute path. Empty for random weights.
-  std::string revision;  // The commit of a hub model.
-  std::string tensors;   // Their fingerprint.
-  std::string codes;     // As --base-dtype gave them.
+  std::string name;       // A hub name or an absolute path. Empty for random weights.
+  std::string revision;   // The commit of a hub model.
+  std::string tensors;    // Their fingerprint.
+  std::string codes;      // As --base-dtype gave them.
+  std::string precision;  // Of the run. Decoded weights are rounded to it.
 };
 
 // The little that PEFT's folder repeats of the frozen base: the rows of the trained tokens, under the name of their

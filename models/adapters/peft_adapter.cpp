@@ -180,7 +180,8 @@ uint64_t adapter_fingerprint(const fs::path& folder) {
 AdapterBase base_named_by(const fs::path& folder) {
   const PeftConfig config(folder / kAdapterConfigFile);
   StoredMetadata metadata = SafetensorsReader(weights_in(folder)).metadata();
-  return {config.base(), config.revision(), metadata[kBaseTensorsKey], metadata[kBaseCodesKey]};
+  return {config.base(), config.revision(), metadata[kBaseTensorsKey], metadata[kBaseCodesKey],
+          metadata[kPrecisionKey]};
 }
 
 PeftAdapter::PeftAdapter(const fs::path& folder, const ModelConfig& model) : file_(weights_in(folder)) {

@@ -19,7 +19,7 @@ bool is_peft_adapter(const std::filesystem::path& folder);
 // Tells adapters apart, wherever their folders lie.
 uint64_t adapter_fingerprint(const std::filesystem::path& folder);
 
-// What the folder says of its base. Only one that Spillway wrote has the fingerprint and the codes.
+// What the folder says of its base. Only one that Spillway wrote has more than a name and a revision.
 AdapterBase base_named_by(const std::filesystem::path& folder);
 
 // A LoRA adapter that PEFT saved, in the terms of a model's graph. Its tensors say what it adapts.

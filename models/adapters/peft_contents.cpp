@@ -158,8 +158,10 @@ std::string PeftContents::config() const {
 void PeftContents::write_weights(const std::filesystem::path& file) const {
   std::vector<StoredTensor> stored;
   for (const Entry& entry : entries_) stored.push_back(entry.stored);
-  StoredMetadata metadata = {
-      {"format", "pt"}, {kBaseTensorsKey, adapter_.base.tensors}, {kBaseCodesKey, adapter_.base.codes}};
+  StoredMetadata metadata = {{"format", "pt"},
+                             {kBaseTensorsKey, adapter_.base.tensors},
+                             {kBaseCodesKey, adapter_.base.codes},
+                             {kPrecisionKey, adapter_.base.precision}};
   std::erase_if(metadata, [](const auto& entry) { return entry.second.empty(); });
   SafetensorsWriter writer(file, stored, metadata);
   for (const Entry& entry : entries_) entry.write(writer, entry.stored.name);

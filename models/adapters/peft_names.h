@@ -15,9 +15,10 @@ constexpr const char* kPeftTokenRows = ".token_adapter.trainable_tokens_delta";
 // Where both tensors of a layer's experts are adapted, the second's adapter wraps the first's, which then has this.
 constexpr const char* kPeftInner = ".base_layer";
 
-// Ours, in the metadata of the weights: the fingerprint of the base's tensors, and the --base-dtype if there was one.
+// Ours, in the metadata of the weights: the fingerprint of the base's tensors, and the run's flags that shaped them.
 constexpr const char* kBaseTensorsKey = "spillway_base";
 constexpr const char* kBaseCodesKey = "spillway_base_dtype";
+constexpr const char* kPrecisionKey = "spillway_precision";
 
 // The name of a module or tensor once transformers has loaded it.
 inline std::string loaded_name(std::string name) {

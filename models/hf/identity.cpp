@@ -1,6 +1,7 @@
 #include "models/hf/identity.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -119,9 +120,11 @@ void check_values(const Block& block, DType working) {
 
 std::string tensors_fingerprint(const WeightFiles& weights, DType working) {
   std::vector<Block> blocks = blocks_of(weights);
+  // From the last to the first, so that of a model too large for the page cache, that keeps what is loaded first.
+  std::atomic<int64_t> unread = std::ssize(blocks);
   parallel_blocks(std::ssize(blocks), kBlocksATask, [&](int64_t begin, int64_t end) {
     std::vector<std::byte> bytes;
-    for (Block& block : std::span(blocks).subspan(begin, end - begin)) {
+    for (Block& block : std::span(blocks).subspan(unread -= end - begin, end - begin)) {
       const StoredTensor& stored = *block.tensor.stored;
       bytes.resize(block.bytes);
       block.tensor.file->read_bytes(stored, block.offset, bytes);

@@ -42,7 +42,8 @@ void require_model_folder(const fs::path& folder) {
   if (fs::symlink_status(folder / kConfigFile, error).type() == fs::file_type::not_found) {
     const bool adapter = fs::exists(folder / kAdapterConfigFile, error);
     refuse("{} has no {}; {}", folder.string(), kConfigFile,
-           adapter ? "it holds an adapter, so merge that into its base model first"
+           adapter ? "it holds an adapter, so give it as --init-from beside its base, or merge that into its base with "
+                     "`spillway export`"
                    : "name a model folder in the Hugging Face format");
   }
 }

@@ -13,8 +13,9 @@ constexpr const char* kCodes = "lora-base-dtype";
 
 AdapterBase base_of(const SourceModel& model, const Settings& settings, const SourceModel::Weights& weights) {
   const std::string codes(settings.base_dtype ? name_of(*settings.base_dtype) : "");
-  if (!weights.files) return {"", "", fmt::format("random ones from seed {}", settings.seed), codes};
-  return {model.name(), model.revision(), weights.identity.at(kTensorsIdentity), codes};
+  const std::string precision(name_of(*settings.precision));
+  if (!weights.files) return {"", "", fmt::format("random ones from seed {}", settings.seed), codes, precision};
+  return {model.name(), model.revision(), weights.identity.at(kTensorsIdentity), codes, precision};
 }
 
 bool has_adapter(const RunRecord& record) { return record.settings.contains(kName); }
@@ -29,7 +30,7 @@ void record_base(RunRecord& record, const AdapterBase& base) {
 
 AdapterBase recorded_base(const RunRecord& record) {
   Identity settings = record.settings;
-  return {settings[kName], settings[kRevision], settings[kTensors], settings[kCodes]};
+  return {settings[kName], settings[kRevision], settings[kTensors], settings[kCodes], settings["precision"]};
 }
 
 void refuse_other_base(const std::filesystem::path& folder, const AdapterBase& theirs, const std::string& model,
@@ -38,11 +39,9 @@ void refuse_other_base(const std::filesystem::path& folder, const AdapterBase& t
     refuse("the adapter in {} was trained {}; do the same{}", folder.string(),
            theirs.codes.empty() ? "without --base-dtype" : "with --base-dtype " + theirs.codes, or_else);
   }
-  refuse(
-      "the adapter in {} was trained on another model than {}: its base has {}, and that has {}. Give its base{} as "
-      "--model{}",
-      folder.string(), model, theirs.tensors.empty() ? "other tensors" : "as its tensors " + theirs.tensors,
-      ours.tensors, theirs.name.empty() ? "" : fmt::format(", {},", theirs.name), or_else);
+  refuse("the adapter in {} was trained on another model than {}, whose tensors are {}{}. Give its base{} as --model{}",
+         folder.string(), model, ours.tensors, theirs.tensors.empty() ? "" : " and not " + theirs.tensors,
+         theirs.name.empty() ? "" : fmt::format(", {},", theirs.name), or_else);
 }
 
 }  // namespace spillway

@@ -144,7 +144,9 @@ void CheckpointExporter::write_model(const ModelExport& request) const {
 
 void merge_adapter(const fs::path& folder, const ModelExport& request) {
   const AdapterBase named = base_named_by(folder);
-  Settings settings = named.codes.empty() ? Settings{} : recorded_lora_settings({{"base-dtype", named.codes}});
+  Identity flags = {{"base-dtype", named.codes}, {"precision", named.precision}};
+  std::erase_if(flags, [](const auto& flag) { return flag.second.empty(); });
+  Settings settings = recorded_lora_settings(flags);
   settings.init_from = folder;
   name_base(settings, named, request, folder);
   check_model_destination(request.out);

@@ -93,6 +93,22 @@ TEST_F(LoraFiles, TheMergedModelCanBeLeftOutAndWrittenLater) {
   EXPECT_TRUE(files("merged") == files("whole/final"));
 }
 
+TEST_F(LoraFiles, AQuantisedBaseIsMergedOnRequestAsTrainingSawIt) {
+  write_file(scratch_ / "wide/config.json", R"({"model_type": "llama", "vocab_size": 96, "hidden_size": 64,
+      "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2})");
+  run(train("base", "--model wide --from-scratch --steps 1 --warmup 0"));
+  const std::string flags = "--model base/final --precision bf16 --steps 2 ";
+  run(lora("run", flags + "--base-dtype nf4"));
+  EXPECT_FALSE(has("run/final"));
+  EXPECT_THAT(run(lora("new", flags + "--init-from run"), 2), HasSubstr("with --base-dtype nf4"));
+  EXPECT_THAT(run("inspect run/adapter --verify"), HasSubstr("a LoRA adapter for"));
+  run("export run --out merged");
+  run("export run/adapter --out of_adapter --export-dtype fp32");
+  run(lora("run", flags + "--base-dtype nf4 --merge"));
+  EXPECT_TRUE(files("merged") == files("run/final"));
+  EXPECT_TRUE(files("of_adapter") == files("run/final"));
+}
+
 TEST_F(LoraFiles, ADiskThatCannotHoldTheMergedModelDoesNotFailTheRun) {
   run(lora("whole"));
   {

@@ -1,5 +1,9 @@
+#include <algorithm>
+#include <cmath>
+
 #include "chunks/checkpoint/reader.h"
 #include "chunks/checkpoint/series.h"
+#include "models/adapters/peft_adapter.h"
 #include "models/hf/config.h"
 #include "models/hf/shards.h"
 #include "optim/session/blueprint.h"
@@ -101,19 +105,38 @@ void inspect_model(const fs::path& folder, const Request& request, const Notify&
   if (request.tensors) fmt::print("\n{}", format_table(rows, 4));
 }
 
+void inspect_adapter(const fs::path& folder, const Request& request) {
+  const AdapterBase base = base_named_by(folder);
+  const SafetensorsReader file(folder / kAdapterWeightsFile);
+  std::vector<Cells> rows = {{"tensor", "shape", "type"}};
+  int64_t elements = 0;
+  for (const StoredTensor& tensor : file.tensors()) {
+    elements += element_count(tensor.shape);
+    rows.push_back({printable(tensor.name), format_shape(tensor.shape), printable(tensor.type)});
+    if (request.verify && !std::ranges::all_of(file.read_all(tensor.name), [](float x) { return std::isfinite(x); }))
+      refuse("{}: tensor {} is not finite", file.path().string(), tensor.name);
+  }
+  fmt::print("{}: a LoRA adapter for {}, {} elements in {} tensors{}\n", printable(folder.string()),
+             base.name.empty() ? "a base without a name" : printable(base.name), with_commas(elements), rows.size() - 1,
+             request.verify ? "; every weight is finite" : "");
+  if (request.tensors) fmt::print("\n{}", format_table(rows, 3));
+}
+
 }  // namespace
 
 void inspect_command(Arguments arguments, const Notify& notify) {
-  Flags flags("inspect", "Lists and verifies a model folder, a checkpoint, or all the checkpoints of a run.");
+  Flags flags("inspect",
+              "Lists and verifies a model folder, an adapter, a checkpoint, or all the checkpoints of a run.");
   fs::path folder;
   Request request;
-  flags.add(option::text("folder", "FOLDER", folder, "A model, a checkpoint or a run"));
+  flags.add(option::text("folder", "FOLDER", folder, "A model, an adapter, a checkpoint or a run"));
   flags.add(option::toggle("--tensors", request.tensors, "List every tensor"));
   flags.add(option::toggle("--verify", request.verify, "Read every byte"));
   if (!flags.parse(arguments)) return;
   if (folder.empty()) refuse("name a folder: `spillway inspect run`");
 
   if (fs::exists(folder / kConfigFile)) return inspect_model(folder, request, notify);
+  if (is_peft_adapter(folder)) return inspect_adapter(folder, request);
   const fs::path newest = find_checkpoint(folder);
   if (newest == folder) return inspect_checkpoint(folder, request, true);
   inspect_series(CheckpointSeries(newest.parent_path()), request);
