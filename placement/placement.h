@@ -26,6 +26,9 @@ enum class UpdatePath : uint8_t {
   kHost,          // On the host, and updated by the CPU.
   kDiskStreamed,  // On the disk, and otherwise as kStreamed.
   kDiskHost,      // On the disk. Passes through the host while the CPU updates it.
+  // As kHost, but a deferred update stores only the weights at first. It works out the moments again and stores them
+  // during the backward pass, when the host's memory is idle. Needs fp32 moments.
+  kHostInHalves,
 };
 
 constexpr Space home_of(UpdatePath path) {
@@ -34,7 +37,9 @@ constexpr Space home_of(UpdatePath path) {
 }
 
 constexpr Space site_of(UpdatePath path) {
-  return path == UpdatePath::kHost || path == UpdatePath::kDiskHost ? Space::kHost : Space::kDevice;
+  return path == UpdatePath::kHost || path == UpdatePath::kDiskHost || path == UpdatePath::kHostInHalves
+             ? Space::kHost
+             : Space::kDevice;
 }
 
 // Of the micro-batches through the blocks. One at a time is micro-batch-major, and in a pipeline 1F1B. Several together

@@ -14,7 +14,8 @@
 namespace spillway {
 namespace {
 
-constexpr std::array kPathNames = {"resident", "carried", "streamed", "cpu", "disk_streamed", "disk_cpu"};
+constexpr std::array kPathNames = {"resident",      "carried",  "streamed",     "cpu",
+                                   "disk_streamed", "disk_cpu", "cpu_in_halves"};
 constexpr std::array kRecomputeNames = {"nothing", "norms and gating", "those and the MLP's first product",
                                         "those and the attention's first product", "everything"};
 constexpr std::array kStreamRoles = {"compute",     "uploads",           "downloads",  "the CPU's update",
@@ -119,6 +120,12 @@ std::string describe_slow_paths(const Graph& graph) {
   return text;
 }
 
+std::string describe_update(const Blueprint& blueprint, const Figures& figures) {
+  if (!blueprint.step().defers_update()) return "during the backward pass";
+  const bool in_halves = figures.path_shares[static_cast<int>(UpdatePath::kHostInHalves)] > 0;
+  return fmt::format("under the next forward pass{}", in_halves ? ", but the CPU stores its moments later" : "");
+}
+
 std::string describe_disk(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
   if (blueprint.problem().budget.disk == 0) return "";
   if (plan.footprint.disk == 0) return "\nOffloaded to the disk: nothing";
@@ -136,7 +143,7 @@ std::string describe_disk(const Blueprint& blueprint, const Plan& plan, const Fi
 
 std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
   const Settings& options = blueprint.options();
-  const auto& [resident, carried, streamed, on_cpu, disk_streamed, disk_on_cpu] = figures.path_shares;
+  const auto& [resident, carried, streamed, on_cpu, disk_streamed, disk_on_cpu, in_halves] = figures.path_shares;
   return describe_mesh(blueprint) + describe_slow_paths(blueprint.step().graph()) +
          fmt::format(
              "Model: {} parameters, {} trainable; {} weights, {} gradients\n"
@@ -152,7 +159,7 @@ std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures&
              blueprint.step().sequence_length(), plan.placement.micro_batch, describe_order(plan.placement),
              format_seconds(plan.step_seconds), with_commas(std::llround(figures.tokens_a_second)), figures.bound_by,
              options.placement == PolicyKind::kAuto ? "auto" : "static", 100 * resident,
-             100 * (carried + streamed + disk_streamed), 100 * (on_cpu + disk_on_cpu),
+             100 * (carried + streamed + disk_streamed), 100 * (on_cpu + disk_on_cpu + in_halves),
              options.keep_gathered
                  ? "all weights stay on the device (--keep-gathered), whatever the weight fractions say"
                  : fmt::format("{} of weights on the host", format_bytes(figures.homes[1][0]))) +
@@ -242,8 +249,7 @@ std::string plan_text(const Blueprint& blueprint, const Plan& plan) {
       format_bytes(plan.footprint.pinned), format_bytes(figures.export_bytes), format_bytes(figures.checkpoint_bytes),
       format_bytes_flag(least_device_bytes(blueprint)), time_table(plan, figures), layout.chunks.size(),
       with_commas(layout.chunk_size), blueprint.options().chunk_size ? "given" : "searched",
-      with_commas(blueprint.step().chunk_waste()),
-      blueprint.step().defers_update() ? "under the next forward pass" : "during the backward pass",
+      with_commas(blueprint.step().chunk_waste()), describe_update(blueprint, figures),
       100 * figures.path_shares[static_cast<int>(UpdatePath::kCarried)], format_bytes(figures.retained_bytes),
       plan.placement.prefetch, describe_activations(plan.placement));
 }

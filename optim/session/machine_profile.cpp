@@ -75,6 +75,8 @@ std::string machine_profile_text(const Machine& machine) {
   for (const auto& [name, rate] : kRates) json["rates"][name] = machine.rates.*rate;
   if (machine.rates.fp8_speedup != Rates{}.fp8_speedup) json["rates"]["fp8_speedup"] = machine.rates.fp8_speedup;
   if (machine.shares_memory) json["shares_memory"] = true;
+  if (machine.rates.weights_only_speedup != 1)
+    json["rates"]["weights_only_speedup"] = machine.rates.weights_only_speedup;
   if (const Abilities gpu = machine.abilities(); gpu.is_gpu()) {
     json["abilities"] = {{"compute_capability", gpu.compute_capability},
                          {"cudnn_version", gpu.cudnn_version},
@@ -108,6 +110,8 @@ Machine read_machine_profile(const std::string& file_or_name) {
                                static_cast<int>(gpu["cudnn_version"].integer(0, INT32_MAX)),
                                gpu["has_cutlass"].boolean()};
   }
+  if (const Json speedup = json["rates"]["weights_only_speedup"]; speedup.is_set())
+    machine.rates.weights_only_speedup = speedup.positive();
   if (const Json disk = json["disk"]; disk.is_set()) {
     machine.rates.disk = read_disk_rates(disk);
     machine.disk_bytes = disk["free_bytes"].is_set() ? disk["free_bytes"].integer(1, INT64_MAX) : INT64_MAX;

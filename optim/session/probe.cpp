@@ -50,10 +50,10 @@ class HostUpdate {
     fill_randomly(pages_.data() + weight_bytes_, format.gradients, elements);
   }
 
-  double seconds(VectorUnit unit, int repeats) const {
+  double seconds(VectorUnit unit, int repeats, UpdatePart part = UpdatePart::kWhole) const {
     std::vector<double> times;
     for (Stopwatch watch; std::ssize(times) < repeats; times.push_back(watch.lap()))
-      update_on_cpu(span_, coefficients_, unit);
+      update_on_cpu(span_, coefficients_, unit, part);
     std::ranges::sort(times);
     return times[times.size() / 2];
   }
@@ -225,6 +225,10 @@ class Probe {
     const HostUpdate update({DType::kBf16, DType::kBf16}, elements);
     wait_for_other_ranks();
     rates.host_update_bytes = update.bytes_a_second(5);
+    const double whole = update.seconds(widest_vector_unit(), 3);
+    const double weights_only = update.seconds(widest_vector_unit(), 3, UpdatePart::kWeights);
+    rates.weights_only_speedup = std::clamp(whole / weights_only, 1.0, 26.0 / 18);  // At most as their bytes.
+    wait_for_other_ranks();
     rates.contended_duplex_bytes =
         link_rate(true, true, [&] { rates.contended_update_bytes = update.bytes_a_second(5); });
   }
@@ -243,9 +247,9 @@ class Probe {
 
 Rates probe_rates(Backend& backend, World& world) { return Probe(backend, world).run(); }
 
-double cpu_update_rate(const StateFormat& format, VectorUnit unit, int64_t elements, int repeats) {
+double cpu_update_rate(const StateFormat& format, VectorUnit unit, int64_t elements, int repeats, UpdatePart part) {
   elements = round_up(elements, kBlockElements);
-  return static_cast<double>(elements) / HostUpdate(format, elements).seconds(unit, repeats);
+  return static_cast<double>(elements) / HostUpdate(format, elements).seconds(unit, repeats, part);
 }
 
 }  // namespace spillway

@@ -15,6 +15,7 @@ constexpr int64_t kProbeBytes = int64_t{3} << 30;
 Rates probe_rates(Backend& backend, World& world);
 
 // Parameters a second of the CPU's update alone, over `elements` parameters: the median of `repeats` passes.
-double cpu_update_rate(const StateFormat& format, VectorUnit unit, int64_t elements, int repeats);
+double cpu_update_rate(const StateFormat& format, VectorUnit unit, int64_t elements, int repeats,
+                       UpdatePart part = UpdatePart::kWhole);
 
 }  // namespace spillway

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "chunks/layout/layout.h"
+#include "chunks/state/update_part.h"
 #include "optim/update/update_rule.h"
 
 namespace spillway {
@@ -12,7 +13,7 @@ struct PendingUpdate {
   UpdateCoefficients coefficients;
   RandomKey key;
 
-  void operator()(const Slice& slice, const Launch& launch) const;
+  void operator()(const Slice& slice, UpdatePart part, const Launch& launch) const;
 };
 
 }  // namespace spillway

@@ -58,7 +58,33 @@ struct Elements {
 };
 
 template <class Codec, class G>
-SPILLWAY_INLINE void update_range(const UpdateSpan& span, const UpdateCoefficients c, int64_t begin, int64_t end) {
+SPILLWAY_INLINE void update_half(const UpdateSpan& span, const UpdateCoefficients c, UpdatePart part, int64_t at,
+                                 int count) {
+  float* first = reinterpret_cast<float*>(span.first_moments.values) + at;
+  float* second = reinterpret_cast<float*>(span.second_moments.values) + at;
+  if (part == UpdatePart::kWeights) {
+    const auto step = [&](int i, float w, float g) {
+      float own_first = first[i];
+      float own_second = second[i];
+      return adamw_step(c, w, g, own_first, own_second);
+    };
+    return Elements<Codec, G>(span, at).apply(count, step, first, second);
+  }
+  const G* gradients = reinterpret_cast<const G*>(span.gradients) + at;
+  for (int begin = 0; begin < count; begin += kElementsAStep) {
+    prefetch_step(gradients + begin);
+    prefetch_step(first + begin);
+    prefetch_step(second + begin);
+    const int end = std::min(count, begin + kElementsAStep);
+#pragma GCC ivdep
+    for (int i = begin; i < end; ++i) adamw_step(c, 0, widen(gradients[i]), first[i], second[i]);
+  }
+}
+
+template <class Codec, class G>
+SPILLWAY_INLINE void update_range(const UpdateSpan& span, const UpdateCoefficients c, UpdatePart part, int64_t begin,
+                                  int64_t end) {
+  if (part != UpdatePart::kWhole) return update_half<Codec, G>(span, c, part, begin, static_cast<int>(end - begin));
   const Moments format = span.format.moments;
   if (format == Moments::kNone) {
     Elements<Codec, G>(span, begin).apply(static_cast<int>(end - begin), [&](int, float w, float g) {
@@ -93,23 +119,22 @@ SPILLWAY_INLINE void update_range(const UpdateSpan& span, const UpdateCoefficien
 
 // The same source for each vector unit. Everything is inlined, so no wide instruction leaks into shared code.
 template <class Codec, class G>
-[[gnu::flatten]] void update_portably(const UpdateSpan& span, UpdateCoefficients c, int64_t begin, int64_t end) {
-  update_range<Codec, G>(span, c, begin, end);
+[[gnu::flatten]] void update_portably(const UpdateSpan& span, UpdateCoefficients c, UpdatePart part, int64_t begin,
+                                      int64_t end) {
+  update_range<Codec, G>(span, c, part, begin, end);
 }
 
 #ifdef __x86_64__
 template <class Codec, class G>
 [[gnu::flatten, gnu::target("avx2,fma")]] void update_with_avx2(const UpdateSpan& span, UpdateCoefficients c,
-                                                                int64_t begin, int64_t end) {
-  update_range<Codec, G>(span, c, begin, end);
+                                                                UpdatePart part, int64_t begin, int64_t end) {
+  update_range<Codec, G>(span, c, part, begin, end);
 }
 
 template <class Codec, class G>
-[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma")]] void update_with_avx512(const UpdateSpan& span,
-                                                                                                UpdateCoefficients c,
-                                                                                                int64_t begin,
-                                                                                                int64_t end) {
-  update_range<Codec, G>(span, c, begin, end);
+[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma")]] void update_with_avx512(
+    const UpdateSpan& span, UpdateCoefficients c, UpdatePart part, int64_t begin, int64_t end) {
+  update_range<Codec, G>(span, c, part, begin, end);
 }
 #endif
 
@@ -146,12 +171,12 @@ std::vector<VectorUnit> vector_units() {
   return units;
 }
 
-void update_on_cpu(const UpdateSpan& span, const UpdateCoefficients& coefficients, VectorUnit unit) {
+void update_on_cpu(const UpdateSpan& span, const UpdateCoefficients& coefficients, VectorUnit unit, UpdatePart part) {
   with_master(span.format.master(), [&]<class Codec>(Codec) {
     const auto kernel = span.format.gradients == DType::kFp32 ? kernel_for<Codec, float>(unit)
                                                               : kernel_for<Codec, typename Codec::Weight>(unit);
     parallel_blocks(span.count, kElementsATask,
-                    [&](int64_t begin, int64_t end) { kernel(span, coefficients, begin, end); });
+                    [&](int64_t begin, int64_t end) { kernel(span, coefficients, part, begin, end); });
   });
 }
 

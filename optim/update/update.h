@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "chunks/state/update_part.h"
 #include "optim/update/update_rule.h"
 
 namespace spillway {
@@ -15,8 +16,9 @@ std::string_view name_of(VectorUnit unit);
 std::vector<VectorUnit> vector_units();
 VectorUnit widest_vector_unit();
 
-// AdamW, or SGD where the format has no moments, in one pass over memory.
-void update_on_cpu(const UpdateSpan& span, const UpdateCoefficients& coefficients, VectorUnit unit);
+// AdamW, or SGD where the format has no moments, in one pass over memory. A half needs fp32 moments.
+void update_on_cpu(const UpdateSpan& span, const UpdateCoefficients& coefficients, VectorUnit unit,
+                   UpdatePart part = UpdatePart::kWhole);
 
 #ifdef SPILLWAY_HAS_CUDA
 void update_on_gpu(const UpdateSpan& span, const UpdateCoefficients& coefficients, void* cuda_stream);

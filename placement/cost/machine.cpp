@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "placement/step/step_ops.h"
 #include "runtime/base/units.h"
 
 namespace spillway {
@@ -31,7 +32,8 @@ Machine reference_machine() {
                     .host_update_bytes = 115e9,
                     .host_coded_elements = 6e9,
                     .contended_update_bytes = 87e9,
-                    .contended_duplex_bytes = 20e9}};
+                    .contended_duplex_bytes = 20e9,
+                    .weights_only_speedup = 1.3}};
 }
 
 Machine cpu_machine(int cpus, int64_t memory_bytes) {
@@ -64,8 +66,10 @@ double seconds_for(const Task& task, const Rates& rates, DType type) {
   const Cost& cost = task.cost;
   if (task.site == Space::kHost) {
     constexpr double kWakeUpSeconds = 50e-6;
+    const auto* update = dynamic_cast<const UpdateOp*>(task.op);
+    const double speedup = update != nullptr && update->part() == UpdatePart::kWeights ? rates.weights_only_speedup : 1;
     return kWakeUpSeconds +
-           std::max(cost.bytes / rates.host_update_bytes, cost.coded_elements / rates.host_coded_elements);
+           std::max(cost.bytes / rates.host_update_bytes / speedup, cost.coded_elements / rates.host_coded_elements);
   }
   const bool fp32 = type == DType::kFp32;
   // fp32 has no fused attention, and the plain one reaches about half the rate of a product.

@@ -42,6 +42,9 @@ struct Rates {
   int ranks_a_machine = 8;
 
   DiskRates disk;
+
+  // Of the CPU's update, if it stores only the weights. It is 1 where the cores bound it, and not the memory.
+  double weights_only_speedup = 1;
 };
 
 // Bytes a second over one link.

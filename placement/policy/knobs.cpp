@@ -51,7 +51,7 @@ void give_chunks_to_cpu(const ChunkLayout& layout, const Knobs& knobs, Placement
     owed += knobs.on_cpu * elements;
     if (owed < elements / 2) continue;
     owed -= elements;
-    std::ranges::fill(paths, UpdatePath::kHost);
+    std::ranges::fill(paths, knobs.in_halves ? UpdatePath::kHostInHalves : UpdatePath::kHost);
     placement.chunks[index] = {Space::kHost, knobs.sums_on_device ? Space::kDevice : Space::kHost};
   }
 }

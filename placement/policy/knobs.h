@@ -24,7 +24,8 @@ struct Knobs {
   // The CPU's chunks sum their gradients on the device, so that these cross the link once a step.
   bool sums_on_device = false;
 
-  int together = 1;  // As in Order.
+  bool in_halves = false;  // See UpdatePath::kHostInHalves.
+  int together = 1;        // As in Order.
 
   // The most bytes of homes on the host. The others go to the disk. Like the pressure, this is solved for.
   int64_t host_room = kAllOnHost;

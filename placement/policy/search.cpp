@@ -59,6 +59,7 @@ class Search {
         try_from(start, 0.55);
     }
     if (!best.fits()) return best;
+    if (const std::optional<Candidate> halved = halve_updates(best)) try_from(*halved, 0.7);
     if (const std::optional<Candidate> grouped = regroup(best)) {
       if (grouped->beats(best)) best = *grouped;
       try_from(*grouped, 0.9);
@@ -84,6 +85,21 @@ class Search {
     std::ranges::stable_sort(starts, {},
                              [](const Candidate& c) { return std::pair(std::max<int64_t>(c.excess, 0), c.seconds); });
     return starts;
+  }
+
+  // The CPU then does more before the forward pass needs it, so it gets a larger share.
+  std::optional<Candidate> halve_updates(const Candidate& best) {
+    const Workload& workload = problem_.workload;
+    if (!workload.defers_update() || workload.format().moments != Moments::kFp32 || solver_.state_is_small() ||
+        problem_.machine.rates.weights_only_speedup == 1 || best.knobs.on_cpu == 0 || best.knobs.pressure == 0 ||
+        best.knobs.sums_on_device) {
+      return {};
+    }
+    Knobs knobs = best.knobs;
+    knobs.in_halves = true;
+    knobs.on_cpu = std::min(1.0, knobs.on_cpu + 0.06);
+    const Candidate halved = solver_.solve(knobs, 1.03 * best.seconds);
+    return halved.seconds < 1.03 * best.seconds ? std::optional(halved) : std::nullopt;
   }
 
   // How many micro-batches of that size may go through a block together, fewest first. Each count splits them as evenly

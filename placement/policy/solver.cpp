@@ -11,6 +11,7 @@ namespace {
 // A plan that carries more than a modest share has to save this share of a round's time, which is what an update lies
 // under.
 constexpr double kGainForMoreCarried = 0.015;
+constexpr double kGainForHalves = 0.02;  // They keep the CPU busy for longer, which delays launches.
 
 // A step takes at least as long as its compute stream is busy.
 double compute_seconds(const Program& program, const PlacementProblem& problem) {
@@ -63,7 +64,8 @@ std::optional<Draft> Solver::draft_of(const Knobs& knobs, double bar) const {
 double Solver::seconds_of(const Draft& draft, const Knobs& knobs) const {
   const bool pipelined = problem_.workload.graph().mesh().size(Group::kPipeline) > 1;
   const int rounds = ceil_div(problem_.workload.batch(), knobs.micro_batch * knobs.together);
-  const double owed = knobs.carried <= kModestCarried ? 0 : kGainForMoreCarried / rounds;
+  const double owed =
+      ((knobs.carried > kModestCarried ? kGainForMoreCarried : 0) + (knobs.in_halves ? kGainForHalves : 0)) / rounds;
   tasks_drafted_ += (std::ssize(draft.lowered().program.tasks) + std::ssize(draft.lowered().transfers)) / 2;
   return (pipelined ? draft.step_seconds() : draft.expected_seconds()) * (1 + owed);
 }

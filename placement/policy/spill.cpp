@@ -55,7 +55,7 @@ int64_t total(const Homes& homes) {
 void move_to_disk(Kind kind, int index, Placement& placement) {
   if (kind == kState) {
     UpdatePath& path = placement.slices[index];
-    path = path == UpdatePath::kHost ? UpdatePath::kDiskHost : UpdatePath::kDiskStreamed;
+    path = site_of(path) == Space::kHost ? UpdatePath::kDiskHost : UpdatePath::kDiskStreamed;
   } else {
     (kind == kGradients ? placement.chunks[index].gradients : placement.chunks[index].weights) = Space::kDisk;
   }

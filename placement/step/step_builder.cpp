@@ -140,15 +140,35 @@ std::vector<std::pair<int, int>> StepBuilder::chunk_uses(Weave& weave) const {
   return uses;
 }
 
-Task StepBuilder::update_task(int index, Phases phases) {
+// For each chunk, or -1.
+std::vector<int> StepBuilder::first_gradient_writes(Weave& weave) const {
+  const auto chunks = static_cast<int>(layout_.chunks.size());
+  std::vector<int> first(chunks, -1);
+  for (int position = weave.size() - 1; position >= 0; --position) {
+    for (const Operand& operand : weave.tasks()[position].operands) {
+      if (operand.buffer >= chunks && operand.buffer < 2 * chunks) first[operand.buffer - chunks] = position;
+    }
+  }
+  return first;
+}
+
+Task StepBuilder::update_task(int index, Phases phases, UpdatePart part) {
   const Slice& slice = layout_.slices[index];
-  const int64_t state_bytes = program_.buffers[layout_.state(index)].bytes;
-  Task task = make_task(program_, step_.update_ops_[index],
-                        {flat_operand(layout_.gradients(slice.chunk), Access::kRead, step_.format().gradients,
-                                      slice.elements, slice.offset),
-                         flat_operand(layout_.weights(slice.chunk), Access::kUpdate, step_.format().weights,
-                                      slice.elements, slice.offset),
-                         {state_bytes > 0 ? layout_.state(index) : kNoBuffer, Access::kUpdate, 0, state_bytes}});
+  const StatePlanes planes(step_.format(), slice.elements);
+  const auto state = [&](Access access, int64_t begin, int64_t end) {
+    return Operand{begin < end ? layout_.state(index) : kNoBuffer, access, begin, end - begin};
+  };
+  std::vector<Operand> operands = {
+      flat_operand(layout_.gradients(slice.chunk), Access::kRead, step_.format().gradients, slice.elements,
+                   slice.offset),
+      flat_operand(layout_.weights(slice.chunk), Access::kUpdate, step_.format().weights, slice.elements, slice.offset),
+      state(Access::kUpdate, 0, part == UpdatePart::kWhole ? planes.bytes : planes.moments[0])};
+  if (part != UpdatePart::kWhole)
+    operands.push_back(
+        state(part == UpdatePart::kMoments ? Access::kUpdate : Access::kRead, planes.moments[0], planes.bytes));
+  if (part == UpdatePart::kMoments) operands[1] = operands[2] = {};
+  Task task =
+      make_task(program_, step_.update_ops_[kUpdateParts * index + static_cast<int>(part)], std::move(operands));
   task.site = site_of(placement_.slices[index]);
   task.phases = phases;
   return task;
@@ -158,13 +178,14 @@ Task StepBuilder::update_task(int index, Phases phases) {
 // Streamed state is spread over the forward pass, to keep the link busy from the start. The rest runs just in time.
 void StepBuilder::add_deferred_updates(Weave& weave) {
   const std::vector<std::pair<int, int>> uses = chunk_uses(weave);
+  const std::vector<int> overwritten = first_gradient_writes(weave);
   // Only a training program carries state, and the disk changes nothing in the order.
   std::vector<UpdatePath> paths = placement_.slices;
   for (int index = 0; index < std::ssize(paths); ++index) {
     if (paths[index] == UpdatePath::kCarried && !program_.buffers[layout_.state(index)].carried)
       paths[index] = UpdatePath::kStreamed;
-    if (home_of(paths[index]) == Space::kDisk)
-      paths[index] = site_of(paths[index]) == Space::kHost ? UpdatePath::kHost : UpdatePath::kStreamed;
+    if (paths[index] == UpdatePath::kDiskStreamed) paths[index] = UpdatePath::kStreamed;
+    if (site_of(paths[index]) == Space::kHost) paths[index] = UpdatePath::kHost;
   }
   const auto streamed = std::ranges::count(paths, UpdatePath::kStreamed);
   int64_t streamed_so_far = 0;
@@ -179,7 +200,10 @@ void StepBuilder::add_deferred_updates(Weave& weave) {
       if (path != UpdatePath::kHost && homes.weights == Space::kDevice && homes.gradients == Space::kDevice) {
         position = std::min(position, static_cast<int>(turn));
       }
-      weave.before(position, update_task(index, kUpdatePhase));
+      const bool in_halves = placement_.slices[index] == UpdatePath::kHostInHalves && overwritten[chunk] >= 0 &&
+                             step_.format().moments == Moments::kFp32;
+      weave.before(position, update_task(index, kUpdatePhase, in_halves ? UpdatePart::kWeights : UpdatePart::kWhole));
+      if (in_halves) weave.before(overwritten[chunk], update_task(index, kUpdatePhase, UpdatePart::kMoments));
     }
   }
 }

@@ -17,7 +17,8 @@ class StepBuilder {
   Weave weave_of(std::vector<Pass> passes);
   Weave forward_weave(ZeroWeaver& zero, bool may_keep);
   std::vector<std::pair<int, int>> chunk_uses(Weave& weave) const;
-  Task update_task(int index, Phases phases);
+  std::vector<int> first_gradient_writes(Weave& weave) const;
+  Task update_task(int index, Phases phases, UpdatePart part = UpdatePart::kWhole);
   void add_deferred_updates(Weave& weave);
   void add_prompt_updates(Weave& weave);
   void add_norms(Weave& weave);

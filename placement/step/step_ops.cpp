@@ -13,7 +13,9 @@ constexpr size_t kNormPartials = 1056;
 
 Cost UpdateOp::cost(const TaskShape& task) const {
   const bool compact = format_.moments == Moments::kInt8 || format_.moments == Moments::kBf16;
-  return {.bytes = static_cast<double>(task.operand_bytes),
+  // The weights' half counts as the whole here, since what it saves depends on the machine.
+  const int64_t not_stored = part_ == UpdatePart::kWeights ? 2 * slice_.elements * format_.moment_size() : 0;
+  return {.bytes = static_cast<double>(task.operand_bytes + not_stored),
           .coded_elements = compact ? static_cast<double>(slice_.elements) : 0};
 }
 

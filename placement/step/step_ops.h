@@ -6,27 +6,31 @@
 
 #include "chunks/layout/layout.h"
 #include "chunks/state/state_format.h"
+#include "chunks/state/update_part.h"
 #include "runtime/kernels/sums.h"
 
 namespace spillway {
 
 // The optimizer's arithmetic for one slice. The step decides where and when it runs, and the session what it does.
-using SliceUpdate = std::function<void(const Slice& slice, const Launch& launch)>;
+using SliceUpdate = std::function<void(const Slice& slice, UpdatePart part, const Launch& launch)>;
 
-// gradients -> weights, state, of one slice
+// gradients -> weights, state, of one slice. For a half, the state is two operands: the master's extra, and the
+// moments.
 class UpdateOp final : public Op {
  public:
   // All but the format must outlive it.
-  UpdateOp(const Slice& slice, const StateFormat& format, const SliceUpdate& update)
-      : slice_(slice), format_(format), update_(update) {}
+  UpdateOp(const Slice& slice, const StateFormat& format, const SliceUpdate& update, UpdatePart part)
+      : slice_(slice), format_(format), part_(part), update_(update) {}
 
-  std::string_view name() const override { return "update"; }
+  std::string_view name() const override { return part_ == UpdatePart::kMoments ? "update of moments" : "update"; }
+  UpdatePart part() const { return part_; }
   Cost cost(const TaskShape& task) const override;
-  void run(const Launch& launch) const override { update_(slice_, launch); }
+  void run(const Launch& launch) const override { update_(slice_, part_, launch); }
 
  private:
   const Slice& slice_;
   StateFormat format_;
+  UpdatePart part_;
   const SliceUpdate& update_;
 };
 

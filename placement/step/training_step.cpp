@@ -71,7 +71,10 @@ TrainingStep::TrainingStep(Graph model, const StepOptions& options)
     }
     norm_ops_.emplace_back(layout_, index, options.norm_type);
   }
-  for (const Slice& slice : layout_.slices) update_ops_.emplace_back(slice, format_, update_);
+  for (const Slice& slice : layout_.slices) {
+    for (int part = 0; part < kUpdateParts; ++part)
+      update_ops_.emplace_back(slice, format_, update_, static_cast<UpdatePart>(part));
+  }
 }
 
 int TrainingStep::batch() const { return ceil_div(options_.batch, graph().mesh().size(Group::kData)); }

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
+
 #include "placement/policy/auto_policy.h"
 #include "placement/trace/usage.h"
 #include "runtime/base/units.h"
@@ -47,6 +49,21 @@ TEST(LayerMajor, IsNotChosenWhereItWouldChangeBits) {
   Recipe tied = model(16, 512);
   tied.config.tied_embeddings = true;
   EXPECT_EQ(plan_of(tied, {.micro_batch = 1}, {2 * kGiB}).placement.order.together, 1);
+}
+
+TEST(UpdateInHalves, IsChosenOnlyWhereTheCpuGainsByIt) {
+  Recipe recipe = model(4, 2048).with(StateFormat{DType::kBf16, DType::kBf16});
+  recipe.config.layers = 16;
+  const auto step = recipe.make_step();
+  std::vector<double> seconds;
+  for (const double speedup : {1.0, 1.4}) {
+    PlacementProblem problem{*step, reference_machine(), {5 * kGiB}};
+    problem.machine.rates.weights_only_speedup = speedup;
+    const Plan plan = make_plan(problem, AutoPolicy().choose(problem));
+    EXPECT_EQ(std::ranges::count(plan.placement.slices, UpdatePath::kHostInHalves) > 0, speedup > 1);
+    seconds.push_back(plan.step_seconds);
+  }
+  EXPECT_LT(seconds[1], 0.97 * seconds[0]);
 }
 
 TEST(LongRow, NeedsLessThanItsMlpWouldWhole) {

@@ -16,14 +16,17 @@ enum class Part : uint8_t { kCpuUpdate, kKernels, kProducts, kDeltaNet };
 void bench_cpu_update(int64_t parameters, int threads) {
   const ThreadLimit limit(threads);
   fmt::print("CPU AdamW over {} parameters on {} threads, median of 7 passes\n", parameters, threads);
-  const auto row = [&](std::string_view state, const StateFormat& format, VectorUnit unit) {
+  const auto row = [&](std::string_view state, const StateFormat& format, VectorUnit unit,
+                       UpdatePart part = UpdatePart::kWhole) {
     fmt::print("  {:<36}{:<10}{:6.2f} G parameters/s\n", state, name_of(unit),
-               cpu_update_rate(format, unit, parameters, 7) / 1e9);
+               cpu_update_rate(format, unit, parameters, 7, part) / 1e9);
   };
   for (const VectorUnit unit : vector_units()) {
     if (unit == widest_vector_unit() || unit != VectorUnit::kPortable)
       row("bf16, fp32 master and moments", {DType::kBf16, DType::kBf16}, unit);
   }
+  row("  storing only the weights", {DType::kBf16, DType::kBf16}, widest_vector_unit(), UpdatePart::kWeights);
+  row("  storing only the moments", {DType::kBf16, DType::kBf16}, widest_vector_unit(), UpdatePart::kMoments);
   row("fp16, fp32 master and moments", {DType::kFp16, DType::kFp16}, widest_vector_unit());
   row("fp32", {}, widest_vector_unit());
   row("bf16, no master, int8 moments", {DType::kBf16, DType::kBf16, false, Moments::kInt8}, widest_vector_unit());

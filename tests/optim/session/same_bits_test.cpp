@@ -47,8 +47,8 @@ TEST_P(SameBits, AcrossStaticFractions) {
 
 TEST_P(SameBits, OnEveryUpdatePathFromEveryHome) {
   std::vector<Placer> placers;
-  for (const UpdatePath path :
-       {UpdatePath::kResident, UpdatePath::kCarried, UpdatePath::kStreamed, UpdatePath::kHost}) {
+  for (const UpdatePath path : {UpdatePath::kResident, UpdatePath::kCarried, UpdatePath::kStreamed, UpdatePath::kHost,
+                                UpdatePath::kHostInHalves}) {
     for (const Space weights : {Space::kDevice, Space::kHost}) {
       for (const Space gradients : {Space::kDevice, Space::kHost}) {
         placers.emplace_back([=](const Workload& workload) {
@@ -100,6 +100,30 @@ TEST_P(SameBits, WhenTheStateIsReadAndEvaluatedBetweenSteps) {
       if (step == 1) watched->forward(rows.unpacked());
     }
     EXPECT_EQ(first_difference(watched.state(), plain.state()), "");
+  }
+}
+
+TEST_P(SameBits, WhenTheCpuStoresItsMomentsLater) {
+  int seed = 0;
+  for (const StateFormat& format : all_formats()) {
+    if (format.moments != Moments::kFp32) continue;
+    SCOPED_TRACE(describe(format));
+    Recipe recipe = small(format);
+    recipe.config.tied_embeddings = ++seed % 2 == 0;
+    recipe.step.open_ended = seed % 4 == 0;
+    Training whole(recipe.with(statically({}, 1 + seed % 3)));
+    Training halved(recipe.with([&](const Workload& workload) {
+      Placement placement = at_random(seed, 1 + seed % 3)(workload);
+      std::ranges::replace(placement.slices, UpdatePath::kHost, UpdatePath::kHostInHalves);
+      return placement;
+    }));
+    ASSERT_THAT(to_text(halved->plan().schedule), ::testing::HasSubstr("update of moments"));
+    const Rows rows = Rows::random({20, 9, 24}, 7);
+    for (Training* training : {&whole, &halved}) {
+      (*training)->step(rows.unpacked());
+      (*training)->forward(rows.unpacked());
+    }
+    EXPECT_EQ(first_difference(outcome(halved), outcome(whole)), "");
   }
 }
 
