@@ -13,8 +13,10 @@ namespace {
 
 constexpr size_t kMostBlocksForFullSearch = 128;
 
-// Once drafts of so many tasks are made, which takes a few seconds of CPU, each stage of the search stops early.
-constexpr int64_t kEffort = 5'000'000;
+// Once drafts of so many tasks are made, which takes a few seconds of CPU, each stage of the search stops early. A step
+// that needs the disk is slow enough to deserve more.
+constexpr int64_t kEffort = 4'000'000;
+constexpr int64_t kEffortWithDisk = 12'000'000;
 constexpr auto kEverything = static_cast<double>(Recompute::kAll);
 constexpr size_t kMostStarts = 4;
 constexpr int kMostTogether = 16;
@@ -67,7 +69,10 @@ class Search {
     return trim(polish(best));
   }
 
-  bool spent(double share) const { return static_cast<double>(solver_.tasks_drafted()) > share * kEffort; }
+  bool spent(double share) const {
+    return static_cast<double>(solver_.tasks_drafted()) >
+           share * static_cast<double>(problem_.budget.disk > 0 ? kEffortWithDisk : kEffort);
+  }
 
   // The best first.
   std::vector<Candidate> solve_seeds() {
@@ -192,6 +197,9 @@ class Search {
                      .pressure = 0.5,
                      .carried = kModestCarried,
                      .on_cpu = 0.9});
+    // Where gradients go to the disk once a round, the rounds should be as large as both memories allow.
+    if (problem_.budget.disk > 0 && !fixed_.recompute)
+      seeds.push_back({size, fixed_.prefetch.value_or(3), kEverything, 0.5, 0.5});
     // A long row's attention is too dear to recompute, so what it leaves goes to the host. The longest rows do not fit
     // even so.
     if (const double most = most_recompute(problem_.workload); most > kEverything) {
