@@ -61,7 +61,9 @@ class PortableAttention : public FusedAttention {
 // The same algorithm with Hopper's own instructions, and with the same workspace and statistics.
 class HopperAttention : public FusedAttention {
  public:
-  static bool takes(int head_size) { return head_size == 64 || head_size == 128 || head_size == 256; }
+  static bool takes(int head_size) {
+    return head_size == 64 || head_size == 128 || head_size == 256 || head_size == 512;
+  }
 
   static std::unique_ptr<HopperAttention> on_cuda(const KernelContext& context);
 };

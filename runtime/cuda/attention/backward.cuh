@@ -7,7 +7,8 @@
 
 namespace spillway::attention {
 
-// This lane's part of the dot product of a token's two heads.
+// This lane's part of the dot product of a token's two heads, within the warp's slice. A branch would make each load
+// wait for the last.
 template <class Shape>
 __device__ float part_of_dot(const Corner& a, const Corner& b, int token) {
   struct alignas(16) Piece {
@@ -15,13 +16,16 @@ __device__ float part_of_dot(const Corner& a, const Corner& b, int token) {
   };
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < Shape::kWidth; i += 32) {
-    const int column = i + 4 * first_column();
-    if (token >= a.rows || column >= a.cols) continue;
-    const Piece x = *reinterpret_cast<const Piece*>(a.data + token * a.stride + column);
-    const Piece y = *reinterpret_cast<const Piece*>(b.data + token * b.stride + column);
+  for (int i = 0; i < Shape::kSliceWidth; i += 32) {
+    const int wanted = Shape::slice() * Shape::kSliceWidth + i + 4 * first_column();
+    const int row = min(token, a.rows - 1);
+    const int column = min(wanted, a.cols - 8);
+    const Piece x = *reinterpret_cast<const Piece*>(a.data + row * a.stride + column);
+    const Piece y = *reinterpret_cast<const Piece*>(b.data + row * b.stride + column);
+    float term = 0;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) sum = fmaf(widen(x.at[j]), widen(y.at[j]), sum);
+    for (int j = 0; j < 8; ++j) term = fmaf(widen(x.at[j]), widen(y.at[j]), term);
+    sum += wanted == column ? term : 0;
   }
   return sum;
 }
@@ -33,7 +37,7 @@ constexpr int kQueryGradientBytes = 2 * OwnedTokens<Shape>::kBytes + 4 * Shape::
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     query_gradient_kernel(const __grid_constant__ Problem problem) {
-  const Share<Shape, true> share(problem, tile_of_block<Shape>(problem));
+  const Share<Shape, true> share(problem, tile_of_block<Shape>(problem, problem.together));
   const int head = head_of_block(problem);
   const auto owned = [&](const Heads& matrix) { return tokens_of(problem, matrix, share.row, head, share.first); };
   OwnedTokens<Shape> queries(shared_memory());
@@ -42,11 +46,15 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
   out_gradients.start(owned(problem.d_out));
 
   OwnedSummaries<Shape> summaries(problem, share, head);
+  Scores<Shape> dots;
 #pragma unroll
-  for (int row = 0; row < Sums<Shape>::kRows; ++row) {
-    summaries.complete(row,
-                       part_of_dot<Shape>(owned(problem.out), owned(problem.d_out), share.token_of(row) - share.first));
+  for (int row = 0; row < dots.kRows; ++row) {
+    dots(row, 0) = part_of_dot<Shape>(owned(problem.out), owned(problem.d_out), share.token_of(row) - share.first);
   }
+  queries.offer(dots);
+  queries.join(dots);
+#pragma unroll
+  for (int row = 0; row < dots.kRows; ++row) summaries.complete(row, dots(row, 0));
 
   Sums<Shape> gradient;
   const uint32_t room = shared_memory() + 2 * OwnedTokens<Shape>::kBytes;
@@ -75,7 +83,7 @@ template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     key_gradient_kernel(const __grid_constant__ Problem problem) {
   static_assert(kQueryStageBytes<Shape> % 128 == 0);
-  const Share<Shape, false> share(problem, tile_of_block<Shape>(problem));
+  const Share<Shape, false> share(problem, tile_of_block<Shape>(problem, problem.together));
   const int key_head = head_of_block(problem);
   const auto owned = [&](const Heads& matrix) { return tokens_of(problem, matrix, share.row, key_head, share.first); };
   OwnedTokens<Shape> keys(shared_memory());
@@ -109,24 +117,23 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     mix<Shape>(of_keys, slopes, queries);
   };
 
-  // Each head of the group passes in turn.
+  // From the row's end, where all of its blocks then read the same tiles at about the same time.
   const uint32_t room = shared_memory() + 2 * OwnedTokens<Shape>::kBytes;
-  int head = key_head * problem.group;
-  const int end_head = head + problem.group;
-  start(head, share.begin, room);
+  int next = (share.end - 1) / Shape::kPassing * Shape::kPassing;
+  int member = 0;
+  start(key_head * problem.group, next, room);
   uint32_t stage = 0;
-  for (int next = share.begin; head < end_head;) {
+  while (next >= share.begin) {
     const int query = next;
     const uint32_t queries = room + stage;
     stage ^= kQueryStageBytes<Shape>;
-    next += Shape::kPassing;
-    if (next >= share.end) {
-      next = share.begin;
-      ++head;
+    if (++member == problem.group) {
+      member = 0;
+      next -= Shape::kPassing;
     }
     commit_copies();
     finish_copies<0>();
-    if (head < end_head) start(head, next, room + stage);
+    if (next >= share.begin) start(key_head * problem.group + member, next, room + stage);
     if (share.warp_meets(query)) add(query, queries);
   }
 

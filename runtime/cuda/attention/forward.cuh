@@ -34,7 +34,7 @@ constexpr int kForwardBytes = OwnedTokens<Shape>::kBytes + 4 * Shape::kPassingBy
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     forward_kernel(const __grid_constant__ Problem problem) {
-  const Share<Shape, true> share(problem, tile_of_block<Shape>(problem));
+  const Share<Shape, true> share(problem, tile_of_block<Shape>(problem, problem.together));
   const int head = head_of_block(problem);
   const auto owned = [&](const Heads& matrix) { return tokens_of(problem, matrix, share.row, head, share.first); };
   OwnedTokens<Shape> queries(shared_memory());

@@ -6,12 +6,6 @@
 
 namespace spillway::attention {
 
-// Blocks start in the order of the grid, so those with the most work come first.
-template <class Shape>
-__device__ Problem::Tile tile_of_block(const Problem& problem) {
-  return problem.tile_by_level(static_cast<int>((gridDim.x - 1 - blockIdx.x) / problem.together), Shape::kOwned);
-}
-
 __device__ inline int head_of_block(const Problem& problem) {
   return static_cast<int>(blockIdx.y * problem.together + blockIdx.x % problem.together);
 }
@@ -50,6 +44,7 @@ class OwnedWhole {
     return scores;
   }
 
+  __device__ void offer(const Scores<Shape>& /*terms*/) const {}
   __device__ void join(Scores<Shape>& /*scores*/) const {}
 
   __device__ void replace(Sums<Shape>& sums, const Corner& of_block) const {
@@ -86,7 +81,6 @@ class OwnedSlice {
     }
   }
 
-  // The block must pass a barrier between one join and the next call of this.
   __device__ Scores<Shape> times(uint32_t passing) const {
     Scores<Shape> scores;
     const Operand<Shape::kWidth, false, false> right(slice_of<Shape>(passing));
@@ -94,14 +88,19 @@ class OwnedSlice {
     for (int depth = 0; depth < kSquares; ++depth) {
       add_squares<typename Shape::Element>(scores, squares_[depth], right, depth);
     }
+    offer(scores);
+    return scores;
+  }
+
+  // The block must pass a barrier between one join and the next offer.
+  __device__ void offer(const Scores<Shape>& terms) const {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      const float(&quad)[4] = scores.at[i % Shape::kBands][i / Shape::kBands];
+      const float(&quad)[4] = terms.at[i % Shape::kBands][i / Shape::kBands];
       asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(place(0, i)), "f"(quad[0]), "f"(quad[1]),
                    "f"(quad[2]), "f"(quad[3])
                    : "memory");
     }
-    return scores;
   }
 
   __device__ void join(Scores<Shape>& scores) const {

@@ -75,9 +75,7 @@ struct Problem {
     std::sort(rows, rows + row_count, std::greater());
   }
 
-  SPILLWAY_INLINE int tiles_in(int row, int size) const {
-    return row < row_count ? (rows[row].length + size - 1) / size : 0;
-  }
+  SPILLWAY_INLINE int tiles_in(int row, int size) const { return (rows[row].length + size - 1) / size; }
 
   int tiles(int size) const {
     int count = 0;
@@ -90,18 +88,9 @@ struct Problem {
     int level;  // The row has this many tiles with less work.
   };
 
-  // Counts the tiles of all rows level by level, from the least work up.
-  SPILLWAY_INLINE Tile tile_by_level(int index, int size) const {
-    for (int count = row_count;; --count) {
-      const int level = tiles_in(count, size);
-      const int in_reach = (tiles_in(count - 1, size) - level) * count;  // At the levels that just `count` rows have.
-      if (index < in_reach) return {rows[index % count], level + index / count};
-      index -= in_reach;
-    }
-  }
-
-  // Counts them row by row, from the most work down.
-  SPILLWAY_INLINE Tile tile_by_row(int index, int size) const {
+  // Counts the tiles row by row, so that neighbours find in the cache what passes them all, and from the most work
+  // down.
+  SPILLWAY_INLINE Tile tile(int index, int size) const {
     for (int row = 0;; ++row) {
       index -= tiles_in(row, size);
       if (index < 0) return {rows[row], -1 - index};

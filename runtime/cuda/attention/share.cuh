@@ -44,6 +44,12 @@ __device__ inline Corner tokens_of(const Problem& problem, const Heads& matrix, 
           row.length - first, problem.head_size};
 }
 
+// Blocks start in the order of the grid, which has all blocks of a tile and then those of the next.
+template <class Shape>
+__device__ Problem::Tile tile_of_block(const Problem& problem, int blocks_a_tile) {
+  return problem.tile(static_cast<int>(blockIdx.x / blocks_a_tile), Shape::kOwned);
+}
+
 // Queries and their keys, or keys and their queries.
 template <class Shape, bool kOwnsQueries>
 struct Share {

@@ -173,7 +173,8 @@ TEST(Paths, EveryCardFusesAttentionAndCudnnOnlyWhereItTakesPackedRows) {
   EXPECT_EQ(choice(usual_abilities(90), true).path, kHopper);
   EXPECT_EQ(choice(usual_abilities(90), false, 256).path, kHopper);
   EXPECT_EQ(choice(usual_abilities(86), false, 256).path, kPortable);
-  for (const int size : {72, 512}) EXPECT_EQ(choice(usual_abilities(90), false, size).path, kPortable) << size;
+  EXPECT_EQ(choice(usual_abilities(90), false, 512).path, kHopper);
+  for (const int size : {72, 504}) EXPECT_EQ(choice(usual_abilities(90), false, size).path, kPortable) << size;
   for (const int size : {60, 520}) EXPECT_EQ(choice(usual_abilities(90), false, size).path, kPlain) << size;
 }
 

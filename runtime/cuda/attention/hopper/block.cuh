@@ -12,12 +12,17 @@ namespace spillway::attention::hopper {
 constexpr int kGroupTokens = 64;
 constexpr int kGroupThreads = 128;
 
+// Where heads come in slices, two groups own the same tokens and each sums half of the columns. Both work out the whole
+// scores, since shared memory has no room left to trade them.
 template <class T, int kHeadWidth, int kWorkingGroups, int kPassingTokens>
-struct GroupTiling : Tiling<T, kHeadWidth, 4 * kWorkingGroups, 1, kPassingTokens> {
+struct GroupTiling : Tiling<T, kHeadWidth, 4 * kWorkingGroups, 1, kPassingTokens, 1, (kHeadWidth > 256 ? 2 : 1)> {
   static constexpr int kGroups = kWorkingGroups;
   static_assert(kGroups == 2 || kGroups == 3);
   static constexpr int kAllThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kPanels = kHeadWidth / kPanelWidth;
+
+  __device__ static int slice() { return warp() / 4 % GroupTiling::kSlices; }
+  __device__ static int first_of_warp() { return warp() * 16 % GroupTiling::kOwned; }
 };
 
 // Each is a matrix of heads, in boxes of a tile.
@@ -85,7 +90,7 @@ class Block {
     for (int i = 0; i < tiles; ++i) passing.next_full().release();
   }
 
-  __device__ int first_of_group() const { return group_ * kGroupTokens; }
+  __device__ int first_of_group() const { return group_ / Shape::kSlices * kGroupTokens; }
 
   // scores = the group's tokens of an owned matrix * a passing tile^T
   __device__ void start_scores(Scores<Shape>& scores, const Slot& own, int matrix, const Slot& tile) const {
@@ -94,7 +99,12 @@ class Block {
   }
 
   __device__ void start_mixing(Sums<Shape>& sums, const Scores<Shape>& weights, const Slot& tile) const {
-    hopper::start_mixing<T>(sums, weights, TileView<Shape::kPassing>(tile.data));
+    const uint32_t slice = tile.data + group_ % Shape::kSlices * (Shape::kPassingBytes / Shape::kSlices);
+    hopper::start_mixing<T>(sums, weights, TileView<Shape::kPassing>(slice));
+  }
+
+  __device__ static void store(Sums<Shape>& sums, const Corner& of_warp) {
+    store_directly<T>(sums, of_warp.from(0, Shape::slice() * Shape::kSliceWidth));
   }
 
   OwnedRing owned;
@@ -114,12 +124,5 @@ class Block {
   const Maps& maps_;
   int group_;
 };
-
-// The grid lists all heads of a tile, and then the next tile. A row's tiles follow each other, so that they find in
-// the cache what passes them all.
-template <class Shape>
-__device__ Problem::Tile tile_of_block(const Problem& problem, int blocks_a_tile) {
-  return problem.tile_by_row(static_cast<int>(blockIdx.x / blocks_a_tile), Shape::kOwned);
-}
 
 }  // namespace spillway::attention::hopper

@@ -11,9 +11,10 @@ using attention::hopper::GroupTiling;
 template <class T, int kWidth>
 struct Tilings {
   static constexpr int kGroups = kWidth == 64 ? 3 : 2;  // Narrow heads spend more of their time on the softmax.
-  using Forward = GroupTiling<T, kWidth, kGroups, kWidth == 128 ? 128 : 64>;
-  using Queries = GroupTiling<T, kWidth, kGroups, 64>;
-  using Keys = GroupTiling<T, kWidth, 2, 64>;
+  static constexpr int kPassing = kWidth == 512 ? 32 : 64;
+  using Forward = GroupTiling<T, kWidth, kGroups, kWidth == 128 ? 128 : kPassing>;
+  using Queries = GroupTiling<T, kWidth, kGroups, kPassing>;
+  using Keys = GroupTiling<T, kWidth, 2, kPassing>;
 };
 
 template <class Body>
@@ -21,7 +22,8 @@ void with_tilings(const AttentionPiece& piece, const Body& body) {
   const auto of_type = [&]<class T>(T) {
     if (piece.shape.head_size == 64) return body(Tilings<T, 64>{});
     if (piece.shape.head_size == 128) return body(Tilings<T, 128>{});
-    body(Tilings<T, 256>{});
+    if (piece.shape.head_size == 256) return body(Tilings<T, 256>{});
+    body(Tilings<T, 512>{});
   };
   piece.qkv.type == DType::kBf16 ? of_type(Bf16{}) : of_type(Fp16{});
 }

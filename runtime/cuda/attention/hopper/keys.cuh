@@ -20,7 +20,7 @@ constexpr int kKeyGradientBytes = std::max(KeyGradientBlock<Shape, true>::kBytes
 template <class Shape, bool kOfKeys, bool kOfValues>
 __device__ __forceinline__ void sum_key_gradients(const Problem& problem, const Maps& maps,
                                                   const Share<Shape, false>& share, int key_head) {
-  static_assert(Shape::kPassing == 64);
+  static_assert(Shape::kPassing <= 64);
   KeyGradientBlock<Shape, kOfKeys> block(maps);
 
   // From the row's end, where all of its blocks then read the same tiles at about the same time.
@@ -87,7 +87,7 @@ __device__ __forceinline__ void sum_key_gradients(const Problem& problem, const 
       second.release();
     });
     const auto store = [&](Sums<Shape>& sums, const Heads& to) {
-      store_directly<typename Shape::Element>(sums, tokens_of(problem, to, share.row, key_head, share.warp_first));
+      block.store(sums, tokens_of(problem, to, share.row, key_head, share.warp_first));
     };
     if constexpr (kOfKeys) {
       of_keys.for_each([&](float& sum, int, int) { sum *= problem.scale; });

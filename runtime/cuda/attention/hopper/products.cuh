@@ -35,10 +35,11 @@ class TileView {
 // clang-format off
 #define SPILLWAY_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define SPILLWAY_SUMS_16(i) SPILLWAY_SUMS_4(i), SPILLWAY_SUMS_4(i + 1), SPILLWAY_SUMS_4(i + 2), SPILLWAY_SUMS_4(i + 3)
+#define SPILLWAY_SUMS_OF_32 SPILLWAY_SUMS_16(0)
 #define SPILLWAY_SUMS_OF_64 SPILLWAY_SUMS_16(0), SPILLWAY_SUMS_16(4)
 #define SPILLWAY_SUMS_OF_128 SPILLWAY_SUMS_OF_64, SPILLWAY_SUMS_16(8), SPILLWAY_SUMS_16(12)
-#define SPILLWAY_NAMES_OF_64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define SPILLWAY_NAMES_OF_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define SPILLWAY_NAMES_OF_64 SPILLWAY_NAMES_OF_32 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SPILLWAY_NAMES_OF_128 SPILLWAY_NAMES_OF_64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -54,7 +55,9 @@ class TileView {
 // sums (+)= left * right^T, for 16 columns of two tiles.
 template <class T, int kColumns, bool kAdds>
 __device__ void start_step(float (*sums)[4], uint64_t left, uint64_t right) {
-  if constexpr (kColumns == 64) {
+  if constexpr (kColumns == 32) {
+    SPILLWAY_PRODUCT(32, "%16, %17, %18, 1, 1, 0, 0;", "l"(left), "l"(right), "n"(int{kAdds}));
+  } else if constexpr (kColumns == 64) {
     SPILLWAY_PRODUCT(64, "%32, %33, %34, 1, 1, 0, 0;", "l"(left), "l"(right), "n"(int{kAdds}));
   } else {
     static_assert(kColumns == 128);

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(Shape::kAllThreads, 1)
       values.release();
     }
     softmax.normalise(out, share);
-    store_directly<typename Shape::Element>(out, tokens_of(problem, problem.out, share.row, head, share.warp_first));
+    block.store(out, tokens_of(problem, problem.out, share.row, head, share.warp_first));
   };
   block.run([&](Loader loader) { share.template load<false>(problem, block, loader); },
             [&] {
@@ -88,7 +88,7 @@ __device__ void complete_summaries(OwnedSummaries<Shape>& summaries, const Query
 #pragma unroll 1
   for (int first = 0; first < Shape::kOwned; first += Shape::kPassing) {
     const Slot outputs = block.passing.next_full();
-    if (block.first_of_group() / Shape::kPassing == first / Shape::kPassing) {
+    if (first < block.first_of_group() + kGroupTokens && block.first_of_group() < first + Shape::kPassing) {
       Scores<Shape> products;
       block.start_scores(products, own, 1, outputs);
       finish_products<0>(products);
@@ -138,8 +138,7 @@ __global__ void __launch_bounds__(Shape::kAllThreads, 1)
       keys.release();
     }
     gradient.for_each([&](float& sum, int, int) { sum *= problem.scale; });
-    store_directly<typename Shape::Element>(gradient,
-                                            tokens_of(problem, problem.d_q, share.row, head, share.warp_first));
+    block.store(gradient, tokens_of(problem, problem.d_q, share.row, head, share.warp_first));
   };
   block.run([&](Loader loader) { share.template load<true>(problem, block, loader); },
             [&] {
