@@ -60,10 +60,10 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
   const uint32_t room = shared_memory() + 2 * OwnedTokens<Shape>::kBytes;
   for_each_key_tile(problem, share, head, room, [&](int key, uint32_t keys, uint32_t values) {
     Scores<Shape> scores = queries.times(keys);
+    share.mask(scores, key);  // Its branch comes first, so that the next product overlaps the exponentials.
     Scores<Shape> slopes = out_gradients.times(values);
     queries.join(scores);
     out_gradients.join(slopes);
-    share.mask(scores, key);
     summaries.to_probabilities(scores);
     summaries.through_softmax(slopes, scores);
     mix<Shape>(gradient, slopes, keys);
@@ -107,10 +107,10 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
   const auto add = [&](int query, uint32_t queries) {
     const uint32_t out_gradients = queries + Shape::kPassingBytes;
     Scores<Shape> scores = keys.times(queries);
+    share.mask(scores, query);
     Scores<Shape> slopes = values.times(out_gradients);
     keys.join(scores);
     values.join(slopes);
-    share.mask(scores, query);
     summaries_after(queries).to_probabilities(scores);
     summaries_after(queries).through_softmax(slopes, scores);
     mix<Shape>(of_values, scores, out_gradients);
