@@ -53,7 +53,7 @@ WORKLOADS = {
     "W7": Workload("qwen3-30b-a3b", 2048, 16, SMALL_STATE, steps=4),
     "C1": Workload("qwen3-8b", 2048, 16, chats=True),
     "L1": Workload("qwen3-8b", 2048, 16, LORA, chats=True),
-    "X1": Workload("qwen3-8b", 131072, 1, f"{LORA} --gpu-memory 24GiB", steps=2),
+    "X1": Workload("qwen3-8b", 131072, 1, f"{LORA} --gpu-memory 24GiB {WHOLE_HOST}", steps=2),
     "F1": Workload("llama2-7b", 2048, 16, FP8),
     "F2": Workload("llama3-8b", 1024, 512, FP8, steps=2),
     "F3": Workload("qwen2.5-32b", 2048, 16, f"{FP8} {SMALL_STATE} {WHOLE_HOST}", steps=3),
