@@ -14,6 +14,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/units.h"
+#include "runtime/io/free_disk.h"
 
 namespace spillway {
 namespace {
@@ -211,14 +212,10 @@ void write_text(const fs::path& path, std::string_view text) {
 }
 
 void require_free_disk(const fs::path& path, int64_t bytes, std::string_view what) {
-  std::error_code error;
-  fs::path existing = fs::absolute(path);
-  while (!fs::exists(existing, error) && existing.has_relative_path()) existing = existing.parent_path();
-  const fs::space_info space = fs::space(existing, error);
-  // Some network file systems report no size at all.
-  if (error || space.capacity == 0 || std::cmp_greater_equal(space.available, bytes)) return;
+  const std::optional<int64_t> free = free_disk_bytes(path);
+  if (!free || *free >= bytes) return;
   refuse("{} needs {} at {}, where {} is free; free some space, or write to another disk", what, format_bytes(bytes),
-         path.string(), format_bytes(static_cast<int64_t>(space.available)));
+         path.string(), format_bytes(*free));
 }
 
 }  // namespace spillway

@@ -16,6 +16,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/numeric.h"
 #include "runtime/base/units.h"
+#include "runtime/io/free_disk.h"
 
 namespace spillway {
 namespace {
@@ -74,18 +75,14 @@ void for_each_run(Crew& crew, int64_t offset, std::span<const std::byte> memory,
 }  // namespace
 
 DiskInfo examine_disk(const fs::path& folder) {
-  std::error_code error;
-  fs::path existing = fs::absolute(folder);
-  while (!fs::exists(existing, error) && existing.has_relative_path()) existing = existing.parent_path();
+  const fs::path existing = nearest_existing(folder);
   struct statfs system = {};
   struct stat status = {};
   if (statfs(existing.c_str(), &system) != 0 || stat(existing.c_str(), &status) != 0)
     refuse("cannot examine {}: {}; give another --offload-dir", existing.string(), last_error());
   if (!S_ISDIR(status.st_mode)) refuse("{} is not a folder; give another --offload-dir", existing.string());
-  // Some network file systems report no size at all, and some sandboxes the largest that there is.
-  const double free = static_cast<double>(system.f_bavail) * static_cast<double>(system.f_bsize);
-  return {system.f_blocks == 0 || free > 0x1p62 ? INT64_MAX : static_cast<int64_t>(free),
-          system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC, status.st_dev << 40 ^ system.f_blocks};
+  return {free_disk_bytes(existing).value_or(INT64_MAX), system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC,
+          status.st_dev << 40 ^ system.f_blocks};
 }
 
 SpillFile::Direction::Direction() : buffers(kThreads * kBufferBytes + kDiskBlock), crew(kThreads) {}

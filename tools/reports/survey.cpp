@@ -14,6 +14,7 @@
 #include "runtime/host/cache_folder.h"
 #include "runtime/host/files.h"
 #include "runtime/host/gpu_memory.h"
+#include "runtime/io/free_disk.h"
 #include "runtime/io/spill_file.h"
 
 namespace spillway {
@@ -30,11 +31,7 @@ std::string first_line(const fs::path& file) {
 Disk disk_of(const fs::path& folder) {
   std::error_code error;
   const fs::path whole = fs::absolute(folder, error).lexically_normal();
-  fs::path existing = whole;
-  while (!fs::exists(existing, error) && existing.has_relative_path()) existing = existing.parent_path();
-  const fs::space_info space = fs::space(existing, error);
-  if (error || space.capacity == 0) return {whole};
-  return {whole, static_cast<int64_t>(space.available)};
+  return {whole, free_disk_bytes(whole)};
 }
 
 // Pinned pages cannot be swapped or reclaimed, so the test stays well below what is free.
