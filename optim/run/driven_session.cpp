@@ -87,18 +87,43 @@ std::vector<Sequence> DrivenSession::packed(std::span<const Datum> data) const {
   return sequences;
 }
 
+// Any pass, and any reading of the state, may run the last step's update, and nothing tells how far that came.
+template <class Body>
+decltype(auto) DrivenSession::keeping_state_whole(const Body& body) {
+  if (torn_)
+    fail("an earlier error may have left the weights half updated; resume from a checkpoint, or open a new session");
+  try {
+    return body();
+  } catch (const Refusal&) {
+    throw;
+  } catch (const Interrupted&) {
+    throw;
+  } catch (...) {
+    torn_ = true;
+    throw;
+  }
+}
+
 PassResult DrivenSession::forward(std::span<const Datum> data, PassOptions options) {
   options.log_probabilities = true;
-  return session_->forward(packed(data), options);
+  return keeping_state_whole([&] { return session_->forward(packed(data), options); });
 }
 
 PassResult DrivenSession::forward_backward(std::span<const Datum> data, PassOptions options) {
   options.log_probabilities = true;
-  return data.empty() ? PassResult{} : session_->forward_backward(packed(data), options);
+  if (data.empty()) return {};
+  return keeping_state_whole([&] { return session_->forward_backward(packed(data), options); });
+}
+
+// It changes no tensor yet, so its own errors leave the state whole.
+UpdateResult DrivenSession::update(std::optional<double> learning_rate) {
+  keeping_state_whole([] {});
+  return session_->update(learning_rate);
 }
 
 fs::path DrivenSession::save(const fs::path& folder, bool overwrite) {
   if (session_->has_gradients()) refuse("a checkpoint holds no gradients; update first, and then save");
+  keeping_state_whole([&] { session_->state(); });
   const CheckpointSeries series(folder / kSeriesFolder);
   fs::path path = series.path_of(session_->progress().steps);
   std::optional<RunLock> lock;
@@ -138,14 +163,17 @@ void DrivenSession::resume(const fs::path& checkpoint) {
     if (blueprint_->world().rank() == 0) reader->verify();
   });
   session_->drop_gradients();
+  torn_ = true;
   loader_.load(*reader, *session_);
   restore_progress(*reader, *session_, blueprint_->notify());
+  torn_ = false;
   exporter_.hold(reader->folder());
 }
 
 void DrivenSession::export_to(const ExportFolders& folders, bool overwrite) {
   if (!folders.adapter.empty() && blueprint_->options().lora_rank == 0)
     refuse("this session has no adapter, since it has no lora_rank");
+  keeping_state_whole([&] { session_->state(); });
   on_first_rank(blueprint_->world(), [&] {
     for (const fs::path& folder : {folders.model, folders.adapter}) {
       std::error_code absent;

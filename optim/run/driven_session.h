@@ -15,7 +15,8 @@ struct Datum {
 };
 
 // A session over a Hugging Face model, for a loop that its user writes. With several ranks, all make the same calls.
-// A Refusal leaves everything as it was.
+// A Refusal leaves everything as it was. After an error that may have left the state half changed, such as one of the
+// disk in an update, only resume() works.
 class DrivenSession {
  public:
   // Plans, allocates, and loads the model or --init-from. Settings of `train`'s loop have no effect, and `batch` only
@@ -27,7 +28,7 @@ class DrivenSession {
   PassResult forward_backward(std::span<const Datum> data, PassOptions options = {.dropout = true});
 
   // Without a rate, at that of the settings.
-  UpdateResult update(std::optional<double> learning_rate = std::nullopt) { return session_->update(learning_rate); }
+  UpdateResult update(std::optional<double> learning_rate = std::nullopt);
 
   // Adds checkpoints/step-N to the folder, and returns its path. It replaces one of that step only with `overwrite`.
   std::filesystem::path save(const std::filesystem::path& folder, bool overwrite = false);
@@ -45,6 +46,8 @@ class DrivenSession {
 
  private:
   std::vector<Sequence> packed(std::span<const Datum> data) const;
+  template <class Body>
+  decltype(auto) keeping_state_whole(const Body& body);
 
   std::unique_ptr<Blueprint> blueprint_;
   SourceModel::Weights weights_;
@@ -52,6 +55,7 @@ class DrivenSession {
   Exporter exporter_;
   RunSettings settings_;
   std::unique_ptr<Session> session_;
+  bool torn_ = false;
 };
 
 }  // namespace spillway

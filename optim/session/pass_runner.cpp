@@ -56,7 +56,8 @@ void PassRunner::run(int section, Phases phases) {
   context_.executor.run(context_.schedule, section, phases, batches_,
                         [&] { fill_up_to(std::min(micro_batches_, next_ + batches_.size() + program.slots)); });
   if (mesh.coordinate(Group::kTensor) == 0) collect(program.sections[section]);
-  next_ += batches_.size();
+  // Empty slots do not count, or the size of a round would change the random numbers of the step's next call.
+  next_ = std::min(next_ + batches_.size(), micro_batches_);
 }
 
 // The losses that this stage has written.

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "tests/runtime/io/file_size_limit.h"
 #include "tests/support/files.h"
 
 namespace spillway::test {
@@ -59,6 +60,51 @@ TEST_F(Driven, ItResumesWithTheBitsOfASessionThatWentOn) {
 
   DrivenSession other = open([](Settings& settings) { settings.adam_beta1 = 0.5; });
   EXPECT_THAT([&] { other.resume(scratch_ / "saved"); }, ThrowsMessage<Refusal>(HasSubstr("--adam-beta1 was 0.9")));
+}
+
+TEST_F(Driven, AnUpdateThatTheDiskBrokeOffIsNeverSavedOrTrainedOn) {
+  DrivenSession plain = open();
+  step(plain);
+  plain.save(scratch_ / "saved");
+  const std::array expected = {step(plain), step(plain)};
+  DrivenSession session = open([&](Settings& settings) {
+    settings.offload_dir = scratch_ / "spill";
+    settings.offload_optim_frac = settings.offload_disk_frac = 1;
+  });
+  const std::vector<std::function<void()>> calls = {
+      [&] { session.forward(data_); }, [&] { session.forward_backward(data_); },
+      [&] { session.save(scratch_ / "torn"); }, [&] { session.export_to({scratch_ / "torn"}); },
+      [&] { session.resume(scratch_ / "saved"); }};
+  step(session);
+  for (const auto& broken_off : calls) {
+    {
+      const FileSizeLimit limit(50'000);
+      EXPECT_THAT(broken_off, ThrowsMessage<Error>(HasSubstr("cannot write the spill file")));
+    }
+    for (const auto& call : std::span(calls).first(4))
+      EXPECT_THAT(call, ThrowsMessage<Error>(HasSubstr("half updated")));
+    EXPECT_FALSE(std::filesystem::exists(scratch_ / "torn"));
+    session.resume(scratch_ / "saved");
+    for (const double loss : expected) EXPECT_EQ(step(session), loss);
+  }
+}
+
+// Each call has five micro-batches, so its last round has empty slots.
+TEST_F(Driven, LayerMajorOrderChangesNoBitOfAStepOfSeveralCalls) {
+  std::vector<std::vector<float>> results;
+  for (const int together : {1, 2, 3}) {
+    DrivenSession session = open([&](Settings& settings) {
+      settings.batch = 4;
+      settings.micro_batch = 1;
+      settings.layer_major = together;
+      settings.precision = DType::kBf16;
+    });
+    const std::vector<Datum> data(5, long_);
+    for (int call = 0; call < 3; ++call) session.forward_backward(data);
+    session.update(1e-2);
+    results.push_back(session.session().gradient("model.layers.0.mlp.down_proj.weight"));
+    EXPECT_TRUE(results.back() == results.front()) << together;
+  }
 }
 
 TEST_F(Driven, ItsExportIsTheModelThatItHolds) {
