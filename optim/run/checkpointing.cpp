@@ -58,7 +58,10 @@ int64_t expected_saves(const Settings& options, const Plan& plan, int64_t steps)
 int64_t spare_host_bytes(const Blueprint& blueprint, const Plan& plan) {
   const Budget budget = blueprint.problem().budget;
   const Footprint& used = plan.footprint;
-  return std::min(budget.host - used.host, budget.together - used.host - used.device);
+  const fs::path& folder = blueprint.options().offload_dir;
+  const bool spills_to_memory = used.disk > 0 && !folder.empty() && examine_disk(folder).is_memory;
+  const int64_t host = used.host + (spills_to_memory ? used.disk : 0);
+  return std::min(budget.host - host, budget.together - host - used.device);
 }
 
 int64_t run_checkpoint_bytes(const Blueprint& blueprint) {
@@ -76,22 +79,28 @@ void check_disk_for_run(const Blueprint& blueprint, const Plan& plan, const RunF
   const Settings& options = blueprint.options();
   const CheckpointSeries series = folder.checkpoints();
   const int64_t saves = expected_saves(options, plan, steps_left);
-  if (options.no_save || saves == 0) return;
+  if (options.no_save) return;
+  // The spill files are not there yet, and they stay until the export is written.
+  const bool shared =
+      plan.footprint.disk > 0 && examine_disk(options.offload_dir).identity == examine_disk(series.folder()).identity;
+  const int64_t spilled = shared ? plan.footprint.disk * blueprint.host().ranks : 0;
+  const std::string beside = shared ? fmt::format(" beside {} of offloaded state", format_bytes(spilled)) : "";
+  if (saves == 0) {
+    if (shared)
+      require_free_disk(series.folder(), export_bytes + spilled,
+                        fmt::format("an export of {}{}", format_bytes(export_bytes), beside));
+    return;
+  }
   // Those that are there now give their room to later ones. An old one goes only after a new one is whole.
   int64_t present = 0;
   for (const int64_t step : series.steps()) present += bytes_in(series.path_of(step));
   const int64_t each = run_checkpoint_bytes(blueprint) + added_to_checkpoint;
   const auto growth = [&](int64_t kept) { return std::min(saves * each, kept * each - present); };
   const int64_t needed = std::max({each, growth(options.keep_last + 1), growth(options.keep_last) + export_bytes});
-  // The spill files are not there yet.
-  const bool shared =
-      plan.footprint.disk > 0 && examine_disk(options.offload_dir).identity == examine_disk(series.folder()).identity;
-  const int64_t spilled = shared ? plan.footprint.disk * blueprint.host().ranks : 0;
   try {
     require_free_disk(series.folder(), needed + spilled,
                       fmt::format("the run, with checkpoints of {} and an export of {}{},", format_bytes(each),
-                                  format_bytes(export_bytes),
-                                  shared ? fmt::format(" beside {} of offloaded state", format_bytes(spilled)) : ""));
+                                  format_bytes(export_bytes), beside));
   } catch (const Refusal& refusal) {
     refuse("{}. --keep-last 1 and --no-save-optimizer need less, and --save-every 0 writes only the export",
            refusal.what());

@@ -24,9 +24,10 @@ void Blueprint::choose_disk() {
     refuse("--disk-space, --disk-read-rate and --disk-write-rate must be above 0");
   DiskRates& rates = machine_.rates.disk;
   if (backend_ && has_folder) {
-    machine_.disk_bytes = examine_disk(options_.offload_dir).free_bytes;
+    const DiskInfo disk = examine_disk(options_.offload_dir);
+    machine_.disk_bytes = disk.free_bytes;
     // As with the other rates, a run on the CPU needs them only to order its copies.
-    const bool measures = machine_.has_gpu && purpose_ == Purpose::kRun;
+    const bool measures = machine_.has_gpu && purpose_ == Purpose::kRun && has_room_to_probe(disk, options_.disk_space);
     if (world_.rank() == 0 && !(options_.disk_read_rate && options_.disk_write_rate)) {
       rates = rates_of_disk(options_.offload_dir, measures ? Probing::kIfNotCached : Probing::kNever, notify_);
     }

@@ -11,13 +11,17 @@
 #include "runtime/host/host.h"
 #include "runtime/io/json.h"
 #include "runtime/io/replace.h"
-#include "runtime/io/spill_file.h"
 
 namespace spillway {
 namespace {
 
 constexpr int64_t kRequestBytes = 32 * kMiB;
 constexpr int64_t kMostRequests = 128;
+
+// So many fit the probe's file.
+int64_t requests_in(const DiskInfo& disk) {
+  return std::clamp<int64_t>(disk.free_bytes / 4 / kRequestBytes, 2, kMostRequests);
+}
 
 // Calls move(request) for that long, or that often. Only the later half counts: caches and the credits of virtual disks
 // make the start look better than a step will be.
@@ -36,7 +40,7 @@ double rate_of(const Move& move, double seconds, int64_t most_requests) {
 }  // namespace
 
 DiskRates probe_disk(const std::filesystem::path& folder) {
-  const int64_t room = std::clamp<int64_t>(examine_disk(folder).free_bytes / 4 / kRequestBytes, 2, kMostRequests);
+  const int64_t room = requests_in(examine_disk(folder));
   SpillFile file(folder, room * kRequestBytes);
   const HostPages memory(2 * kRequestBytes, Topology());
   const std::span in(memory.data(), kRequestBytes);
@@ -65,6 +69,11 @@ DiskRates probe_disk(const std::filesystem::path& folder) {
   const double together = 1 / both - (1 / slower - 1 / quicker);
   rates.duplex_share = together * quicker <= 1 ? 1 : std::max(0.1, 1 / (together * quicker));
   return rates;
+}
+
+bool has_room_to_probe(const DiskInfo& disk, std::optional<int64_t> disk_space) {
+  return !disk.is_memory &&
+         requests_in(disk) * kRequestBytes <= std::min(disk.free_bytes, disk_space.value_or(INT64_MAX));
 }
 
 DiskRates rates_of_disk(const std::filesystem::path& folder, Probing probing, const Notify& notify) {
