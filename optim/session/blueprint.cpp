@@ -272,7 +272,7 @@ std::string Blueprint::advice() const {
     text += fmt::format("\nBudgets are for each rank, and {} ranks share a host of {}{}", host_.ranks,
                         format_bytes(host_.bytes), backend_ ? "" : " (--machine-memory)");
   }
-  std::string_view command = purpose_ == Purpose::kRun && (!asked_.out.empty() || asked_.no_save) ? "train" : "plan";
+  std::string_view command = purpose_ == Purpose::kRun && !asked_.out.empty() ? "train" : "plan";
   if (asked_.open_ended || asked_.model.empty()) command = "";  // No command line makes such a session.
   const auto fits = [&](const Settings& changed) { return surely_fits(changed); };
   return text + disk_offer() + describe_smaller_runs(asked_, smaller_runs(asked_, options_, fits), command);

@@ -104,8 +104,11 @@ std::string StaticPolicy::remedy(std::span<const PlacementProblem> stages) const
       const Fractions fractions{step > kSteps ? 1.0 : 0.0, share(0), share(1), share(2)};
       const StaticPolicy other(fractions, keeps_choices ? fixed_ : FixedChoices{.prefetch = 0});
       if (!other.least_footprint(stages).fits(stages.front().budget)) continue;
-      return fmt::format("This would fit: {}{}{}; or use --placement auto", fractions.flags(),
+      // The flags are added to the user's, so they must also undo those that this leaves out.
+      return fmt::format("This would fit: {}{}{}{}{}; or use --placement auto", fractions.flags(),
+                         fractions.offload_disk == 0 && fractions_.offload_disk > 0 ? " --offload-disk-frac 0" : "",
                          keeps_choices ? "" : " --micro-batch 1 --recompute all --prefetch 0",
+                         !keeps_choices && fixed_.together > 1 ? " --layer-major 1" : "",
                          !keeps_choices && fixed_.keep_gathered ? ", without --keep-gathered" : "");
     }
   }

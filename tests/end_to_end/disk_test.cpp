@@ -1,6 +1,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <regex>
 
 #include "runtime/io/json.h"
 #include "runtime/io/spill_file.h"
@@ -77,6 +78,23 @@ TEST_F(DiskRuns, ARefusalOffersTheDiskAndThePlanThenUsesIt) {
     return Json::parse(run(tight + "--json " + disk), "the plan")["step_seconds"].positive();
   };
   EXPECT_NEAR(seconds("--offload-dir spill") / seconds("--disk-read-rate 2GB --disk-write-rate 2GB"), 2, 0.2);
+}
+
+TEST_F(DiskRuns, WhatARefusalOffersWorksAsItStands) {
+  const auto offer = [&](const std::string& command, const char* pattern) {
+    const std::string refusal = run(command, 2);
+    std::smatch found;
+    EXPECT_TRUE(std::regex_search(refusal, found, std::regex(pattern))) << refusal;
+    return found.str(1);
+  };
+  const std::string plan = "plan --model model --device cpu --seq-len 32 --batch 16 ";
+  for (const std::string& flags : {on_disk("--disk-space 100KiB --gpu-memory 300KiB") + " ",
+                                   std::string("--placement static --layer-major 16 --gpu-memory 200KiB ")}) {
+    run(plan + flags + offer(plan + flags, "This would fit: ([^;]+);"));
+  }
+  const std::string trace = on_disk("trace --model model --device cpu --out traced --disk-space 100KiB");
+  run(offer(trace, "\n  spillway (.*)"));
+  EXPECT_FALSE(fs::exists(scratch_ / "traced"));
 }
 
 TEST_F(DiskRuns, DoctorMeasuresItForPlansAndTraceGivesItLanes) {

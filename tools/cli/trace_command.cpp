@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "optim/run/plan_report.h"
 #include "optim/run/timed_run.h"
 #include "optim/run/traced.h"
@@ -46,15 +48,14 @@ struct Views {
   std::vector<std::string> events;
 };
 
-Plan announced_plan(const Blueprint& blueprint) {
+Plan announced_plan(const Blueprint& blueprint, const std::filesystem::path& out) {
   Plan plan = blueprint.plan();
-  if (const std::filesystem::path& out = blueprint.options().out; !out.empty())
-    on_first_rank(blueprint.world(), [&] { prepare_report_folder(out); });
+  if (!out.empty()) on_first_rank(blueprint.world(), [&] { prepare_report_folder(out); });
   blueprint.notify()(plan_summary(blueprint, plan));
   return plan;
 }
 
-void measure(Blueprint& blueprint, const Dataset& data) {
+void measure(Blueprint& blueprint, const Dataset& data, const std::filesystem::path& out) {
   const Settings& options = blueprint.options();
   const SourceModel::Weights weights = blueprint.open_weights();
   const auto sequences = static_cast<int>(std::min<int64_t>(*options.batch, data.sequences()));
@@ -62,7 +63,7 @@ void measure(Blueprint& blueprint, const Dataset& data) {
     blueprint.notify()(fmt::format("warning: the data has only {} sequences, so the traced step is short of --batch {}",
                                    sequences, *options.batch));
   }
-  TimedRun run(blueprint, weights, data, announced_plan(blueprint), {.timed = true});
+  TimedRun run(blueprint, weights, data, announced_plan(blueprint, out), {.timed = true});
   std::string times;
   for (int64_t step = 1; step < *options.steps; ++step) times += fmt::format(" {:.1f}", 1e3 * run.step());
   blueprint.notify()(fmt::format("Steps after the first, in ms:{}. Step {} is traced.", times, run.steps()));
@@ -70,13 +71,13 @@ void measure(Blueprint& blueprint, const Dataset& data) {
   TraceReport report = trace_report(blueprint, run.plan(), run.trace());
   report.measured_peaks = peaks;
   Views views;
-  views.add(report, !options.out.empty());
+  views.add(report, !out.empty());
   views.gather(blueprint.world());
-  on_first_rank(blueprint.world(), [&] { views.write(options.out, blueprint.notify()); });
+  on_first_rank(blueprint.world(), [&] { views.write(out, blueprint.notify()); });
 }
 
 // The ranks of a stage plan alike, so each stage's first stands for them.
-void predict(const Settings& options, const Notify& notify) {
+void predict(const Settings& options, const std::filesystem::path& out, const Notify& notify) {
   PreparedRun run(options, Blueprint::Purpose::kPlan, notify);
   Views views;
   for (Settings& stage = run.settings; stage.planned_stage < stage.pp; ++stage.planned_stage) {
@@ -84,10 +85,10 @@ void predict(const Settings& options, const Notify& notify) {
       run.blueprint = std::make_unique<Blueprint>(
           stage, Blueprint::Purpose::kPlan, [](const std::string&) {}, nullptr, run.model);
     }
-    const Plan plan = announced_plan(*run.blueprint);
-    views.add(trace_report(*run.blueprint, plan, trace_step(plan)), !options.out.empty());
+    const Plan plan = announced_plan(*run.blueprint, out);
+    views.add(trace_report(*run.blueprint, plan, trace_step(plan)), !out.empty());
   }
-  views.write(options.out, notify);
+  views.write(out, notify);
 }
 
 }  // namespace
@@ -100,11 +101,13 @@ void trace_command(Arguments arguments, const Notify& notify) {
   for (const Option& option : machine_options(options, "Run nothing, and predict for")) flags.add(option);
   flags.add(options);
   if (!flags.parse(arguments)) return;
-  if (!options.machine.empty()) return predict(options, notify);
+  // It is no run's folder, so a refusal must not offer to train into it.
+  const std::filesystem::path out = std::exchange(options.out, {});
+  if (!options.machine.empty()) return predict(options, out, notify);
   options = TimedRun::complete(options, kDefaultSteps);
   const OwnRanks ranks(options, notify);
   const PreparedRun run(options, Blueprint::Purpose::kRun, ranks.notify, ranks.world.get());
-  measure(*run.blueprint, run.data->training);
+  measure(*run.blueprint, run.data->training, out);
 }
 
 }  // namespace spillway
