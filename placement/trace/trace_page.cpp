@@ -59,7 +59,7 @@ class PageData {
       data["stalls"].push_back(with_times({{"cause", total.cause}, {"forRanks", total.is_for_ranks()}}, total.seconds));
     }
     for (const TracedSection& section : trace_.sections) {
-      data["sections"].push_back({{"title", describe(section)},
+      data["sections"].push_back({{"title", describe(section, report_.plan.placement.order)},
                                   {"count", section.count},
                                   {"instructions", instructions(section.predicted)},
                                   {"predicted", times(section.predicted)},

@@ -33,7 +33,8 @@ class PerfettoWriter {
     origin_ = 0;
     for (const TracedSection& section : report_.trace.sections) {
       const Timeline& timeline = measured ? section.actual() : section.predicted;
-      add_slice(kMicroBatchTrack, describe(section), {0, timeline.seconds()}, {{"count", section.count}});
+      add_slice(kMicroBatchTrack, describe(section, report_.plan.placement.order), {0, timeline.seconds()},
+                {{"count", section.count}});
       add_work(timeline, section.predicted);
       add_stalls(timeline);
       for (const Tier& tier : kTiers) {

@@ -46,7 +46,7 @@ Seconds communication_seconds(const TraceReport& report);
 // "rank 3", "rank 3, stage 1".
 std::string describe_rank(const Mesh& mesh);
 
-// "micro-batch 1", "micro-batch 5, typical of 2 to 7".
-std::string describe(const TracedSection& section);
+// "micro-batch 1", "micro-batch 5, typical of 2 to 7". In layer-major order they are rounds.
+std::string describe(const TracedSection& section, const Order& order);
 
 }  // namespace spillway

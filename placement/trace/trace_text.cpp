@@ -45,7 +45,7 @@ class TraceText {
     if (trace_.sections.size() == 1) return text;
     for (const TracedSection& section : trace_.sections) {
       text +=
-          fmt::format("  {}: {}{:.1f} ms predicted\n", describe(section),
+          fmt::format("  {}: {}{:.1f} ms predicted\n", describe(section, report_.plan.placement.order),
                       section.measured ? fmt::format("{:.1f} ms measured, ", 1e3 * section.measured->seconds()) : "",
                       1e3 * section.predicted.seconds());
     }
@@ -129,11 +129,13 @@ class TraceText {
 
 std::string trace_text(const TraceReport& report) { return TraceText(report).text(); }
 
-std::string describe(const TracedSection& section) {
-  if (section.count == 1) return fmt::format("micro-batch {}", section.first + 1);
+std::string describe(const TracedSection& section, const Order& order) {
+  const bool rounds = order.together > 1;
+  const std::string_view noun = rounds ? "round" : "micro-batch";
+  if (section.count == 1) return fmt::format("{} {}", noun, section.first + 1);
   const std::string range = fmt::format("{} to {}", section.first + 1, section.first + section.count);
-  return section.measured ? fmt::format("micro-batch {}, typical of {}", section.shown + 1, range)
-                          : fmt::format("each of micro-batches {}", range);
+  return section.measured ? fmt::format("{} {}, typical of {}", noun, section.shown + 1, range)
+                          : fmt::format("each of {} {}", rounds ? "rounds" : "micro-batches", range);
 }
 
 }  // namespace spillway

@@ -48,6 +48,10 @@ TEST_F(Reports, TraceMeasuresRealStepsAndWritesOnlyItsTwoFiles) {
   EXPECT_EQ(nlohmann::json::parse(test::read_file(out_ + "/trace.json"))["traceEvents"][0]["args"]["name"], "measured");
 }
 
+TEST_F(Reports, TraceCountsRoundsInLayerMajorOrder) {
+  EXPECT_THAT(run(0, "trace --batch 7 --micro-batch 1 --layer-major 2 --steps 2"), HasSubstr("\n  round 4: "));
+}
+
 TEST_F(Reports, TraceWaitsForAStepThatUpdates) {
   // This scale overflows at first, and a skipped step leaves the next no update to finish.
   EXPECT_THAT(run(0, "trace --batch 1 --steps 2 --precision fp16 --loss-scale 1e9"),

@@ -273,6 +273,25 @@ TEST_P(Layouts, CallsOfAnOpenEndedStepAddUpInEveryLayout) {
   });
 }
 
+TEST_P(Layouts, AnUpdateInHalvesChangesNoBitInAnyLayout) {
+  run_on(2, [&](World& world) {
+    uint64_t seed = 0;
+    for (const Layout& layout : {Layout{.zero = 0}, {.zero = 1}, {.zero = 3}, {.tp = 2, .sp = true}, {.pp = 2}}) {
+      const auto weights = [&, seed = ++seed](UpdatePath path) {
+        const Placer place = [&](const Workload& workload) {
+          Placement placement = at_random(seed)(workload);
+          std::ranges::fill(placement.slices, path);
+          placement.order.together = layout.pp > 1 ? 1 : 2;
+          return placement;
+        };
+        return train(layout.of(llama().with(place), world), batches_).weights;
+      };
+      EXPECT_EQ(first_difference(weights(UpdatePath::kHostInHalves), weights(UpdatePath::kResident)), "")
+          << layout.name();
+    }
+  });
+}
+
 TEST_P(Layouts, ALongPipelineStepRunsInRoundsOfABoundedProgram) {
   run_on(2, [&](World& world) {
     const Rows rows = Rows::random(std::vector(261, 3), 5);
