@@ -122,13 +122,17 @@ class Fp8Tensor final : public QuantisedTensor {
     if (shape_.size() < 2 || element_count(shape_) == 0) refuse_part(codes, "is no matrix");
     rows_ = shape_[shape_.size() - 2];
     cols_ = shape_.back();
-    box_rows_ = scheme.block_rows > 0 ? scheme.block_rows : rows_;
-    box_cols_ = scheme.block_cols > 0 ? scheme.block_cols : cols_;
-    if ((scheme.block_cols > 0 ? cols_ : rows_ * cols_) % kGroup != 0) {
+    // Both names are for the factor that gives the values. The shorter is that of folders made for vLLM.
+    const ShardTensor scales = companion(codes, name + (find(name + "_scale") ? "_scale" : "_scale_inv"), find);
+    // Such folders name no block where they have none, and transformers takes that for its usual one.
+    const bool has_boxes =
+        scheme.block_cols > 0 && element_count(scales.stored->shape) != element_count(shape_) / (rows_ * cols_);
+    box_rows_ = has_boxes ? scheme.block_rows : rows_;
+    box_cols_ = has_boxes ? scheme.block_cols : cols_;
+    if ((has_boxes ? cols_ : rows_ * cols_) % kGroup != 0) {
       refuse_part(codes, fmt::format("cannot be cut into runs of {} that have one scale", kGroup));
     }
-    const int64_t boxes = box_of(element_count(shape_) - 1) + 1;
-    parts_.push_back(holding(companion(codes, name + "_scale_inv", find), boxes, true));
+    parts_.push_back(holding(scales, box_of(element_count(shape_) - 1) + 1, true));
     // These are for activations, which stay wide here.
     const std::string module = name.ends_with(".weight") ? name.substr(0, name.rfind('.') + 1) : name + "_";
     for (const char* suffix : {"activation_scale", "input_scale"}) {

@@ -17,7 +17,7 @@ class QuantisedTensors : public testing::Test {
  protected:
   std::shared_ptr<const QuantisedTensor> open(const std::string& name, const Quantization& scheme) const {
     return find_quantised(name, scheme, [&](const std::string& part) {
-      const StoredTensor* stored = part == hidden_ ? nullptr : file_.find(part);
+      const StoredTensor* stored = part == hidden_ ? nullptr : file_.find(part == renamed_ ? hidden_ : part);
       return stored != nullptr ? std::optional(ShardTensor{&file_, stored}) : std::nullopt;
     });
   }
@@ -38,6 +38,7 @@ class QuantisedTensors : public testing::Test {
 
   SafetensorsReader file_{fixture("quantised/tensors.safetensors")};
   std::string hidden_;
+  std::string renamed_;  // The name that the hidden one is found under.
 };
 
 TEST_F(QuantisedTensors, HaveTheValuesThatTheirLibrariesGive) {
@@ -46,6 +47,14 @@ TEST_F(QuantisedTensors, HaveTheValuesThatTheirLibrariesGive) {
   expect_values("scalar", {Codes::kFp8});
   expect_values("mxfp4", {Codes::kMxfp4});
   for (const Codes codes : {Codes::kNf4, Codes::kFp8, Codes::kMxfp4}) EXPECT_EQ(open("source", {codes}), nullptr);
+}
+
+TEST_F(QuantisedTensors, OneScaleIsForTheWholeMatrixUnderEitherName) {
+  const Quantization unsaid{.codes = Codes::kFp8, .block_rows = 128, .block_cols = 128};
+  expect_values("scalar", unsaid);
+  hidden_ = "scalar_scale_inv";
+  renamed_ = "scalar_scale";
+  expect_values("scalar", unsaid);
 }
 
 TEST_F(QuantisedTensors, QuantisingGivesTheCodesAndScalesOfBitsandbytes) {
@@ -60,7 +69,11 @@ TEST_F(QuantisedTensors, QuantisingGivesTheCodesAndScalesOfBitsandbytes) {
 TEST_F(QuantisedTensors, PartsThatAreMissingOrDoNotFitAreRefused) {
   const Quantization other_boxes{.codes = Codes::kFp8, .block_rows = 128, .block_cols = 128};
   EXPECT_THAT([&] { open("boxes", other_boxes); }, IsRefused("boxes_scale_inv", "should be 4 floats"));
-  EXPECT_THAT([&] { open("scalar", other_boxes); }, IsRefused("runs of 64", "bf16 release"));
+  const auto in_boxes = [&](const std::string& part) {
+    const StoredTensor* stored = file_.find(part == "scalar_scale_inv" ? "boxes_scale_inv" : part);
+    return stored != nullptr ? std::optional(ShardTensor{&file_, stored}) : std::nullopt;
+  };
+  EXPECT_THAT([&] { find_quantised("scalar", other_boxes, in_boxes); }, IsRefused("runs of 64", "bf16 release"));
   hidden_ = "nested.nested_absmax";
   EXPECT_THAT([&] { open("nested", {Codes::kNf4}); }, IsRefused("there is no nested.nested_absmax"));
   hidden_ = "mxfp4_scales";
