@@ -37,6 +37,15 @@ void refuse_hub_cache(const fs::path& out) {
   }
 }
 
+// Refuses a place that takes no export.
+bool exists_as_folder(const fs::path& out) {
+  refuse_hub_cache(out);
+  std::error_code error;
+  if (!fs::exists(out, error)) return false;
+  if (!fs::is_directory(out, error)) refuse("{} is a file; name a folder instead", out.string());
+  return true;
+}
+
 }  // namespace
 
 bool is_part_of_export(const fs::path& name) {
@@ -55,10 +64,8 @@ void check_apart(const fs::path& source, const fs::path& out) {
 }
 
 void check_model_destination(const fs::path& out) {
-  refuse_hub_cache(out);
+  if (!exists_as_folder(out)) return;
   std::error_code error;
-  if (!fs::exists(out, error)) return;
-  if (!fs::is_directory(out, error)) refuse("{} is a file; name a folder instead", out.string());
   if (fs::exists(out / kAdapterConfigFile, error)) {
     refuse("{} holds an adapter, which transformers would load with the model; write the export elsewhere",
            out.string());
@@ -69,10 +76,8 @@ void check_model_destination(const fs::path& out) {
 }
 
 void check_adapter_destination(const fs::path& out) {
-  refuse_hub_cache(out);
+  if (!exists_as_folder(out)) return;
   std::error_code error;
-  if (!fs::exists(out, error)) return;
-  if (!fs::is_directory(out, error)) refuse("{} is a file; name a folder instead", out.string());
   if (fs::exists(out / kConfigFile, error)) {
     refuse(
         "{} holds a model, which transformers would from then on load with the adapter; give the adapter a folder of "
