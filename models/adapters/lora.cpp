@@ -126,7 +126,7 @@ void Lora::check(const std::vector<TensorInfo>& tensors) const {
   if (adapted.empty()) refuse("no projection is left for an adapter; name fewer --lora-modules-to-save");
   for (const std::string& projection : adapted) {
     if (dropout == 0 || kind_of(projection) < ProjectionKind::kRouter) continue;
-    refuse("as in PEFT, adapters on experts and routers, such as {}, take no dropout; leave out --lora-dropout",
+    refuse("as in PEFT, adapters on experts and routers, such as {}, take no dropout; give --lora-dropout 0",
            projection);
   }
   for (const std::string& glob : whole_modules) {

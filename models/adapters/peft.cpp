@@ -1,5 +1,8 @@
 #include "models/adapters/peft.h"
 
+#include <algorithm>
+
+#include "models/adapters/companions.h"
 #include "models/adapters/peft_contents.h"
 #include "models/hf/destination.h"
 #include "runtime/base/error.h"
@@ -10,13 +13,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kPartial = ".adapter.spillway-partial";
-
-ModelFiles companions_for(ModelFiles files, const Lora& lora) {
-  for (const std::string& name : files.names()) {
-    if (lora.tokens.empty() || name == kConfigFile) files.erase(name);
-  }
-  return files;
-}
 
 }  // namespace
 
@@ -59,17 +55,13 @@ void export_adapter(const ModelFiles& files, const fs::path& out, const TrainedA
   companions.write_to(partial);
   write_text(partial / kAdapterConfigFile, contents.config());
 
-  // A tokenizer that came with an earlier adapter would make PEFT resize the base.
-  if (fs::exists(out / kAdapterConfigFile) &&
-      Json::read(out / kAdapterConfigFile)["trainable_token_indices"].is_set()) {
-    for (const fs::path& entry : std::vector<fs::path>(fs::directory_iterator(out), {})) {
-      if (is_companion(entry.filename()) && !states_terms(entry.filename())) fs::remove_all(entry);
-    }
+  std::vector<std::string> names = companions.names();
+  for (const fs::path& earlier : companions_in(out)) {
+    if (std::ranges::count(names, earlier.filename().string()) == 0) fs::remove_all(earlier);
   }
 
   // Renaming replaces a link, and never writes to the file behind it. The config comes last, since it makes the folder
   // an adapter.
-  std::vector<std::string> names = companions.names();
   names.insert(names.end(), {kAdapterWeightsFile, kAdapterConfigFile});
   for (const std::string& name : names) {
     if (const fs::path inner = (out / name).parent_path(); fs::path(name).has_parent_path()) {

@@ -295,14 +295,4 @@ void PeftAdapter::require_fit(const std::vector<TensorInfo>& tensors, const Tens
   }
 }
 
-void PeftAdapter::require_scales(const Lora& run) const {
-  for (const auto& target : targets_) {
-    const std::optional<LowRank> theirs = lora_.adapter_of(target.first);
-    const std::optional<LowRank> ours = run.adapter_of(target.first);
-    if (theirs && ours && theirs->scale == ours->scale) continue;
-    refuse("this run would scale the adapter of {} otherwise than {} does; leave out the --lora-* flags", target.first,
-           file_.path().parent_path().string());
-  }
-}
-
 }  // namespace spillway

@@ -35,9 +35,6 @@ class PeftAdapter {
   // Refuses unless each of its tensors is one of these, and those that it repeats of the base are the base's.
   void require_fit(const std::vector<TensorInfo>& tensors, const TensorSource& base) const;
 
-  // Refuses unless the run scales each of its adapters as it does.
-  void require_scales(const Lora& run) const;
-
   // `start`, but with the tensors that the adapter has. Rows of `tokens` that it lacks do not change. Both must outlive
   // the result.
   std::unique_ptr<TensorSource> over(const TensorSource& start, std::vector<int32_t> tokens) const;

@@ -42,7 +42,10 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>({"peft_type",
                                                              "megatron_core",
                                                              "qalora_group_size",
                                                              "eva_config",
-                                                             "modules_to_tie"});
+                                                             "modules_to_tie",
+                                                             "runtime_config",
+                                                             "unsloth_training_method",
+                                                             "unsloth_load_in_4bit"});
 
 constexpr const char* kRemedy = "merge the adapter with PEFT, and give the result as --model";
 

@@ -9,9 +9,6 @@
 namespace spillway {
 namespace {
 
-constexpr const char* kGenerationFile = "generation_config.json";
-constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
-
 std::string text_of(const nlohmann::json& value) {
   return value.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
@@ -27,8 +24,8 @@ std::vector<int64_t> ids_of(const Json& one_or_list) {
 
 }  // namespace
 
-std::vector<int32_t> stop_tokens(const ModelFiles& files) {
-  const std::vector<int64_t> ids = ids_of(files.json(kGenerationFile)["eos_token_id"]);
+std::vector<int32_t> stop_tokens(const Json& generation_config) {
+  const std::vector<int64_t> ids = ids_of(generation_config["eos_token_id"]);
   return {ids.begin(), ids.end()};
 }
 
@@ -57,7 +54,7 @@ void add_stop_tokens(ModelFiles& files, std::span<const int32_t> tokens) {
 
 void set_chat_template(ModelFiles& files, std::string_view text) {
   text = without_byte_order_mark(text);
-  files.set("chat_template.jinja", std::string(text));
+  files.set(kChatTemplateFile, std::string(text));
   files.erase("chat_template.json");
   files.erase("additional_chat_templates");
   const Json given = files.json(kTokenizerConfigFile);

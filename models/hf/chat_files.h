@@ -8,8 +8,11 @@
 
 namespace spillway {
 
-// Those of its generation config.
-std::vector<int32_t> stop_tokens(const ModelFiles& files);
+constexpr const char* kGenerationFile = "generation_config.json";
+constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
+constexpr const char* kChatTemplateFile = "chat_template.jinja";
+
+std::vector<int32_t> stop_tokens(const Json& generation_config);
 
 // Makes generation stop at these tokens too.
 void add_stop_tokens(ModelFiles& files, std::span<const int32_t> tokens);

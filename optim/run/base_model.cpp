@@ -39,9 +39,12 @@ void refuse_other_base(const std::filesystem::path& folder, const AdapterBase& t
     refuse("the adapter in {} was trained {}; do the same{}", folder.string(),
            theirs.codes.empty() ? "without --base-dtype" : "with --base-dtype " + theirs.codes, or_else);
   }
-  refuse("the adapter in {} was trained on another model than {}, whose tensors are {}{}. Give its base{} as --model{}",
-         folder.string(), model, ours.tensors, theirs.tensors.empty() ? "" : " and not " + theirs.tensors,
-         theirs.name.empty() ? "" : fmt::format(", {},", theirs.name), or_else);
+  const std::string base = theirs.name.empty()        ? "its base"
+                           : theirs.name == ours.name ? "a copy of its base from before that changed"
+                                                      : fmt::format("its base, {},", theirs.name);
+  refuse("the adapter in {} was trained on another model than {}, whose tensors are {}{}. Give {} as --model{}",
+         folder.string(), model, ours.tensors, theirs.tensors.empty() ? "" : " and not " + theirs.tensors, base,
+         or_else);
 }
 
 }  // namespace spillway

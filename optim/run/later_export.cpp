@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "chunks/checkpoint/series.h"
+#include "models/adapters/companions.h"
 #include "models/adapters/merge.h"
 #include "models/adapters/peft_adapter.h"
 #include "models/hf/config.h"
@@ -159,7 +160,7 @@ void merge_adapter(const fs::path& folder, const ModelExport& request) {
       tensors_to_export(base.tensors, base.weights, base.weights.files->unused(), request.type, 0);
   tensors.max_shard_bytes = request.max_shard_bytes;
   const std::unique_ptr<TensorSource> values = adapter.over(*base.weights.source, lora.tokens);
-  export_model(base.model.files(), request.out, tensors,
+  export_model(with_tokenizer_of(folder, base.model.files()), request.out, tensors,
                *with_adapters_merged(*values, base.tensors, lora, base.model.config()));
 }
 

@@ -4,12 +4,27 @@
 #include <utility>
 
 #include "chunks/checkpoint/series.h"
+#include "models/adapters/targets.h"
 #include "optim/run/base_model.h"
 #include "optim/run/stored_tensors.h"
+#include "optim/session/lora_settings.h"
 #include "runtime/base/hash.h"
 #include "runtime/ranks/together.h"
 
 namespace spillway {
+namespace {
+
+// The same tensors under another scale are another model.
+void require_scales(const Lora& started, const Lora& run, const Blueprint& blueprint) {
+  for (const AdapterPair& pair : adapter_pairs(blueprint.step().graph().tensors())) {
+    const std::optional<LowRank> theirs = started.adapter_of(pair.projection);
+    if (!theirs || theirs->scale == run.adapter_of(pair.projection).value().scale) continue;
+    refuse("this run would scale the adapter of {} otherwise than {} does; leave out the --lora-* flags",
+           pair.projection, blueprint.options().init_from.string());
+  }
+}
+
+}  // namespace
 
 Loader::Loader(const Blueprint& blueprint, const SourceModel::Weights& weights)
     : blueprint_(blueprint), weights_(weights), lora_(blueprint.model().lora(blueprint.options())) {}
@@ -65,7 +80,8 @@ void Loader::open_start() {
   if (options.init_from.empty()) return;
   if (!is_peft_adapter(options.init_from)) {
     check_base(checkpoint_.emplace(find_checkpoint(options.init_from), kWeightsOnly));
-    return check_tensors(*checkpoint_);
+    check_tensors(*checkpoint_);
+    return require_scales(trained_adapter(checkpoint_->record().settings), lora_, blueprint_);
   }
   const AdapterBase theirs = base_named_by(options.init_from);
   const AdapterBase ours = base_of(blueprint_.model(), options, weights_);
@@ -75,7 +91,7 @@ void Loader::open_start() {
   }
   adapter_.emplace(options.init_from, blueprint_.config())
       .require_fit(blueprint_.step().graph().tensors(), *weights_.source);
-  adapter_->require_scales(lora_);
+  require_scales(adapter_->lora(), lora_, blueprint_);
 }
 
 std::filesystem::path Loader::load_start(Session& session) {

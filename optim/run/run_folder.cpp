@@ -1,6 +1,7 @@
 #include "optim/run/run_folder.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -20,6 +21,8 @@ namespace fs = std::filesystem;
 constexpr const char* kOfUnknownOrigin = "unknown";  // From a release that kept no ledger.
 constexpr const char* kBeingWritten = "being written";
 constexpr const char* kNotWritten = "not written";
+
+constexpr const char* kLastStep = "last-step";  // Beside the settings of a run that has finished.
 
 std::string ledger_key(const fs::path& result) { return "wrote " + result.filename().string(); }
 
@@ -261,6 +264,15 @@ void RunFolder::record_no_model(const Notify& notify) const {
   write_settings(ledger(), known);
 }
 
-void RunFolder::mark_finished(const RunSettings& recorded) const { write_settings(finished(), recorded); }
+void RunFolder::mark_finished(RunSettings recorded, int64_t step) const {
+  recorded[kLastStep] = std::to_string(step);
+  write_settings(finished(), recorded);
+}
+
+bool RunFolder::adapter_is_newest() const {
+  if (!is_peft_adapter(adapter())) return false;
+  const std::vector<int64_t> steps = saved_steps();
+  return steps.empty() || std::strtoll(read_settings(finished())[kLastStep].c_str(), nullptr, 10) > steps.front();
+}
 
 }  // namespace spillway

@@ -56,7 +56,10 @@ class RunFolder {
   void record_results(const std::vector<std::filesystem::path>& results) const;
   // For a run that ends with only its adapter. A merged model of an earlier step is moved aside.
   void record_no_model(const Notify& notify) const;
-  void mark_finished(const RunSettings& recorded) const;
+  void mark_finished(RunSettings recorded, int64_t step) const;
+
+  // Whether adapter() is of a later step than every checkpoint, because the last was not asked for or found no room.
+  bool adapter_is_newest() const;
 
  private:
   std::filesystem::path finished() const { return path_ / "finished.json"; }

@@ -155,7 +155,7 @@ bool train(const Settings& given, World& world, const Notify& notify, const Trai
   }
   if (options.no_save) return true;
   write_results(blueprint, exporter, *session, folder);
-  on_first_rank(world, [&] { folder.mark_finished(with_choices(request)); });
+  on_first_rank(world, [&] { folder.mark_finished(with_choices(request), steps); });
   return true;
 }
 

@@ -60,6 +60,15 @@ Lora started_adapter(const Identity& recorded) {
   return lora;
 }
 
+Lora trained_adapter(const Identity& recorded) {
+  if (!recorded.contains("lora-rank") || recorded.at("lora-rank") == "0") return {};
+  const Settings settings = recorded_lora_settings(recorded);
+  const Lora started = started_adapter(recorded);
+  Lora lora = lora_of(settings, {}, started.tokens);
+  lora.only_table = started.only_table;
+  return lora;
+}
+
 void complete_lora_settings(Settings& settings, const Lora& started) {
   if (started.rank > 0) take_over(settings, started);
   if (settings.merge && settings.no_merge) refuse("--merge and --no-merge contradict each other; leave out one");

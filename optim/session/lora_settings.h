@@ -11,12 +11,13 @@
 
 namespace spillway {
 
-// Keys of an Identity: the PEFT adapter that the run started from, and whether that untied the head.
+// Keys of an Identity: the adapter that the run started from, and whether that untied the head.
 constexpr const char* kStartedAdapter = "lora-start";
 constexpr const char* kUntiedHead = "lora-untied-head";
 
 std::string describe_started(const Lora& started);
 Lora started_adapter(const Identity& recorded);  // Its rank is 0 if there was none.
+Lora trained_adapter(const Identity& recorded);  // The run's own, for another that starts from it. Rank 0 likewise.
 
 // The flags may add targets and modules to those of `started`, and change its dropout.
 void complete_lora_settings(Settings& settings, const Lora& started);

@@ -9,6 +9,7 @@
 #include "chunks/checkpoint/reader.h"
 #include "chunks/checkpoint/series.h"
 #include "chunks/state/random_weights.h"
+#include "models/adapters/companions.h"
 #include "models/adapters/peft_adapter.h"
 #include "models/adapters/untied_head.h"
 #include "models/hf/added_tokens.h"
@@ -47,10 +48,17 @@ Json recorded_value(const Identity& recorded, const std::string& key) {
   return Json::parse(recorded.at(key), fmt::format("the run's recorded {}", key));
 }
 
+bool holds_checkpoint(const std::filesystem::path& folder) try {
+  find_checkpoint(folder);
+  return true;
+} catch (const Refusal&) {
+  return false;
+}
+
 // Weights from a checkpoint have learned to stop where its chats ended, whatever this run's data is.
 std::vector<int32_t> learned_stop_tokens(const std::filesystem::path& start) {
   try {
-    return stop_tokens(ModelFiles(find_checkpoint(start) / kModelFolder));
+    return stop_tokens(ModelFiles(find_checkpoint(start) / kModelFolder).json(kGenerationFile));
   } catch (const Refusal&) {
     return {};  // There is no checkpoint yet, or the resume will say what is wrong with it.
   }
@@ -84,12 +92,13 @@ SourceModel::SourceModel(const Settings& settings, bool with_weights, Notify not
   if (loads) weights_ = std::make_shared<WeightFiles>(resolved.folder, stored_files_->config(), notify_);
 
   const bool starts_from_adapter = earlier.empty() && is_peft_adapter(settings.init_from);
-  const bool starts_from_checkpoint =
-      earlier.empty() && with_weights && !settings.init_from.empty() && !starts_from_adapter;
+  // A plan may be made before the checkpoint is there.
+  const bool starts_from_checkpoint = earlier.empty() && !settings.init_from.empty() && !starts_from_adapter &&
+                                      (with_weights || holds_checkpoint(settings.init_from));
   rows_are_settled_ = starts_from_checkpoint || !earlier.empty();
   const Identity recorded =
       starts_from_checkpoint ? CheckpointReader(find_checkpoint(settings.init_from), {}).record().settings : earlier;
-  started_ = started_adapter(recorded);
+  started_ = starts_from_checkpoint ? trained_adapter(recorded) : started_adapter(recorded);
   untied_ = recorded.contains(kUntiedHead);
   if (starts_from_adapter) take_adapter(settings.init_from);
   adapted_ |= started_.rank > 0;
@@ -97,6 +106,7 @@ SourceModel::SourceModel(const Settings& settings, bool with_weights, Notify not
   if (with_weights && rows_are_settled_) {
     add_stop_tokens(*files_, learned_stop_tokens(starts_from_checkpoint ? settings.init_from : settings.out));
   }
+  if (starts_from_adapter) add_stop_tokens_of(settings.init_from, *files_);
   if (!settings.chat_template.empty()) set_chat_template(*files_, read_text(settings.chat_template, kMaxJsonBytes));
 }
 

@@ -1,6 +1,7 @@
 // What a LoRA run leaves on the disk, and how that finds its base again.
 
 #include "chunks/checkpoint/reader.h"
+#include "runtime/io/json.h"
 #include "runtime/io/safetensors_reader.h"
 #include "tests/end_to_end/resume_support.h"
 #include "tests/runtime/io/file_size_limit.h"
@@ -67,6 +68,13 @@ TEST_F(LoraFiles, AnotherBaseIsRefusedAndAMovedOneIsNot) {
   run(lora("run", "--model moved"));
 }
 
+TEST_F(LoraFiles, ABaseThatChangedInPlaceIsNotOfferedAsTheRemedy) {
+  run(lora("run", "--no-merge"));
+  make_other_model();
+  fs::rename(scratch_ / "other/model.safetensors", scratch_ / "model/model.safetensors");
+  EXPECT_THAT(run("export run --out merged", 2), HasSubstr("from before that changed"));
+}
+
 TEST_F(LoraFiles, ARandomBaseIsNamedByItsSeed) {
   const std::string flags = "--from-scratch --precision bf16 --seed ";
   run(lora("run", flags + "3"));
@@ -91,6 +99,75 @@ TEST_F(LoraFiles, TheMergedModelCanBeLeftOutAndWrittenLater) {
   EXPECT_THAT(run(lora("bare", "--save-every 0")), HasSubstr("finished already"));
   run("export bare --out merged --export-dtype fp32");
   EXPECT_TRUE(files("merged") == files("whole/final"));
+}
+
+TEST_F(LoraFiles, ARunIsMergedAtItsLastStepAlsoIfThatHasNoCheckpoint) {
+  run(lora("whole"));
+  run(lora("run", "--no-merge --save-every 0 --stop-after 2"));
+  run(lora("run", "--no-merge --save-every 0"));
+  ASSERT_EQ(checkpoints("run"), std::vector<int64_t>{2});
+  run("export run --out merged --export-dtype fp32");
+  EXPECT_TRUE(files("merged") == files("whole/final"));
+
+  run(lora("whole", "--steps 6 --stop-after 5"));
+  EXPECT_THAT(run("export whole --out later"), HasSubstr("step-5"));
+}
+
+TEST_F(LoraFiles, ACheckpointToStartFromGivesItsScalesAsItsAdapterDoes) {
+  run(lora("first", "--lora-alpha 32 --lora-rslora --lora-target q_proj,up_proj=4 --lora-modules-to-save norm"));
+  run(lora("of_adapter", "--init-from first/adapter"));
+  run(lora("of_checkpoint", "--init-from first --stop-after 1"));
+  run(lora("of_checkpoint"));
+  EXPECT_EQ(column("of_checkpoint", "loss"), column("of_adapter", "loss"));
+  EXPECT_THAT(run(lora("new", "--init-from first --lora-alpha 4"), 2), HasSubstr("--lora-alpha does not go with"));
+  EXPECT_THAT(run(lora("new", "--init-from first --lora-target q_proj=2:1"), 2), HasSubstr("would scale"));
+
+  const auto planned = [&](const std::string& flags) {
+    const std::string plan = run("plan --json --device cpu --model model --placement static --seq-len 8 " + flags);
+    return Json::parse(plan.substr(plan.find('{')), "the plan")["device_bytes"].number();
+  };
+  EXPECT_EQ(planned("--init-from first"), planned("--init-from first/adapter"));
+  EXPECT_NE(planned("--init-from first"), planned("--init-from not-yet"));
+}
+
+TEST_F(LoraFiles, AnAdapterKeepsTheTemplateAndTheStopTokensOfItsRun) {
+  fs::copy(scratch_ / "model", scratch_ / "chatty");
+  write_file(scratch_ / "chatty/generation_config.json", R"({"eos_token_id": [2, 7]})");
+  write_file(scratch_ / "model/generation_config.json", R"({"eos_token_id": 2})");
+  write_file(scratch_ / "chat.jinja", "{{ messages }}");
+  run(lora("run", "--model chatty --chat-template chat.jinja --eval-data rows.jsonl --keep-best"));
+  const auto stops = [&](const std::string& folder) {
+    return Json::read(scratch_ / folder / "generation_config.json")["eos_token_id"].items(8).size();
+  };
+  run("export run/best --out merged --model model");
+  EXPECT_EQ(files("merged").at("chat_template.jinja"), "{{ messages }}");
+  EXPECT_EQ(stops("merged"), 2U);
+  run(lora("next", "--init-from run/best"));
+  EXPECT_EQ(stops("next/final"), 2U);
+
+  run("export next --adapter --out run/best --overwrite");
+  EXPECT_FALSE(has("run/best/chat_template.jinja"));
+}
+
+TEST_F(LoraFiles, AMergeTakesTheTokenizerThatWasSavedWithTheAdapter) {
+  run(lora("run", "--no-merge"));
+  write_file(scratch_ / "model/special_tokens_map.json", R"({"eos_token": "</s>"})");
+  write_file(scratch_ / "model/LICENSE", "Terms");
+  write_file(scratch_ / "run/adapter/tokenizer_config.json", R"({"eos_token": "<end>", "chat_template": "{{ 1 }}"})");
+  write_file(scratch_ / "run/adapter/tokenizer.json", R"({"added_tokens": [{"id": 95, "content": "<end>"}]})");
+  run("export run/adapter --out merged");
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json"})
+    EXPECT_EQ(files("merged").at(name), files("run/adapter").at(name));
+  EXPECT_FALSE(has("merged/special_tokens_map.json"));
+  EXPECT_TRUE(has("merged/LICENSE"));
+
+  write_file(scratch_ / "model/chat_template.jinja", "{{ 2 }}");
+  write_file(scratch_ / "run/adapter/tokenizer_config.json", "{}");
+  run("export run/adapter --out merged --overwrite");
+  EXPECT_EQ(files("merged").at("chat_template.jinja"), "{{ 2 }}");
+
+  write_file(scratch_ / "run/adapter/tokenizer.json", R"({"added_tokens": [{"id": 96, "content": "<end>"}]})");
+  EXPECT_THAT(run("export run/adapter --out longer", 2), HasSubstr("no rows for"));
 }
 
 TEST_F(LoraFiles, AQuantisedBaseIsMergedOnRequestAsTrainingSawIt) {

@@ -149,6 +149,14 @@ TEST_F(PeftRefusals, NameWhatTheConfigAsksForAndSpillwayDoesNotDo) {
   }
 }
 
+TEST_F(PeftRefusals, SpareKeysThatOnlySayHowItWasTrained) {
+  set_config("runtime_config", {{"ephemeral_gpu_offload", false}});
+  run(steps("offloaded", "--model base --init-from start"));
+  set_config("unsloth_training_method", "qlora");
+  run(steps("unsloth", "--model base --init-from start"));
+  EXPECT_EQ(column("unsloth", "loss"), column("offloaded", "loss"));
+}
+
 TEST_F(PeftRefusals, NameATensorThatTheConfigOrTheModelDoesNotHave) {
   set_config("r", 4);
   EXPECT_THAT(refusal(), HasSubstr("the config asks for 4"));

@@ -166,7 +166,7 @@ TEST_F(SourceLayouts, StopTokensStartFromTheLanguageModels) {
   write_gemma_that_sees();
   ModelFiles files(model_);
   add_stop_tokens(files, std::vector{7});
-  EXPECT_THAT(stop_tokens(files), ElementsAre(3, 7));
+  EXPECT_THAT(stop_tokens(files.json(kGenerationFile)), ElementsAre(3, 7));
 }
 
 }  // namespace

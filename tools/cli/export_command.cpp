@@ -1,6 +1,7 @@
 #include "chunks/checkpoint/series.h"
 #include "models/adapters/peft_adapter.h"
 #include "optim/run/later_export.h"
+#include "optim/run/run_folder.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/flags.h"
 
@@ -35,8 +36,7 @@ void export_command(Arguments arguments, const Notify& notify) {
   }
 
   const ModelExport request{out, type, shard_bytes.value_or(kDefaultShardBytes), base, notify};
-  // A run that saved no checkpoint still has its adapter.
-  if (CheckpointSeries(from / kSeriesFolder).steps().empty() && is_peft_adapter(from / "adapter")) from /= "adapter";
+  if (const RunFolder run(from, false); run.adapter_is_newest()) from = run.adapter();
   if (is_peft_adapter(from)) {
     if (only_adapter) refuse("{} is an adapter already; leave out --adapter to merge it", from.string());
     merge_adapter(from, request);
