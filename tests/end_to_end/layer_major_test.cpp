@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include "tests/end_to_end/resume_support.h"
 
 namespace spillway::test {

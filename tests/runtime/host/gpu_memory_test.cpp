@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include "runtime/host/gpu_memory.h"
 
 #include <gtest/gtest.h>
