@@ -17,7 +17,11 @@ class SessionKeywords(TypedDict, total=False):
     seed: int | None
     lora_rank: int | None
     lora_alpha: float | None
+    base_dtype: Literal["nf4", "fp8"] | None
     lora_target: Text | Sequence[Text] | None
+    lora_rslora: bool | None
+    lora_dropout: float | None
+    lora_modules_to_save: Text | Sequence[Text] | None
     export_dtype: Literal["bf16", "fp16", "fp32"] | None
     no_save_optimizer: bool | None
     no_load_optimizer: bool | None
@@ -34,6 +38,7 @@ class SessionKeywords(TypedDict, total=False):
     norm_type: float | None
     precision: Literal["bf16", "fp16", "fp32"] | None
     grad_dtype: Literal["bf16", "fp16", "fp32"] | None
+    matmul: Literal["wide", "fp8"] | None
     loss_scale: float | None
     no_master_weights: bool | None
     moments: Literal["fp32", "bf16", "int8"] | None
@@ -45,8 +50,14 @@ class SessionKeywords(TypedDict, total=False):
     offload_optim_frac: float | None
     offload_param_frac: float | None
     shard_param_frac: float | None
+    offload_dir: Text | None
+    offload_disk_frac: float | None
+    disk_space: int | str | None
+    disk_read_rate: int | str | None
+    disk_write_rate: int | str | None
     keep_gathered: bool | None
     micro_batch: int | None
+    layer_major: int | None
     recompute: Literal["auto", "none", "all"] | None
     prefetch: int | None
     chunk_size: int | None
@@ -67,6 +78,8 @@ class TrainKeywords(SessionKeywords, total=False):
     random_data: bool | None
     no_pack: bool | None
     no_shuffle: bool | None
+    no_merge: bool | None
+    merge: bool | None
     out: Text | None
     steps: int | None
     epochs: float | None
