@@ -128,7 +128,7 @@ Lora PeftConfig::lora() const {
 bool PeftConfig::is_in_chosen_layer(const std::string& module) const {
   const Json chosen = config_["layers_to_transform"];
   if (!chosen.is_set() || chosen.value().empty()) return true;
-  const size_t digits = module.find_first_of("0123456789", module.find("."));
+  const size_t digits = module.find_first_of("0123456789", module.find('.'));
   if (digits == std::string::npos) return false;
   // A single number counts as a list of one.
   return std::ranges::count(chosen.value(), nlohmann::json(std::strtoll(&module[digits], nullptr, 10))) > 0;

@@ -50,7 +50,7 @@ Changes smaller_states(const Settings& filled) {
 }
 
 Changes adapters(const Settings& filled) {
-  const Changes codes = {[](Settings& s) { s.base_dtype = Codes::kNf4; }};
+  Changes codes = {[](Settings& s) { s.base_dtype = Codes::kNf4; }};
   if (filled.lora_rank > 0) return codes;
   if (filled.from_scratch) return {};
   return Changes{[](Settings& s) { s.lora_rank = kLoraRank; }} + codes;

@@ -93,7 +93,8 @@ std::optional<Fp8Values> earlier_cast(std::span<const Node> nodes, int block, Va
 
 // The node of this block that makes x, if it can cast it on the way.
 std::optional<size_t> joinable_maker(std::span<const Node> nodes, int block, ValueId x) {
-  for (size_t i = nodes.size(); i-- > 0 && nodes[i].block == block;) {
+  for (size_t i = nodes.size(); i-- > 0;) {
+    if (nodes[i].block != block) break;
     if (nodes[i].outputs.empty() || nodes[i].outputs[0] != x) continue;
     const std::optional<Gating> gating = gating_of(*nodes[i].op);
     if (gating && joins_casts(*gating)) return i;

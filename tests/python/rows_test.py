@@ -143,11 +143,18 @@ def test_a_result_is_no_target_after_a_call_that_nothing_ends():
     assert model.chat(Q, call(), RESULT, A) == "[q]A:⟦depth()⟧[r]A:⟦a</s>⟧"
 
 
-def test_text_that_the_template_moves_out_of_its_turn_is_refused():
+def test_text_that_the_template_moves_behind_a_result_is_still_a_target():
     late = "{{ messages[loop.index0 - 1].content if m.role == 'tool' }}"
     template = PLAIN.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}" + late)
+    written = Model(template).chat(Q, call(content="wait"), RESULT, A)
+    assert written == "user:q</s>assistant:⟦depth()</s>⟧tool:r⟦wait⟧</s>assistant:⟦a</s>⟧"
+
+
+def test_text_that_the_template_moves_into_a_question_is_refused():
+    late = "{{ messages[loop.index0 - 1].content if m.role == 'user' and not loop.first }}"
+    template = PLAIN.replace("{{ m.content }}", "{{ m.content if m.role == 'user' or loop.last }}" + late)
     with pytest.raises(BadRow, match="cannot find the turn"):
-        Model(template).chat(Q, call(content="wait"), RESULT, A)
+        Model(template).chat(Q, turn("assistant", "wait"), Q, A)
 
 
 def test_a_result_may_have_a_type_of_its_own():

@@ -60,7 +60,7 @@ WORKLOADS = {
     "F4": Workload("qwen3-8b", 2048, 16, f"{FP8} {LORA}", chats=True),
     "M1": Workload("qwen3.5-9b", 2048, 16, steps=5, chats=True),
     "M2": Workload("gemma3-12b", 2048, 16, WHOLE_HOST, steps=4, chats=True),
-    "M3": Workload("qwen3.5-35b-a3b", 2048, 16, LORA, chats=True),
+    "M3": Workload("qwen3.5-35b-a3b", 2048, 16, LORA, steps=12, chats=True),
     "M4": Workload("gemma4-31b", 2048, 16, LORA, steps=3, chats=True),
     "Q1": Workload("llama3.3-70b", 2048, 16, f"{LORA} {NF4} --gpu-memory 24GiB --host-memory 60GiB", steps=2),
     "Q2": Workload("gpt-oss-120b", 2048, 16, LORA, steps=4, chats=True),

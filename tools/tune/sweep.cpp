@@ -30,6 +30,8 @@ class Sweeper {
       if (ranking().empty()) try_all(grid(step));
     }
     for (const int step : {12, 6, 3, 1}) refine(step, step > 3 ? 2 : 1);
+    look_past_the_budget();
+    refine(1, 1);
 
     Sweep sweep{.tried = static_cast<int>(results_.size())};
     for (const Point& point : ranking()) sweep.ranked.push_back(*results_.at(point));
@@ -83,6 +85,16 @@ class Sweeper {
       constexpr double kWorthwhile = 0.998;
       moved = !before.empty() && seconds(ranking().front()) < kWorthwhile * seconds(before.front());
     }
+  }
+
+  // Buffers pack better at some sizes, so a setting may fit although one that offloads a little more does not.
+  void look_past_the_budget() {
+    constexpr int kReach = 8;
+    const std::vector<Point> ranked = ranking();
+    std::vector<Point> points;
+    for (int by = 1; by <= kReach && !ranked.empty(); ++by)
+      points.push_back({ranked[0].param, ranked[0].optim - by, ranked[0].shard});
+    try_all(points);
   }
 
   void try_all(std::span<const Point> points) {
