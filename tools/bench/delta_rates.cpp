@@ -12,6 +12,7 @@
 #include "runtime/base/units.h"
 #include "runtime/kernels/workspace.h"
 #include "runtime/ops/delta_pass.h"
+#include "tools/bench/measuring.h"
 
 namespace spillway {
 namespace {
@@ -146,20 +147,8 @@ class DeltaBench {
   }
 
  private:
-  // Uniform within 1 of the mean.
   Matrix random(int64_t rows, int64_t cols, float mean = 0) {
-    const Matrix matrix = free_.take(DType::kBf16, rows, cols);
-    std::vector<Bf16> values(std::min<int64_t>(rows * cols, 1 << 22));
-    for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = narrow<Bf16>(static_cast<float>(RandomKey{1}.bits(i)) * 0x1p-31F - 1 + mean);
-    }
-    const int64_t piece = 2 * std::ssize(values);
-    for (int64_t at = 0; at < matrix.bytes(); at += piece) {
-      stream_->copy(matrix.data + at, reinterpret_cast<std::byte*>(values.data()),
-                    std::min(piece, matrix.bytes() - at));
-    }
-    stream_->synchronize();
-    return matrix;
+    return randomise(*stream_, free_.take(DType::kBf16, rows, cols), mean);
   }
 
   Backend& backend_;

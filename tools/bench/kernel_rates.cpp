@@ -18,6 +18,7 @@
 #include "runtime/ops/attention_path.h"
 #include "runtime/ops/expert_path.h"
 #include "runtime/ops/weight_gradient.h"
+#include "tools/bench/measuring.h"
 
 namespace spillway {
 namespace {
@@ -31,13 +32,12 @@ constexpr int64_t kArenaBytes = 7 * kGiB;
 class KernelBench {
  public:
   explicit KernelBench(Backend& backend)
-      : device_(backend.device().abilities),
+      : backend_(backend),
+        device_(backend.device().abilities),
         arena_(backend.allocate(kArenaBytes)),
         free_({arena_.get(), kArenaBytes}),
         stream_(backend.make_stream()),
-        kernels_(backend.make_kernels(*stream_)),
-        start_(backend.make_event(true)),
-        end_(backend.make_event(true)) {}
+        kernels_(backend.make_kernels(*stream_)) {}
 
   std::string run() {
     const Matrix gate_up = random(kTokens, 2 * kIntermediate);
@@ -116,7 +116,8 @@ class KernelBench {
                                       {second.data, DType::kBf16, slots, rows},
                                       {weights.data, DType::kBf16, kExperts * rows, cols},
                                       uploaded};
-        for (const Matrix& operand : {products.inputs, products.outputs, products.weights}) randomise(operand);
+        for (const Matrix& operand : {products.inputs, products.outputs, products.weights})
+          randomise(*stream_, operand);
         const double seconds = seconds_of([&] { kernel.multiply_experts(products); });
         table_ += fmt::format("{:<9}experts of {} x {:<5}{:<16}{:8.3f} ms{:6.0f} TFLOP/s\n", path, rows, cols, name,
                               seconds * 1e3, 2e-12 * static_cast<double>(slots * rows * cols) / seconds);
@@ -148,7 +149,7 @@ class KernelBench {
                                          5790, 6070, 6140, 6900, 7350, 7980, 8192};
     for (const auto& [name, starts] : {std::pair("full", full), {"packed", packed}}) {
       Workspace rest({arena_.get(), 2 * kGiB});
-      const auto take = [&](int64_t cols) { return randomise(rest.take(DType::kBf16, kPiece, cols)); };
+      const auto take = [&](int64_t cols) { return randomise(*stream_, rest.take(DType::kBf16, kPiece, cols)); };
       const AttentionPiece piece{shape,
                                  starts,
                                  upload(std::as_bytes(std::span(starts))).row<int32_t>(0),
@@ -174,31 +175,9 @@ class KernelBench {
     return matrix;
   }
 
-  Matrix random(int64_t rows, int64_t cols) { return randomise(free_.take(DType::kBf16, rows, cols)); }
+  Matrix random(int64_t rows, int64_t cols) { return randomise(*stream_, free_.take(DType::kBf16, rows, cols)); }
 
-  Matrix randomise(Matrix matrix) {
-    std::vector<Bf16> values(std::min<int64_t>(matrix.rows * matrix.cols, 1 << 22));
-    for (size_t i = 0; i < values.size(); ++i)
-      values[i] = narrow<Bf16>(static_cast<float>(RandomKey{1}.bits(i)) * 0x1p-31F - 1);
-    const int64_t piece = 2 * std::ssize(values);
-    for (int64_t at = 0; at < matrix.bytes(); at += piece) {
-      stream_->copy(matrix.data + at, reinterpret_cast<std::byte*>(values.data()),
-                    std::min(piece, matrix.bytes() - at));
-    }
-    stream_->synchronize();
-    return matrix;
-  }
-
-  template <class Body>
-  double seconds_of(const Body& body) {
-    constexpr int kRepeats = 20;
-    body();
-    stream_->record(*start_);
-    for (int i = 0; i < kRepeats; ++i) body();
-    stream_->record(*end_);
-    end_->synchronize();
-    return end_->seconds_since(*start_) / kRepeats;
-  }
+  double seconds_of(const std::function<void()>& body) { return seconds_a_call(backend_, *stream_, 20, body); }
 
   template <class Body>
   void measure(std::string_view name, int64_t bytes, const Body& body) {
@@ -209,12 +188,12 @@ class KernelBench {
                           100 * rate / copy_rate_);
   }
 
+  Backend& backend_;
   Abilities device_;
   MemoryHold arena_;
   Workspace free_;
   std::unique_ptr<Stream> stream_;
   std::unique_ptr<Kernels> kernels_;
-  std::unique_ptr<Event> start_, end_;
   std::string table_;
   double copy_rate_ = 0;
 };

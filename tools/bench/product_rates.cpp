@@ -13,6 +13,7 @@
 #include "runtime/ops/expert_path.h"
 #include "runtime/ops/fp8_values.h"
 #include "runtime/ops/thin_experts.h"
+#include "tools/bench/measuring.h"
 
 namespace spillway {
 namespace {
@@ -29,12 +30,11 @@ constexpr int kParts = 9;  // Two of random values, one for results, and six for
 class ProductBench {
  public:
   explicit ProductBench(Backend& backend)
-      : device_(backend.device().abilities),
+      : backend_(backend),
+        device_(backend.device().abilities),
         arena_(backend.allocate(kParts * kPartBytes)),
         stream_(backend.make_stream()),
-        kernels_(backend.make_kernels(*stream_)),
-        start_(backend.make_event(true)),
-        end_(backend.make_event(true)) {
+        kernels_(backend.make_kernels(*stream_)) {
     std::vector<Bf16> values(kMiB);
     for (size_t i = 0; i < values.size(); ++i) {
       const uint32_t random = RandomKey{1}.bits(i);
@@ -170,17 +170,10 @@ class ProductBench {
     table_ += "\n";
   }
 
-  template <class Body>
-  double seconds_of(int warm_ups, const Body& body) {
-    constexpr int kRepeats = 10;
+  double seconds_of(int warm_ups, const std::function<void()>& body) {
     for (int i = 0; i < warm_ups; ++i) body();
     stream_->synchronize();
-    body();
-    stream_->record(*start_);
-    for (int i = 0; i < kRepeats; ++i) body();
-    stream_->record(*end_);
-    end_->synchronize();
-    return end_->seconds_since(*start_) / kRepeats;
+    return seconds_a_call(backend_, *stream_, 10, body);
   }
 
   template <class Body>
@@ -196,11 +189,11 @@ class ProductBench {
     table_ += fmt::format("{:8.0f}", 2e-12 * static_cast<double>(work) / seconds_of(32, body));
   }
 
+  Backend& backend_;
   Abilities device_;
   MemoryHold arena_;
   std::unique_ptr<Stream> stream_;
   std::unique_ptr<Kernels> kernels_;
-  std::unique_ptr<Event> start_, end_;
   std::string table_;
 };
 
