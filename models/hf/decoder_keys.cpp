@@ -66,9 +66,10 @@ Decoder read_decoder(const Json& config, std::string_view architecture, const De
 }
 
 Decoder read_older_decoder(const Json& config, std::string_view architecture, const DecoderDefaults& defaults) {
-  Decoder decoder = read_decoder(config, architecture, defaults);
+  Decoder decoder = read_sizes(config, architecture, defaults);
   decoder.names.exports_as_stored = false;
   const Rope rope = read_rope(config, defaults.rope, decoder.heads.head_size, decoder.max_positions);
+  decoder.rotary = rotary_of(rope);
   decoder.respell = [config, rope](nlohmann::json& exported) {
     // Some families and versions take a null here for a size.
     if (exported.contains("head_dim")) exported["head_dim"] = rope.head_size;

@@ -1,12 +1,9 @@
-#include <cmath>
-
-#include "runtime/cpu/rows.h"
 #include "runtime/kernels/glu.h"
+#include "runtime/cpu/rows.h"
+#include "runtime/cpu/sigmoid.h"
 
 namespace spillway {
 namespace {
-
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 // Where element i of the result finds its two inputs.
 struct Pairs {
@@ -24,7 +21,7 @@ class CpuGluKernels final : public GluKernels {
     for_each_row(out, [&]<class T>(T, int64_t row) {
       for (int64_t i = 0; i < out.cols; ++i) {
         const T* in = gate_up.row<T>(row) + i * pairs.step;
-        out.row<T>(row)[i] = narrow<T>(gated(gating, widen(in[0]), widen(in[pairs.to_up]), sigmoid).value);
+        out.row<T>(row)[i] = narrow<T>(gated(gating, widen(in[0]), widen(in[pairs.to_up]), exact_sigmoid).value);
       }
     });
   }
@@ -35,7 +32,7 @@ class CpuGluKernels final : public GluKernels {
     for_each_row(out_gradient, [&]<class T>(T, int64_t row) {
       for (int64_t i = 0; i < out_gradient.cols; ++i) {
         const T* in = gate_up.row<T>(row) + i * pairs.step;
-        const Gated result = gated(gating, widen(in[0]), widen(in[pairs.to_up]), sigmoid);
+        const Gated result = gated(gating, widen(in[0]), widen(in[pairs.to_up]), exact_sigmoid);
         const float gradient = widen(out_gradient.row<T>(row)[i]);
         T* of_in = gate_up_gradient.row<T>(row) + i * pairs.step;
         of_in[0] = narrow<T>(gradient * result.by_gate);
@@ -48,7 +45,7 @@ class CpuGluKernels final : public GluKernels {
   void sigmoid_gate(Matrix x, Matrix gate, Matrix out) override {
     for_each_row(out, [&]<class T>(T, int64_t row) {
       for (int64_t i = 0; i < x.cols; ++i)
-        out.row<T>(row)[i] = narrow<T>(widen(x.row<T>(row)[i]) * sigmoid(widen(gate.row<T>(row)[i % gate.cols])));
+        out.row<T>(row)[i] = narrow<T>(widen(x.row<T>(row)[i]) * exact_sigmoid(widen(gate.row<T>(row)[i % gate.cols])));
     });
   }
 
@@ -57,7 +54,7 @@ class CpuGluKernels final : public GluKernels {
     const int64_t each = x.cols / gate.cols;
     for_each_row(x, [&]<class T>(T, int64_t row) {
       for (int64_t column = 0; column < gate.cols; ++column) {
-        const float s = sigmoid(widen(gate.row<T>(row)[column]));
+        const float s = exact_sigmoid(widen(gate.row<T>(row)[column]));
         double along = 0;
         for (int64_t i = column * each; i < (column + 1) * each; ++i) {
           const float gradient = widen(out_gradient.row<T>(row)[i]);

@@ -1,14 +1,12 @@
 #include <algorithm>
-#include <cmath>
 
 #include "runtime/cpu/rows.h"
+#include "runtime/cpu/sigmoid.h"
 #include "runtime/kernels/glu.h"
 #include "runtime/kernels/slots.h"
 
 namespace spillway {
 namespace {
-
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 class CpuSlotKernels final : public SlotKernels {
  public:
@@ -48,7 +46,7 @@ class CpuSlotKernels final : public SlotKernels {
     for_each_row(out, [&]<class T>(T, int64_t slot) {
       const T* in = gate_up.row<T>(slots.places[slot]);
       for (int64_t i = 0; i < out.cols; ++i) {
-        const float value = gated(gating, widen(in[i]), widen(in[out.cols + i]), sigmoid).value;
+        const float value = gated(gating, widen(in[i]), widen(in[out.cols + i]), exact_sigmoid).value;
         out.row<T>(slots.places[slot])[i] = narrow<T>(value * slots.weights[slot]);
       }
     });
@@ -63,7 +61,7 @@ class CpuSlotKernels final : public SlotKernels {
       const float weight = slots.weights[slot];
       double along = 0;
       for (int64_t i = 0; i < width; ++i) {
-        const Gated result = gated(gating, widen(in[i]), widen(in[width + i]), sigmoid);
+        const Gated result = gated(gating, widen(in[i]), widen(in[width + i]), exact_sigmoid);
         const float gradient = widen(gradients[i]);
         along += gradient * result.value;
         in[i] = narrow<T>(gradient * weight * result.by_gate);

@@ -47,7 +47,7 @@ class LayerNorm final : public Op {
 
   void backward(Backward& backward, const Node& node) const override {
     const ValueId x = node.inputs[0];
-    const ValueId x_gradient = backward.gradient_like(backward.wants(x) ? x : node.outputs[0]);
+    const ValueId x_gradient = backward.room_for_gradient(x);
     backward.add_node({std::make_shared<LayerNormGradient>(backward.graph().value(x).cols, epsilon_),
                        {x, node.inputs[1], backward.take(node.outputs[0]), backward.take(x)},
                        {x_gradient, backward.gradient_like(node.inputs[1]), backward.gradient_like(node.inputs[2])}});
