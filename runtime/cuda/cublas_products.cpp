@@ -17,6 +17,11 @@ constexpr int kCandidates = 8;
 constexpr size_t kRounds = 4;  // The first loads each kernel, and is not counted.
 constexpr double kLeastMeasuredFlops = 2e10;
 
+// Loading a candidate can stall a step for longer than a rare shape would ever win back. So trials begin once a shape
+// has occurred so often, and with this share of the work.
+constexpr int kLeastCalls = 4;
+constexpr double kLeastShare = 0.01;
+
 void require(cublasStatus_t status, std::string_view action) {
   if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt failed in {}: {}", action, cublasLtGetStatusString(status));
 }
@@ -240,11 +245,15 @@ void CublasProducts::multiply(const Product& product, const Descriptors& descrip
     const size_t count = choice.candidates.size();
     Trial* trial = nullptr;
     size_t candidate = 0;
-    if (count > 1 && choice.trials.size() < kRounds * count) {
+    measurable_flops_ += flops_of(product);
+    choice.flops += flops_of(product);
+    const bool repays = ++choice.calls >= kLeastCalls && choice.flops >= kLeastShare * measurable_flops_;
+    const bool tries = count > 1 && (repays || !choice.trials.empty());
+    if (tries && choice.trials.size() < kRounds * count) {
       candidate = choice.trials.size() % count;
       trial = &choice.trials.emplace_back(Trial{create_event(0), create_event(0), flops_of(product)});
       check(cudaEventRecord(trial->start.get(), stream_), "timing a product");
-    } else if (count > 1 && has_happened(choice.trials.back().end.get())) {
+    } else if (tries && has_happened(choice.trials.back().end.get())) {
       settle(choice);
     }
     const cublasStatus_t status = run(product, descriptors, choice.candidates[candidate]);

@@ -34,6 +34,8 @@ class CublasProducts final : public ProductKernels {
     std::string name;  // In the cache.
     std::vector<cublasLtMatmulAlgo_t> candidates;
     std::vector<Trial> trials;  // Trial i ran candidate i % candidates.size().
+    int64_t calls = 0;
+    double flops = 0;
   };
 
   using Key = std::array<int64_t, 12>;
@@ -49,6 +51,7 @@ class CublasProducts final : public ProductKernels {
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   Owned<void*, cudaFree> workspace_;
   ChoiceCache cache_;
+  double measurable_flops_ = 0;  // So far.
   std::map<Key, Choice> measured_;
   std::map<Key, Choice> suggested_;
 };
