@@ -71,10 +71,11 @@ ValueId Projection::add_to(ValueId residual, ValueId x, float dropout) const {
 }
 
 ValueId Projection::apply(const std::string& name, const ops::HeldSlots& held) const {
-  return adapt(held, [&] {
-    return ops::grouped_linear(layers_.graph, held.slots,
-                               {name, linear_.weights, held.counts, held.slots_a_token, may_take_fp8(layers_.graph)});
-  });
+  return adapt(held, [&] { return ops::grouped_linear(layers_.graph, held.slots, grouped(name, held)); });
+}
+
+ops::GroupedLinear Projection::grouped(const std::string& name, const ops::HeldSlots& held) const {
+  return {name, linear_.weights, held.counts, held.slots_a_token, may_take_fp8(layers_.graph)};
 }
 
 ValueId Projection::summed_over_ranks(ValueId x, ValueId residual) const {

@@ -32,6 +32,9 @@ class Projection {
   // Each expert's matrices on its own slots.
   ValueId apply(const std::string& name, const ops::HeldSlots& held) const;
 
+  // That product without its adapters.
+  ops::GroupedLinear grouped(const std::string& name, const ops::HeldSlots& held) const;
+
   // For a head, whose product is part of the loss.
   const ops::Linear& tensors() const { return linear_; }
 

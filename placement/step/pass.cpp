@@ -215,7 +215,9 @@ class PassBuilder {
     const Value& value = graph_.value(id);
     if (value.kind == Value::Kind::kInput) {
       const int64_t stride = input_stride(program_.extent);
-      return {bindings_.inputs, access, (bindings_.slot * kInputs + value.index) * stride, stride};
+      Operand input{bindings_.inputs, access, (bindings_.slot * kInputs + value.index) * stride, stride};
+      if (!describes_tokens(static_cast<Input>(value.index))) input.rows = 1;
+      return input;
     }
     if (value.kind == Value::Kind::kLosses) {
       const int64_t tokens = program_.extent.tokens;

@@ -49,8 +49,8 @@ class Slicer {
 
   bool can_cut(const Task& task) const {
     const auto suits = [&](const Operand& operand) {
-      if (!is(operand, BufferKind::kActivation))
-        return !is(operand, BufferKind::kInput) && !is(operand, BufferKind::kResult);
+      if (is(operand, BufferKind::kInput)) return operand.rows == Operand::kRowAToken;
+      if (!is(operand, BufferKind::kActivation)) return !is(operand, BufferKind::kResult);
       return operand.rows == Operand::kRowAToken &&
              operand.bytes == program_.extent.tokens * operand.cols * size_of(operand.type);
     };
@@ -70,6 +70,10 @@ class Slicer {
           if (is(operand, BufferKind::kGradient) && first > 0) {
             operand.access = Access::kUpdate;
             operand.salt += static_cast<uint32_t>(first / most) << kSaltBits;
+          }
+          if (is(operand, BufferKind::kInput)) {
+            operand.offset += 4 * first;
+            operand.bytes = 4 * tokens;
           }
           if (!is(operand, BufferKind::kActivation)) continue;
           const int64_t row_bytes = operand.bytes / whole.tokens;

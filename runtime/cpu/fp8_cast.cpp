@@ -1,6 +1,7 @@
 #include "runtime/kernels/fp8_cast.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <span>
 #include <vector>
@@ -75,6 +76,36 @@ class CpuFp8CastKernels final : public Fp8CastKernels {
     cast(gate_up_gradient, to);
   }
 
+  void cast_dispatched(Matrix x, const Slots& slots, Matrix sorted, const Fp8Cast& to) override {
+    sorted = room_for(sorted, {nullptr, x.type, x.rows * slots.top_k, x.cols});
+    slots_->dispatch(x, slots, sorted);
+    cast(sorted, to);
+  }
+
+  void cast_weighted_glu(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out,
+                         const Fp8Cast& to) override {
+    out = room_for(out, gate_up.columns(0, gate_up.cols / 2));
+    slots_->weighted_glu(gating, gate_up, slots, out);
+    cast(out, to);
+  }
+
+  void cast_weighted_glu_backward(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out_gradient,
+                                  Matrix gate_up_gradient, Matrix out, Matrix parts, const Fp8Cast& to) override {
+    gate_up_gradient = room_for(gate_up_gradient, gate_up);
+    std::memmove(gate_up_gradient.data, gate_up.data, gate_up.bytes());
+    if (out) std::memmove(out.data, out_gradient.data, out.bytes());
+    std::memset(parts.data, 0, parts.bytes());
+    slots_->weighted_glu_backward(gating, gate_up_gradient, slots, out ? out : out_gradient, parts.row<float>(0),
+                                  static_cast<bool>(out));
+    cast(gate_up_gradient, to);
+  }
+
+  void cast_norm(const Norm& norm, Matrix out, const Fp8Cast& to, float* /*inverses*/) override {
+    out = room_for(out, norm.x);
+    norms_->rms_norm(norm, out, {});
+    cast(out, to);
+  }
+
  private:
   // The emulation keeps a result that is left out for as long as it takes to cast it.
   Matrix room_for(Matrix result, Matrix like) {
@@ -85,6 +116,8 @@ class CpuFp8CastKernels final : public Fp8CastKernels {
 
   std::unique_ptr<DecodeKernels> decoder_ = DecodeKernels::on_cpu();
   std::unique_ptr<GluKernels> glu_ = GluKernels::on_cpu();
+  std::unique_ptr<NormKernels> norms_ = NormKernels::on_cpu();
+  std::unique_ptr<SlotKernels> slots_ = SlotKernels::on_cpu();
   std::vector<std::byte> scratch_;
 };
 

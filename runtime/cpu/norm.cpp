@@ -22,11 +22,26 @@ struct Run {
     return norm.scale * (norm.offset + (norm.weight ? widen(norm.weight.row<T>(0)[i]) : 0));
   }
 
+  // Element i of the rotation of what `at` gives, or of the opposite one.
+  template <class At>
+  float turned(int64_t i, bool opposite, const At& at) const {
+    const int64_t pairs = norm.turns.cols / 2;
+    if (i >= 2 * pairs) return at(i);
+    const float* turns = norm.turns.row<float>(index / norm.runs_a_row()) + i % pairs;
+    const float across = at((i + pairs) % (2 * pairs)) * turns[pairs];
+    return at(i) * turns[0] + ((i < pairs) == opposite ? across : -across);
+  }
+
+  // Of the result before its rotation.
+  float gradient(const T* dy, int64_t i) const {
+    return turned(i, true, [&](int64_t j) { return widen(dy[j]); });
+  }
+
   std::array<double, 2> sums(const T* dy) const {
     if (norm.sums != nullptr) return {norm.sums[2 * index], norm.sums[2 * index + 1]};
     std::array<double, 2> sums{};
     for (int64_t i = 0; i < norm.weight.cols; ++i) sums[0] += widen(x[i]) * widen(x[i]);
-    for (int64_t i = 0; dy != nullptr && i < norm.weight.cols; ++i) sums[1] += widen(dy[i]) * gain(i) * widen(x[i]);
+    for (int64_t i = 0; dy != nullptr && i < norm.weight.cols; ++i) sums[1] += gradient(dy, i) * gain(i) * widen(x[i]);
     return sums;
   }
 
@@ -52,7 +67,7 @@ class CpuNormKernels final : public NormKernels {
       const T* more = run.packed_in(addend);
       const float inverse = run.inverse_rms(run.sums(nullptr)[0]);
       for (int64_t i = 0; i < norm.weight.cols; ++i) {
-        const float normed = widen(run.x[i]) * inverse * run.gain(i);
+        const float normed = run.turned(i, false, [&](int64_t j) { return widen(run.x[j]) * inverse * run.gain(j); });
         y[i] = narrow<T>(more ? normed + widen(more[i]) : normed);
       }
     });
@@ -74,8 +89,9 @@ class CpuNormKernels final : public NormKernels {
         const float inverse = run.inverse_rms(squares);
         const float projection = run.mean(along) * inverse * inverse;
         for (int64_t i = 0; i < width; ++i) {
-          weight_gradient[i] += widen(dy[i]) * widen(run.x[i]) * (inverse * norm.scale);
-          const float gradient = (widen(dy[i]) * run.gain(i) - widen(run.x[i]) * projection) * inverse;
+          const float of_normed = run.gradient(dy, i);
+          weight_gradient[i] += of_normed * widen(run.x[i]) * (inverse * norm.scale);
+          const float gradient = (of_normed * run.gain(i) - widen(run.x[i]) * projection) * inverse;
           dx[i] = narrow<T>(addend ? gradient + widen(addend[i]) : gradient);
         }
       }

@@ -64,12 +64,16 @@ class CpuRoutingKernels final : public RoutingKernels {
     });
   }
 
-  void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, std::span<int32_t> counts) override {
+  void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, int32_t* sources,
+                  std::span<int32_t> counts) override {
     std::ranges::fill(counts, 0);
     for (int64_t slot = 0; slot < slots; ++slot) ++counts[experts[slot]];
     std::array<int32_t, kMostExperts> next{};
     std::exclusive_scan(counts.begin(), counts.end(), next.begin(), 0);
-    for (int64_t slot = 0; slot < slots; ++slot) places[slot] = next[experts[slot]]++;
+    for (int32_t slot = 0; slot < slots; ++slot) {
+      places[slot] = next[experts[slot]]++;
+      sources[places[slot]] = slot;
+    }
   }
 
   void balance_losses(const Routing& routing, const RowStarts& rows, float* losses) override {

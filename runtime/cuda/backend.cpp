@@ -7,6 +7,8 @@
 #include "runtime/base/units.h"
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/own_memory.h"
+#include "runtime/kernels/fp8_cast.h"
+#include "runtime/kernels/fp8_grouped_products.h"
 #include "runtime/kernels/grouped_products.h"
 #include "runtime/kernels/product.h"
 #include "runtime/kernels/routing.h"
@@ -128,6 +130,8 @@ class CudaBackend final : public Backend {
     kernels->of<RoutingKernels>();
     kernels->of<HopperGroupedProducts>();
     kernels->of<PortableGroupedProducts>();
+    kernels->of<Fp8CastKernels>();
+    kernels->of<Fp8GroupedProducts>();
     return kernels;
   }
 

@@ -1,3 +1,5 @@
+#include <array>
+
 #include "runtime/cuda/on_stream.h"
 #include "runtime/cuda/vectors.cuh"
 #include "runtime/kernels/norm.h"
@@ -32,15 +34,26 @@ struct RunGrid {
   dim3 threads{1, 1};
 };
 
+// The columns of a run at which a thread's vectors of N start. With pairs to turn, vectors 2i and 2i + 1 are partners.
+template <int N, bool kTurns>
+struct Columns {
+  __device__ int operator()(int vector) const {
+    if (!kTurns) return (vector * blockDim.x + threadIdx.x) * N;
+    const int first = (vector / 2 * blockDim.x + threadIdx.x) * N;
+    return first < pairs ? first + vector % 2 * pairs : 2 * first + vector % 2 * N;
+  }
+
+  int pairs;
+};
+
 // The elements of a run that one thread holds: kCount vectors of N.
 template <class T, int N, int kCount>
 struct Share {
   Vector<T, N> vectors[kCount];
 
-  __device__ static int column(int vector) { return (vector * blockDim.x + threadIdx.x) * N; }
-
   // Zeros beyond `width`.
-  __device__ static Share load(const T* run, int width) {
+  template <class Column>
+  __device__ static Share load(const T* run, int width, Column column) {
     Share share{};
     for (int v = 0; v < kCount; ++v) {
       if (column(v) < width) share.vectors[v] = Vector<T, N>::load(run + column(v));
@@ -48,7 +61,8 @@ struct Share {
     return share;
   }
 
-  __device__ void store(T* run, int width) const {
+  template <class Column>
+  __device__ void store(T* run, int width, Column column) const {
     for (int v = 0; v < kCount; ++v) {
       if (column(v) < width) vectors[v].store(run + column(v));
     }
@@ -64,36 +78,85 @@ __device__ float inverse_rms(const Norm& norm, float squares) {
   return 1 / sqrtf(squares / static_cast<float>(norm.whole_width) + norm.epsilon);
 }
 
-template <class T, int N, int kCount>
-__global__ void __launch_bounds__(1024) norm_kernel(RunGrid grid, Norm norm, Matrix out, Matrix addend) {
+// The rotation of a thread's share. A row of the table is cosines and then sines, so it lies as the pairs do.
+template <int N, int kCount, bool kTurns>
+struct Turns {
+  __device__ Turns(const Norm& norm, uint32_t row, int width, Columns<N, kTurns> column)
+      : end(kTurns ? min(width, 2 * column.pairs) : 0),
+        table(Share<float, N, kCount>::load(norm.turns.row<float>(row), end, column)) {}
+
+  __device__ void apply(float (&values)[N * kCount], float sign, Columns<N, kTurns> column) const {
+#pragma unroll
+    for (int v = 0; kTurns && v < kCount; v += 2) {
+      if (column(v) >= end) continue;
+#pragma unroll
+      for (int i = v * N; i < (v + 1) * N; ++i) {
+        const float first = values[i];
+        const float sine = sign * table[i + N];
+        values[i] = first * table[i] - values[i + N] * sine;
+        values[i + N] = values[i + N] * table[i] + first * sine;
+      }
+    }
+  }
+
+  int end;
+  Share<float, N, kCount> table;
+};
+
+template <class T, int N, int kCount, bool kTurns>
+__global__ void __launch_bounds__(kTurns ? 256 : 1024) norm_kernel(RunGrid grid, Norm norm, Matrix out, Matrix addend) {
   using Mine = Share<T, N, kCount>;
+  const Columns<N, kTurns> columns{static_cast<int>(norm.turns.cols) / 2};
   const uint32_t run = blockIdx.x * blockDim.y + threadIdx.y;
   const int width = run < grid.runs ? grid.width : 0;  // Idle threads stay for the shuffles.
-  const Mine x = Mine::load(grid.spaced<T>(norm.x, run), width);
-  Mine y = Mine::load(grid.packed<T>(addend, run), addend.data ? width : 0);
-  const Mine weight = Mine::load(norm.weight.row<T>(0), norm.weight.data ? width : 0);
+  const Mine x = Mine::load(grid.spaced<T>(norm.x, run), width, columns);
+  Mine y = Mine::load(grid.packed<T>(addend, run), addend.data && !kTurns ? width : 0, columns);
+  const Mine weight = Mine::load(norm.weight.row<T>(0), norm.weight.data ? width : 0, columns);
+  const Turns<N, kCount, kTurns> turns(norm, run / grid.runs_a_row, width, columns);
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < N * kCount; ++i) squares += x[i] * x[i];
   squares = sum_row(squares);
   const float inverse = inverse_rms(norm, norm.sums && width > 0 ? norm.sums[2 * run] : squares);
+  float values[N * kCount];
 #pragma unroll
-  for (int i = 0; i < N * kCount; ++i) y.set(i, x[i] * inverse * gain(norm, weight[i]) + y[i]);
-  y.store(grid.packed<T>(out, run), width);
+  for (int i = 0; i < N * kCount; ++i) values[i] = x[i] * inverse * gain(norm, weight[i]) + (kTurns ? -0.0F : y[i]);
+  turns.apply(values, 1, columns);
+#pragma unroll
+  for (int i = 0; i < N * kCount; ++i) y.set(i, values[i]);
+  y.store(grid.packed<T>(out, run), width, columns);
 }
 
-template <class T, int N, int kCount>
-__global__ void __launch_bounds__(1024) norm_backward_kernel(RunGrid grid, Norm norm, NormGradients gradients) {
+template <class T, int N, int kCount, bool kTurns>
+__global__ void __launch_bounds__(kTurns ? 256 : 1024, kTurns ? 2 : 1)
+    norm_backward_kernel(RunGrid grid, Norm norm, NormGradients gradients) {
   using Mine = Share<T, N, kCount>;
+  const Columns<N, kTurns> columns{static_cast<int>(norm.turns.cols) / 2};
   const auto lanes = static_cast<uint32_t>(gradients.partials.rows);
   const uint32_t lane = blockIdx.x * blockDim.y + threadIdx.y;
-  const Mine weight = Mine::load(norm.weight.row<T>(0), norm.weight.data ? grid.width : 0);
+  const auto width_of = [&](uint32_t run) { return lane < lanes && run < grid.runs ? grid.width : 0; };
+  const auto load = [&](uint32_t run) {
+    const int width = width_of(run);
+    return std::array{
+        Mine::load(grid.spaced<T>(norm.x, run), width, columns),
+        Mine::load(grid.packed<T>(gradients.of_output, run), width, columns),
+        Mine::load(grid.spaced<T>(gradients.addend, run), gradients.addend.data && !kTurns ? width : 0, columns)};
+  };
+  // Few threads are resident with all that turning needs, so each loads its next run while it works on this one.
+  constexpr bool kAhead = kTurns;
+  const Mine weight = Mine::load(norm.weight.row<T>(0), norm.weight.data ? grid.width : 0, columns);
   Share<float, N, kCount> weight_gradient{};
+  std::array<Mine, 3> next;
+  if (kAhead) next = load(lane);
   for (uint32_t run = lane; run - lane < grid.runs; run += lanes) {
-    const int width = lane < lanes && run < grid.runs ? grid.width : 0;
-    const Mine x = Mine::load(grid.spaced<T>(norm.x, run), width);
-    const Mine dy = Mine::load(grid.packed<T>(gradients.of_output, run), width);
-    Mine dx = Mine::load(grid.spaced<T>(gradients.addend, run), gradients.addend.data ? width : 0);
+    const int width = width_of(run);
+    auto [x, of_output, dx] = kAhead ? next : load(run);
+    const Turns<N, kCount, kTurns> turns(norm, run / grid.runs_a_row, width, columns);
+    if (kAhead) next = load(run + lanes);
+    float dy[N * kCount];
+#pragma unroll
+    for (int i = 0; i < N * kCount; ++i) dy[i] = of_output[i];
+    turns.apply(dy, -1, columns);
     float2 sums{};
 #pragma unroll
     for (int i = 0; i < N * kCount; ++i) {
@@ -108,11 +171,11 @@ __global__ void __launch_bounds__(1024) norm_backward_kernel(RunGrid grid, Norm 
 #pragma unroll
     for (int i = 0; i < N * kCount; ++i) {
       weight_gradient.set(i, weight_gradient[i] + dy[i] * x[i] * (inverse * norm.scale));
-      dx.set(i, dx[i] + (dy[i] * gain(norm, weight[i]) - x[i] * projection) * inverse);
+      dx.set(i, (kTurns ? -0.0F : dx[i]) + (dy[i] * gain(norm, weight[i]) - x[i] * projection) * inverse);
     }
-    dx.store(grid.spaced<T>(gradients.of_input, run), width);
+    dx.store(grid.spaced<T>(gradients.of_input, run), width, columns);
   }
-  if (lane < lanes) weight_gradient.store(gradients.partials.row<float>(lane), grid.width);
+  if (lane < lanes) weight_gradient.store(gradients.partials.row<float>(lane), grid.width, columns);
 }
 
 // A block a run.
@@ -129,20 +192,17 @@ __global__ void sum_runs_kernel(RunGrid grid, Norm norm, Matrix of_output, float
   if (threadIdx.x == 0) out[blockIdx.x] = sums;
 }
 
-// Calls body.operator()<T, N, kCount>() with a share that lets at most 1,024 threads hold a run.
+// Calls body.operator()<T, N, kCount, kTurns>() with a share that lets a block's threads hold a run.
 template <class Body>
 void with_share(const Norm& norm, bool aligned, const Body& body) {
   const int64_t width = norm.weight.cols;
-  const bool wide = aligned && (width | norm.pitch) % kWide == 0;
+  const bool wide = aligned && (width | norm.pitch | norm.turns.cols / 2) % kWide == 0;
   if (width > (wide ? 32768 : 8192)) check(cudaErrorInvalidValue, "a norm wider than 32,768, or unaligned and 8,192");
   with_type(norm.x.type, [&]<class T>(T) {
-    if (!wide) {
-      body.template operator()<T, 1, 8>();
-    } else if (width <= 8192) {
-      body.template operator()<T, kWide, 1>();
-    } else {
-      body.template operator()<T, kWide, 4>();
-    }
+    if (norm.turns)
+      return wide ? body.template operator()<T, kWide, 2, true>() : body.template operator()<T, 1, 8, true>();
+    if (!wide) return body.template operator()<T, 1, 8, false>();
+    width <= 8192 ? body.template operator()<T, kWide, 1, false>() : body.template operator()<T, kWide, 4, false>();
   });
 }
 
@@ -151,11 +211,11 @@ class CudaNormKernels final : public OnStream<NormKernels> {
   using OnStream::OnStream;
 
   void rms_norm(const Norm& norm, Matrix out, Matrix addend) override {
-    with_share(norm, rows_aligned({norm.x, norm.weight, out, addend}), [&]<class T, int N, int kCount>() {
+    with_share(norm, rows_aligned({norm.x, norm.weight, out, addend}), [&]<class T, int N, int kCount, bool kTurns>() {
       // Twice the elements a thread keeps enough loads in flight.
       constexpr int kMore = kCount == 1 ? 2 : kCount;
       const RunGrid grid(norm, N * kMore);
-      norm_kernel<T, N, kMore>
+      norm_kernel<T, N, kMore, kTurns>
           <<<ceil_div(grid.runs, grid.threads.y), grid.threads, 0, stream_>>>(grid, norm, out, addend);
     });
     check_launch("norm");
@@ -163,10 +223,10 @@ class CudaNormKernels final : public OnStream<NormKernels> {
 
   void rms_norm_backward(const Norm& norm, const NormGradients& gradients) override {
     const bool aligned = rows_aligned({norm.x, norm.weight, gradients.of_output, gradients.addend, gradients.of_input});
-    with_share(norm, aligned, [&]<class T, int N, int kCount>() {
+    with_share(norm, aligned, [&]<class T, int N, int kCount, bool kTurns>() {
       const RunGrid grid(norm, N * kCount);
       const auto blocks = ceil_div(static_cast<uint32_t>(gradients.partials.rows), grid.threads.y);
-      norm_backward_kernel<T, N, kCount><<<blocks, grid.threads, 0, stream_>>>(grid, norm, gradients);
+      norm_backward_kernel<T, N, kCount, kTurns><<<blocks, grid.threads, 0, stream_>>>(grid, norm, gradients);
     });
     check_launch("norm backward");
   }

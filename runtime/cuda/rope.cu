@@ -63,6 +63,20 @@ __global__ void rotate_kernel(Matrix heads, const __grid_constant__ Turns turns,
   }
 }
 
+constexpr int kTokensABlock = 16;
+
+// A thread a pair.
+__global__ void tabulate_kernel(const __grid_constant__ Turns turns, const int32_t* positions, Matrix table) {
+  const float frequency = turns.frequencies[0][threadIdx.x];
+  const int64_t first = int64_t{blockIdx.x} * kTokensABlock;
+  for (int64_t token = first + threadIdx.y; token < min(first + kTokensABlock, table.rows); token += blockDim.y) {
+    float sine, cosine;
+    sincosf(static_cast<float>(positions[token]) * frequency, &sine, &cosine);
+    table.row<float>(token)[threadIdx.x] = cosine * turns.scale;
+    table.row<float>(token)[turns.pairs + threadIdx.x] = sine * turns.scale;
+  }
+}
+
 class CudaRopeKernels final : public OnStream<RopeKernels> {
  public:
   using OnStream::OnStream;
@@ -74,6 +88,13 @@ class CudaRopeKernels final : public OnStream<RopeKernels> {
       rotate_kernel<T, N><<<heads.rows, 128, 0, stream_>>>(heads, turns, rotation);
     });
     check_launch("rope");
+  }
+
+  void tabulate(const Rotary& rotary, const int32_t* positions, Matrix table) override {
+    const Turns turns(rotary);
+    tabulate_kernel<<<ceil_div<int64_t>(table.rows, kTokensABlock), dim3(turns.pairs, 4), 0, stream_>>>(
+        turns, positions, table);
+    check_launch("rope's table");
   }
 };
 

@@ -30,21 +30,27 @@ struct Softmax {
   float sum = 0;
 };
 
-template <class T>
+// A lane keeps the ranks of its experts, of which there are at most kEach.
+template <class T, int kEach>
 __global__ void route_kernel(Routing routing) {
   const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.y;
   if (token >= routing.logits.rows) return;
   const Softmax<T> softmax(routing.logits, token);
   const int lane = threadIdx.x;
+  uint64_t ranks[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int expert = i * kLanes + lane;
+    ranks[i] = expert < routing.logits.cols ? expert_rank(widen(softmax.logits[expert]), expert) : 0;
+  }
   uint64_t last = UINT64_MAX;
   int mine = 0;
   for (int choice = 0; choice < routing.top_k; ++choice) {
     uint64_t best = 0;
-    for (int expert = lane; expert < routing.logits.cols; expert += kLanes) {
-      const uint64_t rank = expert_rank(widen(softmax.logits[expert]), expert);
-      if (rank < last && rank > best) best = rank;
-    }
-    last = join_row(best, [](uint64_t a, uint64_t b) { return a > b ? a : b; });
+#pragma unroll
+    for (const uint64_t rank : ranks) best = rank < last && rank > best ? rank : best;
+    const uint32_t high = __reduce_max_sync(~0U, static_cast<uint32_t>(best >> 32));
+    last = uint64_t{high} << 32 | __reduce_max_sync(~0U, best >> 32 == high ? static_cast<uint32_t>(best) : 0);
     if (choice == lane) mine = expert_of_rank(last);
   }
   const float weight = lane < routing.top_k ? softmax[mine] : 0;
@@ -56,7 +62,8 @@ __global__ void route_kernel(Routing routing) {
 
 // A block an expert, and each of its kLanes warps a stretch of the slots: first it counts, then it hands out places.
 __global__ void __launch_bounds__(kLanes* kLanes)
-    sort_slots_kernel(const int32_t* __restrict__ experts, int slots, int32_t* __restrict__ places, int32_t* counts) {
+    sort_slots_kernel(const int32_t* __restrict__ experts, int slots, int32_t* __restrict__ places,
+                      int32_t* __restrict__ sources, int32_t* counts) {
   __shared__ int lower_of_warp[kLanes];
   __shared__ int equal_of_warp[kLanes];
   const auto add = [](int a, int b) { return a + b; };
@@ -68,11 +75,22 @@ __global__ void __launch_bounds__(kLanes* kLanes)
   const int end = min(begin + stretch, slots);
   int lower = 0;
   int equal = 0;
-#pragma unroll 8
-  for (int slot = begin + lane; slot < end; slot += kLanes) {
-    lower += experts[slot] < expert;
-    equal += experts[slot] == expert;
-  }
+  // Many loads are under way at once, since their delay is all that this kernel waits for.
+  constexpr int kAtOnce = 16;
+  const auto for_each_slot = [&](const auto& body) {
+    for (int first = begin + lane; first - lane < end; first += kAtOnce * kLanes) {
+      int chosen[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        chosen[i] = first + i * kLanes < end ? experts[first + i * kLanes] : kMostExperts;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) body(first + i * kLanes, chosen[i]);
+    }
+  };
+  for_each_slot([&](int /*slot*/, int chosen) {
+    lower += chosen < expert;
+    equal += chosen == expert;
+  });
   lower = join_row(lower, add);
   equal = join_row(equal, add);
   if (lane == 0) {
@@ -83,13 +101,15 @@ __global__ void __launch_bounds__(kLanes* kLanes)
   int next = join_row(lower_of_warp[lane] + (lane < warp ? equal_of_warp[lane] : 0), add);
   const int count = join_row(equal_of_warp[lane], add);
   if (warp == 0 && lane == 0) counts[expert] = count;
-#pragma unroll 4
-  for (int first = begin; first < end; first += kLanes) {
-    const bool is_mine = first + lane < end && experts[first + lane] == expert;
-    const unsigned all_mine = __ballot_sync(~0U, is_mine);
-    if (is_mine) places[first + lane] = next + __popc(all_mine & ((1U << lane) - 1));
+  for_each_slot([&](int slot, int chosen) {
+    const unsigned all_mine = __ballot_sync(~0U, chosen == expert);
+    if (chosen == expert) {
+      const int place = next + __popc(all_mine & ((1U << lane) - 1));
+      places[slot] = place;
+      sources[place] = slot;
+    }
     next += __popc(all_mine);
-  }
+  });
 }
 
 __global__ void copy_counts_kernel(const int32_t* from, int32_t* to) { to[threadIdx.x] = from[threadIdx.x]; }
@@ -113,6 +133,7 @@ __global__ void balance_kernel(Routing routing, const int32_t* starts, float* lo
   const int thread = threadIdx.y * kLanes + lane;
   for (int i = thread; i < experts; i += kWarps * kLanes) counts[i] = 0;
   __syncthreads();
+#pragma unroll 8
   for (int64_t slot = first * routing.top_k + thread; slot < end * routing.top_k; slot += kWarps * kLanes) {
     atomicAdd(&counts[routing.experts[slot]], 1);
   }
@@ -129,26 +150,26 @@ __global__ void balance_kernel(Routing routing, const int32_t* starts, float* lo
       continue;
     }
     const int64_t slots = token * routing.top_k;
-    const float* weights = routing.weights + slots;
-    const float* of_weights = gradients.of_weights + slots;
-    const float mean = sum_row(lane < routing.top_k ? weights[lane] * of_weights[lane] : 0);
-    const float of_all = routing.normalise ? 0 : mean;
-    const float of_chosen = routing.normalise ? mean : 0;
-    for (int i = lane; i < experts; i += kLanes) {
+    const bool has_slot = lane < routing.top_k;
+    const float weight = has_slot ? routing.weights[slots + lane] : 0;
+    const float of_weight = has_slot ? gradients.of_weights[slots + lane] : 0;
+    const int chosen = has_slot ? routing.experts[slots + lane] : 0;
+    const float mean = sum_row(weight * of_weight);
+    const auto of_all = [&](int i) {
       const float load = static_cast<float>(counts[i]) * load_a_slot;
-      float gradient = softmax[i] * (gradients.balance_scale * (load - loss) - of_all);
-      for (int choice = 0; choice < routing.top_k; ++choice) {
-        if (routing.experts[slots + choice] == i) gradient += weights[choice] * (of_weights[choice] - of_chosen);
-      }
-      gradients.of_logits.row<T>(token)[i] = narrow<T>(gradient);
-    }
+      return softmax[i] * (gradients.balance_scale * (load - loss) - (routing.normalise ? 0 : mean));
+    };
+    T* out = gradients.of_logits.row<T>(token);
+    for (int i = lane; i < experts; i += kLanes) out[i] = narrow<T>(of_all(i));
+    __syncwarp();
+    if (has_slot) out[chosen] = narrow<T>(of_all(chosen) + weight * (of_weight - (routing.normalise ? mean : 0)));
   }
 }
 
 void launch_balance(const Routing& routing, const RowStarts& rows, float* losses, const RouteGradients& gradients,
                     cudaStream_t stream) {
-  constexpr int64_t kTokensABlock = 64;
-  constexpr int64_t kMostBlocksARow = 32;
+  constexpr int64_t kTokensABlock = 32;
+  constexpr int64_t kMostBlocksARow = 64;
   const dim3 blocks(rows.rows, std::min(ceil_div(rows.longest, kTokensABlock), kMostBlocksARow));
   with_type(routing.logits.type, [&]<class T>(T) {
     balance_kernel<T><<<blocks, dim3(kLanes, kWarps), 0, stream>>>(routing, rows.starts, losses, gradients);
@@ -166,14 +187,18 @@ class CudaRoutingKernels final : public OnStream<RoutingKernels> {
 
   void route(const Routing& routing) override {
     with_type(routing.logits.type, [&]<class T>(T) {
-      route_kernel<T><<<ceil_div<int64_t>(routing.logits.rows, kWarps), dim3(kLanes, kWarps), 0, stream_>>>(routing);
+      auto* kernel = route_kernel<T, kMostExperts / kLanes>;
+      if (routing.logits.cols <= 8 * kLanes) kernel = route_kernel<T, 8>;
+      if (routing.logits.cols <= 4 * kLanes) kernel = route_kernel<T, 4>;
+      kernel<<<ceil_div<int64_t>(routing.logits.rows, kWarps), dim3(kLanes, kWarps), 0, stream_>>>(routing);
     });
     check_launch("route");
   }
 
-  void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, std::span<int32_t> counts) override {
+  void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, int32_t* sources,
+                  std::span<int32_t> counts) override {
     sort_slots_kernel<<<counts.size(), dim3(kLanes, kLanes), 0, stream_>>>(experts, static_cast<int>(slots), places,
-                                                                           counts.data());
+                                                                           sources, counts.data());
     check_launch("sort of slots");
   }
 

@@ -31,21 +31,25 @@ __global__ void partial_sums_kernel(RowGrid grid, Matrix x, Matrix partials) {
   sums.store(partials.row<float>(grid.row()) + grid.vector() * N);
 }
 
-constexpr int kSide = 32;
+constexpr int kSumThreads = 1024;
 
+// A block takes blockDim.x columns, and cuts their rows blockDim.y ways.
 template <class T>
 __global__ void sum_partials_kernel(Matrix partials, GradientSink sink) {
-  __shared__ float sums[kSide][kSide];
-  const int64_t column = blockIdx.x * kSide + threadIdx.x;
+  __shared__ float sums[kSumThreads];
+  const int64_t column = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   float sum = 0;
   if (column < partials.cols) {
-#pragma unroll 4
-    for (int64_t row = threadIdx.y; row < partials.rows; row += kSide) sum += partials.row<float>(row)[column];
+#pragma unroll 8
+    for (int64_t row = threadIdx.y; row < partials.rows; row += blockDim.y) sum += partials.row<float>(row)[column];
   }
-  sums[threadIdx.y][threadIdx.x] = sum;
-  __syncthreads();
+  float* own = sums + threadIdx.y * blockDim.x + threadIdx.x;
+  for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
+    if (threadIdx.y >= half && threadIdx.y < 2 * half) *own = sum;
+    __syncthreads();
+    if (threadIdx.y < half) sum += own[half * blockDim.x];
+  }
   if (threadIdx.y != 0 || column >= partials.cols) return;
-  for (int row = 1; row < kSide; ++row) sum += sums[row][threadIdx.x];
   T& out = sink.values.row<T>(0)[column];
   out = sink.accumulate ? narrow_randomly<T>(widen(out) + sum, sink.key.bits(column)) : narrow<T>(sum);
 }
@@ -104,9 +108,13 @@ class CudaSumKernels final : public OnStream<SumKernels> {
   }
 
   void sum_partials(Matrix partials, const GradientSink& sink) override {
+    int across = partials.cols <= 256 ? 8 : 32;
+    if (partials.cols == 1) across = 1;
+    if (partials.rows <= 16) across = kSumThreads;
     with_type(sink.values.type, [&]<class T>(T) {
       sum_partials_kernel<T>
-          <<<ceil_div<int64_t>(partials.cols, kSide), dim3(kSide, kSide), 0, stream_>>>(partials, sink);
+          <<<ceil_div<int64_t>(partials.cols, across), dim3(across, kSumThreads / across), 0, stream_>>>(partials,
+                                                                                                         sink);
     });
     check_launch("sum of partials");
   }

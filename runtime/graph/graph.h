@@ -22,6 +22,11 @@ constexpr ValueId kNoValue = -1;
 enum class Input : uint8_t { kIds, kPositions, kLabels, kOrder, kRowStarts, kWeights, kTargets };
 constexpr int kInputs = 7;
 
+// Whether its element i is about token i.
+constexpr bool describes_tokens(Input input) {
+  return input != Input::kOrder && input != Input::kRowStarts && input != Input::kTargets;
+}
+
 // How a tensor starts in a model that is trained from scratch.
 struct Initializer {
   float mean = 0;

@@ -5,6 +5,8 @@
 #include "runtime/kernels/family.h"
 #include "runtime/kernels/fp8_matrix.h"
 #include "runtime/kernels/gating.h"
+#include "runtime/kernels/norm.h"
+#include "runtime/kernels/slots.h"
 
 namespace spillway {
 
@@ -53,6 +55,19 @@ class Fp8CastKernels : public KernelFamily {
   virtual void cast_glu(const Gating& gating, Matrix gate_up, Matrix out, const Fp8Cast& to) = 0;
   virtual void cast_glu_backward(const Gating& gating, Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient,
                                  Matrix out, const Fp8Cast& to) = 0;
+
+  // SlotKernels' three in the same way, for slots that have their sources. Backward, the width is a multiple of
+  // kRunGrain, and `parts` has a row for each of those. Its columns sum to the gradients of the slots' weights.
+  virtual void cast_dispatched(Matrix x, const Slots& slots, Matrix sorted, const Fp8Cast& to) = 0;
+  virtual void cast_weighted_glu(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out,
+                                 const Fp8Cast& to) = 0;
+  virtual void cast_weighted_glu_backward(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out_gradient,
+                                          Matrix gate_up_gradient, Matrix out, Matrix parts, const Fp8Cast& to) = 0;
+
+  // A norm of whole rows that has a weight, with a cast to e4m3. Every result is optional. `inverses` is room for a
+  // number a row.
+  static constexpr int64_t kWidestNorm = 8192;
+  virtual void cast_norm(const Norm& norm, Matrix out, const Fp8Cast& to, float* inverses) = 0;
 };
 
 }  // namespace spillway

@@ -19,6 +19,11 @@ struct Norm {
   int64_t whole_width = weight.cols;
   const float* sums = nullptr;
 
+  // If given, each run's result is then rotated. A row is what RopeKernels::tabulate gives for that row of x.
+  // Such a norm has a weight, runs of at most kMostTurned, and no addend in either pass.
+  Matrix turns;
+  static constexpr int64_t kMostTurned = 2048;
+
   int64_t runs_a_row() const { return ceil_div(x.cols, pitch); }
 };
 

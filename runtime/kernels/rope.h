@@ -41,6 +41,8 @@ class RopeKernels : public KernelFamily {
   static std::unique_ptr<RopeKernels> on_cuda(const KernelContext& context);
 
   virtual void rotate(Matrix heads, const Rotary& rotary, const Rotation& rotation) = 0;
+  // Each token's cosines and then its sines, in fp32, for a Rotary that has no long frequencies.
+  virtual void tabulate(const Rotary& rotary, const int32_t* positions, Matrix turns) = 0;
 };
 
 }  // namespace spillway

@@ -35,8 +35,9 @@ class RoutingKernels : public KernelFamily {
   static std::unique_ptr<RoutingKernels> on_cuda(const KernelContext& context);
 
   virtual void route(const Routing& routing) = 0;
-  // A stable sort of the slots by expert: each slot's place, and each expert's count.
-  virtual void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, std::span<int32_t> counts) = 0;
+  // A stable sort of the slots by expert: each slot's place, each place's slot, and each expert's count.
+  virtual void sort_slots(const int32_t* experts, int64_t slots, int32_t* places, int32_t* sources,
+                          std::span<int32_t> counts) = 0;
   // For each token, the number of experts times the sum over them of its probability times their slots a token in its
   // row.
   virtual void balance_losses(const Routing& routing, const RowStarts& rows, float* losses) = 0;

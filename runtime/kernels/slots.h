@@ -10,7 +10,8 @@ namespace spillway {
 struct Slots {
   const int32_t* places = nullptr;
   int top_k = 0;
-  const float* weights = nullptr;  // Null is all 1.
+  const float* weights = nullptr;    // Null is all 1.
+  const int32_t* sources = nullptr;  // The inverse of `places`, for kernels that go by the sorted rows.
 };
 
 class SlotKernels : public KernelFamily {

@@ -54,13 +54,18 @@ AttentionPrice price_of(AttentionPath path, const Abilities& device, const Atten
                         bool backward) {
   // Forward, then backward; for heads of 64, 128 and so on.
   using ByWidth = std::array<AttentionPrice, 4>;
-  constexpr std::array kOfHopper = {ByWidth{{{1.2, 4}, {0.8, 3}, {0.72, 2.5}, {1.33, 3}}},
-                                    ByWidth{{{1.25, 7.5}, {1.0, 6.5}, {1.08, 6.5}, {2.25, 7}}}};
+  constexpr std::array kOfHopper = {ByWidth{{{1.2, 4}, {0.85, 3}, {0.72, 2.5}, {1.33, 3}}},
+                                    ByWidth{{{1.25, 7.5}, {1.08, 6.5}, {1.08, 6.5}, {2.25, 7}}}};
   constexpr std::array kOfPortable = {ByWidth{{{1.55, 5}, {1.5, 2.5}, {1.8, 2}, {2.15, 4.5}}},
                                       ByWidth{{{2.1, 8}, {2.25, 7}, {3.0, 8}, {3.6, 13}}}};
   const auto width = std::bit_ceil(static_cast<unsigned>(std::max(shape.head_size, 64)));
   const int size = std::countr_zero(width / 64);
-  if (path == AttentionPath::kHopper) return kOfHopper[backward ? 1 : 0].at(size);
+  if (path == AttentionPath::kHopper) {
+    AttentionPrice price = kOfHopper[backward ? 1 : 0].at(size);
+    // The fewer queries share a head of keys and values, the more those count.
+    price.passes += (backward ? 6.0 : 2.0) * shape.kv_heads / shape.heads;
+    return price;
+  }
   if (path != AttentionPath::kPortable)
     return {1, backward ? (packed && path == AttentionPath::kCudnn ? 25.0 : 19.0) : 3};
   AttentionPrice price = kOfPortable[backward ? 1 : 0].at(size);

@@ -23,6 +23,7 @@ struct Routes {
   ValueId places = kNoValue;   // int32: where each of these slots lies when sorted.
   ValueId counts = kNoValue;   // One row of int32: each expert's slots.
   ValueId experts = kNoValue;  // int32: each slot's, in the tokens' order.
+  ValueId sources = kNoValue;  // int32: the inverse of `places`.
 };
 
 // Chooses each token's experts, and adds a balance loss to the graph: for each row, the number of experts times the sum
@@ -56,6 +57,10 @@ struct GroupedLinear {
 
 ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear);
 
+// grouped_linear's op without fp8, or its derivative's. For an op that makes their nodes.
+//   slots or the result's gradient, counts, weights... -> out
+std::shared_ptr<const Op> grouped_linear_op(const Graph& graph, const GroupedLinear& linear, bool backward);
+
 // Adds to each slot its expert's row of `biases`, in place, so `held.slots` must be the result of the node just before.
 // `biases` has a row for every expert of every rank. Of partial sums, only the first tensor rank's get them.
 ValueId add_expert_biases(Graph& graph, const HeldSlots& held, ValueId biases);
@@ -68,6 +73,9 @@ ValueId weighted_glu(Graph& graph, ValueId gate_up, const Gating& gating, const 
 
 // The residual plus the sum of each token's slots, weighted unless the routes have no weights.
 ValueId combine(Graph& graph, ValueId slots, const Routes& routes, ValueId residual);
+
+// slots, places, weights, addend -> out
+std::shared_ptr<const Op> combine_op(const Routes& routes);
 
 // Such a value with its true rows.
 inline Matrix by_slot(const Matrix& matrix, int slots_a_token) {

@@ -74,7 +74,7 @@ std::span<const int32_t> counts_of(const Launch& launch) {
 }
 
 // Routing does not change the work in all. Its sums are short, so it hides less of its traffic than a dense layer.
-constexpr double kExposedTraffic = 0.5;
+constexpr double kExposedTraffic = 0.25;
 
 Cost product_cost(const TaskShape& task, const Groups& groups, int64_t weight_rows) {
   const double rows_a_slot = static_cast<double>(weight_rows) / static_cast<double>(groups.experts);
@@ -260,39 +260,51 @@ class GroupedProduct final : public Op {
   bool backward_;
 };
 
-}  // namespace
-
-ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear) {
-  Groups groups{graph.value(linear.counts).cols, 0, graph.value(slots).cols / linear.slots_a_token,
-                linear.slots_a_token};
-  std::vector<ValueId> inputs = {slots, linear.counts};
+Groups groups_of(const Graph& graph, const GroupedLinear& linear) {
+  Groups groups{graph.value(linear.counts).cols, 0, graph.value(linear.weights.at(0)).cols, linear.slots_a_token};
   int64_t rows = 0;
-  for (const ValueId weight : linear.weights) {
-    if (graph.value(weight).cols != groups.cols) {
-      fail("{} is {} wide, but its input is {}", graph.value(weight).name, graph.value(weight).cols, groups.cols);
-    }
-    rows += graph.parameter_of(weight).rows;
-    inputs.push_back(weight);
-  }
+  for (const ValueId weight : linear.weights) rows += graph.parameter_of(weight).rows;
   if (rows % groups.experts != 0) fail("the {} rows of {} do not make {} experts", rows, linear.name, groups.experts);
   groups.rows = rows / groups.experts;
   groups.on_gpu = graph.device().is_gpu();
   groups.choice = choose_experts(graph.device(), graph.type(), groups.rows, groups.cols);
+  return groups;
+}
+
+std::shared_ptr<const Op> product_op(const Graph& graph, const GroupedLinear& linear, const Groups& groups,
+                                     bool backward) {
   int64_t rows_apart = 0;
   for (int64_t first_row = 0; const ValueId weight : linear.weights) {
     const int64_t count = graph.parameter_of(weight).rows;
     if (!groups.together(first_row, count)) rows_apart += count;
     first_row += count;
   }
+  const StoredWeights weights(graph, linear.weights, groups.rows, groups.slots_a_token);
+  return std::make_shared<GroupedProduct>(groups, weights, rows_apart, backward);
+}
+
+}  // namespace
+
+std::shared_ptr<const Op> grouped_linear_op(const Graph& graph, const GroupedLinear& linear, bool backward) {
+  return product_op(graph, linear, groups_of(graph, linear), backward);
+}
+
+ValueId grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear) {
+  const int64_t cols = graph.value(slots).cols / linear.slots_a_token;
+  std::vector<ValueId> inputs = {slots, linear.counts};
+  for (const ValueId weight : linear.weights) {
+    if (graph.value(weight).cols != cols)
+      fail("{} is {} wide, but its input is {}", graph.value(weight).name, graph.value(weight).cols, cols);
+    inputs.push_back(weight);
+  }
+  Groups groups = groups_of(graph, linear);
   const Sharding sharding = product_sharding(graph.value(slots).sharding, graph.value(linear.weights.at(0)).sharding);
   const ValueId out = graph.activation(linear.name, groups.rows * groups.slots_a_token, sharding);
   if (linear.allows_fp8 && graph.fp8_products()) {
     groups.why_not_fp8 = why_not_fp8(graph, linear, groups.rows);
     if (groups.why_not_fp8.empty()) return add_fp8_grouped_linear(graph, slots, linear, out);
   }
-  const StoredWeights weights(graph, linear.weights, groups.rows, groups.slots_a_token);
-  graph.add_node(
-      {std::make_shared<GroupedProduct>(groups, weights, rows_apart, false), inputs, {out}, Recompute::kMlp});
+  graph.add_node({product_op(graph, linear, groups, false), inputs, {out}, Recompute::kMlp});
   return out;
 }
 

@@ -16,9 +16,13 @@ namespace {
 // A product hides most of its memory traffic. The rest is what makes small ones slower.
 constexpr double kExposedTraffic = 0.1;
 
+// It hides no more than it has time for, which for an adapter's is little.
+constexpr double kBytesAFlop = 1.0 / 256;
+
 Cost product_cost(const TaskShape& task, int64_t rows, int64_t cols) {
-  return {.product_flops = 2.0 * static_cast<double>(task.extent.tokens * rows) * static_cast<double>(cols),
-          .bytes = kExposedTraffic * static_cast<double>(task.operand_bytes)};
+  const double flops = 2.0 * static_cast<double>(task.extent.tokens * rows) * static_cast<double>(cols);
+  const auto bytes = static_cast<double>(task.operand_bytes);
+  return {.product_flops = flops, .bytes = std::max(kExposedTraffic * bytes, bytes - kBytesAFlop * flops)};
 }
 
 // A product whose arguments from the third on are its weights.

@@ -24,12 +24,12 @@ struct Window {
 };
 
 // Such thin products are bound by their passes over the wide operand.
-Cost thin_cost(const TaskShape& task, std::span<const Window> windows, DType type, int passes) {
+Cost thin_cost(const TaskShape& task, std::span<const Window> windows, DType type, double passes) {
   Cost cost;
   for (const Window& window : windows) {
     const auto elements = static_cast<double>(task.extent.tokens * window.width);
     cost.product_flops += 2 * elements * static_cast<double>(window.rank);
-    cost.bytes += elements * static_cast<double>(passes * size_of(type));
+    cost.bytes += elements * passes * static_cast<double>(size_of(type));
   }
   return cost;
 }
@@ -53,7 +53,7 @@ class LowRankGradients final : public Op {
   LowRankGradients(std::vector<Window> windows, DType type) : windows_(std::move(windows)), type_(type) {}
   std::string_view name() const override { return "lora gradients"; }
   bool tokenwise() const override { return true; }
-  Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 1); }
+  Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 1.5); }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
     int64_t strips = 0;

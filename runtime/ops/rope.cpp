@@ -1,6 +1,7 @@
 #include "runtime/kernels/rope.h"
 #include "runtime/base/error.h"
 #include "runtime/graph/autodiff.h"
+#include "runtime/ops/norm.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway::ops {
@@ -49,6 +50,7 @@ ValueId rope(Graph& graph, ValueId qkv, const AttentionShape& shape, const Rotar
   }
   if (rotary.query_growth != 0 && 2 * pairs < shape.head_size) fail("only queries that turn whole can grow");
   if (graph.nodes().empty() || graph.nodes().back().outputs.front() != qkv) fail("rope must follow its input directly");
+  if (rotate_in_norm(graph, shape, rotary)) return qkv;
   const ValueId out = graph.activation("rotated", graph.value(qkv).cols, graph.value(qkv).sharding);
   graph.add_node({.op = std::make_shared<Rope>(shape, graph.type(), rotary, false),
                   .inputs = {qkv, graph.input(Input::kPositions), graph.input(Input::kRowStarts)},

@@ -64,7 +64,7 @@ class RouteGradient final : public Op {
   Router router_;
 };
 
-// logits -> weights, experts, places, counts
+// logits -> weights, experts, places, counts, sources
 class Route final : public Op {
  public:
   explicit Route(const Router& router) : router_(router) {}
@@ -73,7 +73,7 @@ class Route final : public Op {
   void run(const Launch& launch) const override {
     launch.kernels.of<RoutingKernels>().route(routing_of(launch, router_, launch.batch.tokens));
     launch.kernels.of<RoutingKernels>().sort_slots(launch.data<int32_t>(2), launch[0].rows * router_.top_k,
-                                                   launch.data<int32_t>(3),
+                                                   launch.data<int32_t>(3), launch.data<int32_t>(5),
                                                    {launch.data<int32_t>(4), static_cast<size_t>(launch[0].cols)});
   }
 
@@ -102,11 +102,16 @@ Routes route(Graph& graph, ValueId logits, const Router& router) {
     return graph.add_value({.name = scores.name + name, .cols = router.top_k});
   };
   const ValueId experts = for_each_slot(" choices");
-  const Routes routes{router.top_k, for_each_slot(" weights"), for_each_slot(" places"),
+  const Routes routes{router.top_k,
+                      for_each_slot(" weights"),
+                      for_each_slot(" places"),
                       graph.add_value({.name = scores.name + " counts", .cols = scores.cols, .fixed_rows = 1}),
-                      experts};
+                      experts,
+                      for_each_slot(" sources")};
   // The routes are kept unless the whole block is recomputed, so the backward pass never mixes two routings.
-  graph.add_node({std::make_shared<Route>(router), {logits}, {routes.weights, experts, routes.places, routes.counts}});
+  graph.add_node({std::make_shared<Route>(router),
+                  {logits},
+                  {routes.weights, experts, routes.places, routes.counts, routes.sources}});
   graph.add_node({std::make_shared<BalanceLoss>(router),
                   {logits, routes.weights, experts, graph.input(Input::kRowStarts)},
                   {graph.add_balance_loss()}});

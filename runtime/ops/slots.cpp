@@ -1,20 +1,24 @@
 #include "runtime/kernels/slots.h"
 #include "runtime/graph/autodiff.h"
 #include "runtime/ops/experts.h"
+#include "runtime/ops/slot_form.h"
 
 namespace spillway::ops {
 namespace {
 
 class SlotOp : public Op {
  public:
-  explicit SlotOp(int top_k) : top_k_(top_k) {}
+  explicit SlotOp(const Routes& routes) : routes_(routes) {}
+
+  virtual std::optional<SlotForm> form() const { return std::nullopt; }
 
  protected:
-  int top_k() const { return top_k_; }
-  Matrix sorted(const Launch& launch, size_t operand) const { return by_slot(launch[operand], top_k_); }
+  const Routes& routes() const { return routes_; }
+  int top_k() const { return routes_.top_k; }
+  Matrix sorted(const Launch& launch, size_t operand) const { return by_slot(launch[operand], top_k()); }
 
  private:
-  int top_k_;
+  Routes routes_;
 };
 
 // slots, places, weights, out_gradient -> slots' gradient over the slots, weights' gradient
@@ -29,7 +33,7 @@ class CombineGradient final : public SlotOp {
   }
 };
 
-std::shared_ptr<const Op> dispatch_op(int top_k);
+std::shared_ptr<const Op> dispatch_op(const Routes& routes);
 
 // slots, places, weights, addend -> out. Without weights, it and Dispatch are each other's derivative.
 class Combine final : public SlotOp {
@@ -47,11 +51,11 @@ class Combine final : public SlotOp {
     const ValueId out_gradient = backward.take(node.outputs[0]);
     if (in[2] == kNoValue && backward.wants(in[0])) {
       const ValueId gradient = backward.gradient_like(in[0]);
-      backward.add_node({dispatch_op(top_k()), {out_gradient, in[1]}, {gradient}});
+      backward.add_node({dispatch_op(routes()), {out_gradient, in[1]}, {gradient}});
       backward.give(in[0], gradient);
     } else if (backward.wants(in[0]) || backward.wants(in[2])) {
       const std::vector<ValueId> gradients = {backward.room_for_gradient(in[0]), backward.gradient_like(in[2])};
-      backward.add_node({.op = std::make_shared<CombineGradient>(top_k()),
+      backward.add_node({.op = std::make_shared<CombineGradient>(routes()),
                          .inputs = {in[0], in[1], in[2], out_gradient},
                          .outputs = gradients,
                          .in_place = true});
@@ -67,6 +71,7 @@ class Dispatch final : public SlotOp {
  public:
   using SlotOp::SlotOp;
   std::string_view name() const override { return "dispatch"; }
+  std::optional<SlotForm> form() const override { return SlotForm{{}, routes().sources}; }
 
   void run(const Launch& launch) const override {
     launch.kernels.of<SlotKernels>().dispatch(launch[0], {launch.data<int32_t>(1), top_k()}, sorted(launch, 2));
@@ -76,20 +81,21 @@ class Dispatch final : public SlotOp {
     const ValueId x = node.inputs[0];
     if (!backward.wants(x)) return;
     const ValueId gradient = backward.gradient_like(x);
-    backward.add_node({std::make_shared<Combine>(top_k()),
+    backward.add_node({std::make_shared<Combine>(routes()),
                        {backward.take(node.outputs[0]), node.inputs[1], kNoValue, backward.take(x)},
                        {gradient}});
     backward.give(x, gradient);
   }
 };
 
-std::shared_ptr<const Op> dispatch_op(int top_k) { return std::make_shared<Dispatch>(top_k); }
+std::shared_ptr<const Op> dispatch_op(const Routes& routes) { return std::make_shared<Dispatch>(routes); }
 
 // gate_up, out_gradient, places, weights -> gate_up's gradient, over gate_up; weights' gradient; optionally out
 class WeightedGluGradient final : public SlotOp {
  public:
-  WeightedGluGradient(const Gating& gating, int top_k) : SlotOp(top_k), gating_(gating) {}
+  WeightedGluGradient(const Gating& gating, const Routes& routes) : SlotOp(routes), gating_(gating) {}
   std::string_view name() const override { return "gating gradient"; }
+  std::optional<SlotForm> form() const override { return SlotForm{gating_, routes().sources}; }
 
   void run(const Launch& launch) const override {
     launch.kernels.of<SlotKernels>().weighted_glu_backward(
@@ -104,8 +110,9 @@ class WeightedGluGradient final : public SlotOp {
 // gate_up, places, weights -> out
 class WeightedGlu final : public SlotOp {
  public:
-  WeightedGlu(const Gating& gating, int top_k) : SlotOp(top_k), gating_(gating) {}
+  WeightedGlu(const Gating& gating, const Routes& routes) : SlotOp(routes), gating_(gating) {}
   std::string_view name() const override { return "gating"; }
+  std::optional<SlotForm> form() const override { return SlotForm{gating_, routes().sources}; }
 
   void run(const Launch& launch) const override {
     launch.kernels.of<SlotKernels>().weighted_glu(
@@ -117,7 +124,7 @@ class WeightedGlu final : public SlotOp {
     const ValueId out_gradient = backward.take(node.outputs[0]);
     const std::vector<ValueId> gradients = {backward.room_for_gradient(in[0]), backward.room_for_gradient(in[2]),
                                             kNoValue};
-    backward.add_node({.op = std::make_shared<WeightedGluGradient>(gating_, top_k()),
+    backward.add_node({.op = std::make_shared<WeightedGluGradient>(gating_, routes()),
                        .inputs = {in[0], out_gradient, in[1], in[2]},
                        .outputs = gradients,
                        .in_place = true,
@@ -132,24 +139,31 @@ class WeightedGlu final : public SlotOp {
 
 }  // namespace
 
+std::optional<SlotForm> slot_form_of(const Op& op) {
+  const auto* slots = dynamic_cast<const SlotOp*>(&op);
+  return slots != nullptr ? slots->form() : std::nullopt;
+}
+
 ValueId dispatch(Graph& graph, ValueId x, const Routes& routes) {
   const ValueId out = graph.activation("dispatched", graph.value(x).cols * routes.top_k, graph.value(x).sharding);
-  graph.add_node({dispatch_op(routes.top_k), {x, routes.places}, {out}, Recompute::kCheap});
+  graph.add_node({dispatch_op(routes), {x, routes.places}, {out}, Recompute::kCheap});
   return out;
 }
 
 ValueId weighted_glu(Graph& graph, ValueId gate_up, const Gating& gating, const Routes& routes) {
   const ValueId out = graph.activation("gated", graph.value(gate_up).cols / 2, graph.value(gate_up).sharding);
-  graph.add_node({std::make_shared<WeightedGlu>(gating, routes.top_k),
+  graph.add_node({std::make_shared<WeightedGlu>(gating, routes),
                   {gate_up, routes.places, routes.weights},
                   {out},
                   Recompute::kCheap});
   return out;
 }
 
+std::shared_ptr<const Op> combine_op(const Routes& routes) { return std::make_shared<Combine>(routes); }
+
 ValueId combine(Graph& graph, ValueId slots, const Routes& routes, ValueId residual) {
   const ValueId out = graph.activation("combined", graph.value(slots).cols / routes.top_k, graph.value(slots).sharding);
-  graph.add_node({std::make_shared<Combine>(routes.top_k), {slots, routes.places, routes.weights, residual}, {out}});
+  graph.add_node({combine_op(routes), {slots, routes.places, routes.weights, residual}, {out}});
   return out;
 }
 

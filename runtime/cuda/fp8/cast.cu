@@ -1,7 +1,8 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/cuda/fp8/sources.cuh"
+#include "runtime/cuda/fp8/norm.cuh"
+#include "runtime/cuda/fp8/slots.cuh"
 #include "runtime/cuda/on_stream.h"
 
 namespace spillway {
@@ -34,25 +35,69 @@ class CudaFp8CastKernels final : public OnStream<Fp8CastKernels> {
     for (const bool again : {false, true}) launch<Fp8Format::kE4m3>(Decoded{x, first}, x.rows, x.cols, to, again);
   }
 
-  // A second pass reads the wide result if there is one, since that may have taken the inputs' place.
   void cast_glu(const Gating& gating, Matrix gate_up, Matrix out, const Fp8Cast& to) override {
     require_castable({gate_up, out});
-    const Glu source{gating, gate_up, out};
-    launch<Fp8Format::kE4m3>(source, gate_up.rows, gate_up.cols / 2, to, false);
-    if (out) return launch_stored(out, to, true);
-    launch<Fp8Format::kE4m3>(source, gate_up.rows, gate_up.cols / 2, to, true);
+    launch_maker<Fp8Format::kE4m3>(Glu{gating, gate_up, out}, gate_up.rows, gate_up.cols / 2, out, to);
   }
 
   void cast_glu_backward(const Gating& gating, Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient, Matrix out,
                          const Fp8Cast& to) override {
     require_castable({gate_up, out_gradient, gate_up_gradient, out});
     const GluGradient source{gating, gate_up, out_gradient, gate_up_gradient, out};
-    launch<Fp8Format::kE5m2>(source, gate_up.rows, out_gradient.cols, to, false);
-    if (gate_up_gradient) return launch_stored(gate_up_gradient, to, true);
-    launch<Fp8Format::kE5m2>(source, gate_up.rows, out_gradient.cols, to, true);
+    launch_maker<Fp8Format::kE5m2>(source, gate_up.rows, out_gradient.cols, gate_up_gradient, to);
+  }
+
+  void cast_dispatched(Matrix x, const Slots& slots, Matrix sorted, const Fp8Cast& to) override {
+    require_castable({x, sorted});
+    const Dispatched source{x, slots, sorted};
+    const int64_t rows = x.rows * slots.top_k;
+    if (to.format() == Fp8Format::kE4m3) return launch_maker<Fp8Format::kE4m3>(source, rows, x.cols, sorted, to);
+    launch_maker<Fp8Format::kE5m2>(source, rows, x.cols, sorted, to);
+  }
+
+  void cast_weighted_glu(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out,
+                         const Fp8Cast& to) override {
+    require_castable({gate_up, out});
+    launch_maker<Fp8Format::kE4m3>(WeightedGlu{{gating, gate_up, out}, slots}, gate_up.rows, gate_up.cols / 2, out, to);
+  }
+
+  void cast_weighted_glu_backward(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out_gradient,
+                                  Matrix gate_up_gradient, Matrix out, Matrix parts, const Fp8Cast& to) override {
+    require_castable({gate_up, out_gradient, gate_up_gradient, out});
+    const WeightedGluGradient source{{gating, gate_up, out_gradient, gate_up_gradient, out}, slots, parts};
+    launch_maker<Fp8Format::kE5m2>(source, gate_up.rows, out_gradient.cols, gate_up_gradient, to);
+  }
+
+  void cast_norm(const Norm& norm, Matrix out, const Fp8Cast& to, float* inverses) override {
+    require_castable({norm.x, norm.weight, out});
+    const Normed source{norm, out, inverses};
+    const auto blocks = static_cast<int>(std::min<int64_t>(norm.x.rows, multiprocessors_ * kNormBlocksAtOnce));
+    const auto by_rows = [&](bool again) {
+      norm_rows_kernel<<<blocks, kThreads, 0, stream_>>>(source, job_of(norm.x.rows, norm.x.cols, to, again));
+      check_launch("a norm in fp8");
+    };
+    by_rows(false);
+    if (to.transposed) {
+      for (const bool again : {false, true}) launch<Fp8Format::kE4m3>(source, norm.x.rows, norm.x.cols, to, again);
+    } else if (to.straight) {
+      by_rows(true);
+    }
   }
 
  private:
+  Job job_of(int64_t rows, int64_t cols, const Fp8Cast& to, bool again) {
+    const int site = sites_.try_emplace(to.site, static_cast<int>(sites_.size() % kSites)).first->second;
+    return {to, static_cast<int>(rows), static_cast<int>(cols), ledger_.get(), site, again};
+  }
+
+  // The second pass reads the wide result if there is one, since that may have taken the inputs' place.
+  template <Fp8Format kFormat, class Source>
+  void launch_maker(const Source& source, int64_t rows, int64_t cols, Matrix wide, const Fp8Cast& to) {
+    launch<kFormat>(source, rows, cols, to, false);
+    wide ? launch<kFormat>(Stored{wide}, wide.rows, wide.cols, to, true)
+         : launch<kFormat>(source, rows, cols, to, true);
+  }
+
   void launch_stored(Matrix x, const Fp8Cast& to, bool again) {
     if (to.format() == Fp8Format::kE4m3) return launch<Fp8Format::kE4m3>(Stored{x}, x.rows, x.cols, to, again);
     launch<Fp8Format::kE5m2>(Stored{x}, x.rows, x.cols, to, again);
@@ -60,11 +105,9 @@ class CudaFp8CastKernels final : public OnStream<Fp8CastKernels> {
 
   template <Fp8Format kFormat, class Source>
   void launch(const Source& source, int64_t rows, int64_t cols, const Fp8Cast& to, bool again) {
-    const int site = sites_.try_emplace(to.site, static_cast<int>(sites_.size() % kSites)).first->second;
     const int64_t tiles = transposed_width(rows, to.runs) / kSide * ceil_div<int64_t>(cols, kSide);
     const auto blocks = static_cast<int>(std::clamp<int64_t>(tiles, 1, multiprocessors_ * Source::kBlocksAtOnce));
-    cast_kernel<kFormat><<<blocks, kThreads, 0, stream_>>>(
-        source, Job{to, static_cast<int>(rows), static_cast<int>(cols), ledger_.get(), site, again});
+    cast_kernel<kFormat><<<blocks, kThreads, 0, stream_>>>(source, job_of(rows, cols, to, again));
     check_launch("a cast to fp8");
   }
 

@@ -86,10 +86,11 @@ struct Glu {
     return {load_values(gate_up, row, column), load_values(gate_up, row, column + gate_up.cols / 2)};
   }
 
-  __device__ void make(const Inputs& in, int row, int column, Values* values) const {
+  __device__ void make(const Inputs& in, int row, int column, Values* values, float weight = 1) const {
 #pragma unroll
     for (int i = 0; i < kWide; i += 2) {
-      values[0].set_pair(i, gated_at(gating, in.gate, in.up, i).value, gated_at(gating, in.gate, in.up, i + 1).value);
+      values[0].set_pair(i, gated_at(gating, in.gate, in.up, i).value * weight,
+                         gated_at(gating, in.gate, in.up, i + 1).value * weight);
     }
     store_if_wanted(values[0], out, row, column);
   }
@@ -112,19 +113,24 @@ struct GluGradient {
             load_values(out_gradient, row, column)};
   }
 
-  __device__ void make(const Inputs& in, int row, int column, Values* values) const {
+  // Returns its part of the weight's gradient.
+  __device__ float make(const Inputs& in, int row, int column, Values* values, float weight = 1) const {
     Values remade;
+    float along = 0;
 #pragma unroll
     for (int i = 0; i < kWide; i += 2) {
       const Gated low = gated_at(gating, in.gate, in.up, i);
       const Gated high = gated_at(gating, in.gate, in.up, i + 1);
-      values[0].set_pair(i, in.gradient[i] * low.by_gate, in.gradient[i + 1] * high.by_gate);
-      values[1].set_pair(i, in.gradient[i] * low.by_up, in.gradient[i + 1] * high.by_up);
-      remade.set_pair(i, low.value, high.value);
+      const float2 gradient{in.gradient[i] * weight, in.gradient[i + 1] * weight};
+      values[0].set_pair(i, gradient.x * low.by_gate, gradient.y * high.by_gate);
+      values[1].set_pair(i, gradient.x * low.by_up, gradient.y * high.by_up);
+      remade.set_pair(i, low.value * weight, high.value * weight);
+      along += in.gradient[i] * low.value + in.gradient[i + 1] * high.value;
     }
     store_if_wanted(values[0], gate_up_gradient, row, column);
     store_if_wanted(values[1], gate_up_gradient, row, column + out_gradient.cols);
     store_if_wanted(remade, out, row, column);
+    return along;
   }
 
   Gating gating;

@@ -45,6 +45,7 @@ std::map<std::string, Recipe> variants(const std::string& backend) {
   };
   add("16-bit sums");
   add("fp32 sums and biases", DType::kFp32).config.mlp_bias = true;
+  add("experts whose gating casts its gradient").config.experts.intermediate = 128;
   add("partly frozen").graph.is_frozen = [](const std::string& name) {
     return name.ends_with("k_proj.weight") || name.ends_with("q_proj.bias") ||
            name.find("experts.1.") != std::string::npos;
@@ -131,6 +132,20 @@ TEST_P(Fp8Training, APrecastBaseChangesNoBit) {
   Training precast(recipe);
   precast->state().load(Field::kWeight, *with_precast_codes(std::make_shared<TensorsSource>(weights), DType::kBf16));
   EXPECT_EQ(outcome(precast).at("losses and norms"), outcome(wide).at("losses and norms"));
+}
+
+TEST(Fp8Plans, NormsDispatchesAndGatingsCastWhatTheyMake) {
+  Recipe recipe = in_fp8("cpu").with(statically({}, 3));
+  recipe.config.experts.intermediate = 128;
+  Training training(recipe);
+  std::multiset<std::string_view> names;
+  for (const Task& task : training->plan().schedule.program.tasks) {
+    if (task.block == 3) names.insert(task.op->name());
+  }
+  EXPECT_EQ(names.count("norm in fp8"), 1);
+  EXPECT_EQ(names.count("dispatch in fp8"), 2);
+  EXPECT_EQ(names.count("gating in fp8") + names.count("gating gradient in fp8"), 2);
+  EXPECT_EQ(names.count("fp8 cast"), 3);  // Of the attention's result, and of its two products' gradients.
 }
 
 TEST(Fp8Plans, AGluWritesOnlyTheCodesThatAreRead) {

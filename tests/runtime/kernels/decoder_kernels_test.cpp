@@ -211,6 +211,44 @@ TEST_P(DecoderKernels, RopeTurnsPartOfAHeadByItsRowsLengthAndGrowsQueries) {
   });
 }
 
+// Three heads with gaps between them, which turn whole or in part.
+TEST_P(DecoderKernels, ANormThatRotatesIsTheNormAndThenRope) {
+  const std::vector<int32_t> positions = {0, 0, 1, 2, 0, 1, 2, 3, 70000, 1, 2};
+  for_each_view([&](DType type, View view) {
+    for (const auto& [pairs, size] : {std::pair{3, 10}, {8, 40}, {64, 128}, {256, 512}}) {
+      Rotary rotary{std::vector<float>(pairs), 1.25F};
+      for (int i = 0; i < pairs; ++i) rotary.frequencies[i] = 1 / static_cast<float>(1 + i);
+      Rotation rotation{.positions = device().upload(positions), .head_size = size};
+      const Table x = random_table(kRows, 5 * size, type, 1);
+      const Table weight = random_table(1, size, type, 2);
+      const Table dy = random_table(kRows, 3 * size, type, 3);
+      const auto results = [&, width = size, turned = pairs](DType in, bool joined) {
+        Norm norm{device().upload(x, in, view), device().upload(weight, in), 0.125F, 1, 1, 2 * width};
+        const Matrix out = device().blank(in, kRows, dy.cols, view);
+        const NormGradients gradients{
+            device().upload(dy, in, view), {}, device().upload(x, in, view), device().blank(DType::kFp32, 2, width)};
+        auto& rope = kernels().of<RopeKernels>();
+        if (joined) {
+          norm.turns = device().blank(DType::kFp32, kRows, 2 * turned);
+          rope.tabulate(rotary, rotation.positions, norm.turns);
+        }
+        kernels().of<NormKernels>().rms_norm(norm, out, {});
+        for (const bool inverse : {false, true}) {
+          rotation.inverse = inverse;
+          if (!joined) rope.rotate(inverse ? gradients.of_output : out, rotary, rotation);
+        }
+        kernels().of<NormKernels>().rms_norm_backward(norm, gradients);
+        return std::array{device().download(out), device().download(gradients.of_input),
+                          device().download(gradients.partials)};
+      };
+      const std::array actual = results(type, true);
+      const std::array expected = results(DType::kFp32, false);
+      for (const int i : {0, 1, 2})
+        EXPECT_EQ(mismatch(actual[i], expected[i], rounded(i < 2 ? type : DType::kFp32)), "");
+    }
+  });
+}
+
 TEST_P(DecoderKernels, CappedLogitsOfSomeTokens) {
   const std::vector<int32_t> tokens = {1, 3};
   const std::vector<int32_t> labels = {-100, 5, -100, 0};

@@ -28,6 +28,7 @@ std::vector<Case> cases() {
   return {{{0, 1}, 1, 1, true},
           {{0, 3, 4, 21}, 5, 2, false},
           {{0, 290, 291, 301}, 128, 8, true},
+          {{0, 70}, 256, 8, true},
           {{0, 9}, kMostExperts, kMostExpertsAToken, false}};
 }
 
@@ -119,8 +120,10 @@ TEST_P(ExpertKernels, SlotsAreSortedStablyAndCounted) {
     for (int place = 0; place < slots; ++place) expected[order[place]] = place;
 
     int32_t* places = device().upload(std::vector<int32_t>(slots, -1));
+    int32_t* sources = device().upload(std::vector<int32_t>(slots, -1));
     const std::span counted(device().upload(std::vector<int32_t>(counts.size(), -1)), counts.size());
-    kernels().of<RoutingKernels>().sort_slots(device().upload(experts), slots, places, counted);
+    kernels().of<RoutingKernels>().sort_slots(device().upload(experts), slots, places, sources, counted);
+    EXPECT_EQ(device().download(sources, slots), order);
     EXPECT_TRUE(std::ranges::equal(kernels().of<RoutingKernels>().read_counts(counted), counts));
     EXPECT_EQ(device().download(places, slots), expected);
   }

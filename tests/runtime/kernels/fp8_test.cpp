@@ -179,6 +179,76 @@ TEST_P(Fp8Kernels, AGluCastsItsOwnResultsWithOrWithoutWritingThem) {
   }
 }
 
+TEST_P(Fp8Kernels, SlotsAreCastAsTheyAreDispatchedAndGated) {
+  constexpr int64_t kTokens = 100;
+  constexpr int64_t kSlots = 3 * kTokens;
+  constexpr int64_t kWidth = 256;
+  const std::vector<int32_t> counts = {3, 0, 1, 231, 65, 0};
+  std::vector<int32_t> places(kSlots);
+  std::vector<int32_t> sources(kSlots);
+  for (int32_t slot = 0; slot < kSlots; ++slot) sources[places[slot] = slot * 77 % static_cast<int32_t>(kSlots)] = slot;
+  const Slots slots{device().upload(places), 3,
+                    device().upload(random_table(1, kSlots, DType::kFp32, 1), DType::kFp32).row<float>(0),
+                    device().upload(sources)};
+  const Matrix x = device().upload(spread_table(kTokens, 144, 2, 3), kBf16);
+  const Table inputs = random_table(kSlots, 2 * kWidth, kBf16, 3, 4);
+  const Table of_out = random_table(kSlots, kWidth, kBf16, 4, 1e-4);
+  const auto put = [&](const Table& table) { return device().upload(table, kBf16); };
+  const auto get = [&](const Matrix& matrix) { return device().download(matrix); };
+
+  const std::array plain = {device().blank(kBf16, kSlots, x.cols), put(inputs), put(of_out)};
+  const Matrix of_weights = device().blank(DType::kFp32, 1, kSlots);
+  kernels().of<SlotKernels>().dispatch(x, slots, plain[0]);
+  kernels().of<SlotKernels>().weighted_glu_backward({}, plain[1], slots, plain[2], of_weights.row<float>(0), true);
+
+  // The casts take turns at one site, so every guess is wrong.
+  auto& casts = kernels().of<Fp8CastKernels>();
+  const std::array own = {device().blank(kBf16, kSlots, x.cols), put(inputs), put(of_out), put(of_out)};
+  for (const bool writes : {true, false}) {
+    const auto result = [&](int i) { return writes ? own[i] : Matrix{}; };
+    for (const Fp8Format format : {kE4m3, kE5m2}) {
+      const Fp8Cast to = target(format, kSlots, x.cols, counts);
+      casts.cast_dispatched(x, slots, result(0), to);
+      expect_cast_of(get(plain[0]), to, counts);
+    }
+    const Fp8Cast forward = target(kE4m3, kSlots, kWidth, counts);
+    casts.cast_weighted_glu({}, put(inputs), slots, result(3), forward);
+    expect_cast_of(get(own[3]), forward, counts);
+    const Fp8Cast backward = target(kE5m2, kSlots, 2 * kWidth, counts);
+    const Matrix parts = device().blank(DType::kFp32, 2, kSlots);
+    casts.cast_weighted_glu_backward({}, writes ? own[1] : put(inputs), slots, writes ? own[2] : put(of_out), result(1),
+                                     result(2), parts, backward);
+    expect_cast_of(get(own[1]), backward, counts);
+    EXPECT_EQ(mismatch(product(Table(1, 2, 1), get(parts)), get(of_weights), rounded(DType::kFp32)), "");
+  }
+  EXPECT_EQ(mismatch(get(own[2]), get(own[3])), "");
+  for (const int i : {0, 1, 2}) EXPECT_EQ(mismatch(get(own[i]), get(plain[i]), rounded(kBf16, 2)), "");
+}
+
+TEST_P(Fp8Kernels, ANormCastsTheSameValuesWhicheverResultsItWrites) {
+  for (const auto& [rows, width] : {std::pair<int64_t, int64_t>(1030, 144), {3, Fp8CastKernels::kWidestNorm}}) {
+    Norm norm{device().upload(random_table(rows, width, kBf16, 1, 30), kBf16),
+              device().upload(random_table(1, width, kBf16, 2), kBf16), 1e-5F, 1};
+    for (int left_out = 0; left_out < 4; ++left_out) {
+      norm.scale *= 3;  // So every guess is wrong.
+      const Matrix plain = device().blank(kBf16, rows, width);
+      const Matrix alone = device().blank(kBf16, rows, width);
+      auto* inverses = device().blank(DType::kFp32, 1, rows).row<float>(0);
+      kernels().of<NormKernels>().rms_norm(norm, plain, {});
+      kernels().of<Fp8CastKernels>().cast_norm(norm, alone, {}, inverses);
+      EXPECT_EQ(mismatch(device().download(alone), device().download(plain), rounded(kBf16, 2)), "");
+
+      Fp8Cast to = target(kE4m3, rows, width);
+      if (left_out == 1) to.straight = {};
+      if (left_out >= 2) to.transposed = {};
+      const Matrix out = left_out % 2 == 0 ? device().blank(kBf16, rows, width) : Matrix{};
+      kernels().of<Fp8CastKernels>().cast_norm(norm, out, to, inverses);
+      expect_cast_of(device().download(alone), to);
+      EXPECT_EQ(out ? mismatch(device().download(out), device().download(alone)) : "", "");
+    }
+  }
+}
+
 TEST_P(Fp8Kernels, AProductHasBothScalesItsAddendAndItsBias) {
   if (on_gpu() && !gpu_abilities().multiplies_fp8()) GTEST_SKIP() << "this needs compute capability 8.9";
   for (const auto& [first, second] : {std::pair(kE4m3, kE4m3), {kE5m2, kE4m3}, {kE4m3, kE5m2}}) {

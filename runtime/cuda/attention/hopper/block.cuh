@@ -4,13 +4,12 @@
 // one warp brings the owned tokens, one the passing ones, and one their summaries.
 
 #include "runtime/cuda/attention/hopper/products.cuh"
-#include "runtime/cuda/attention/hopper/ring.cuh"
 #include "runtime/cuda/attention/softmax.cuh"
+#include "runtime/cuda/hopper/ring.cuh"
 
 namespace spillway::attention::hopper {
 
 constexpr int kGroupTokens = 64;
-constexpr int kGroupThreads = 128;
 
 // Where heads come in slices, two groups own the same tokens and each sums half of the columns. Both work out the whole
 // scores, since shared memory has no room left to trade them.
@@ -55,7 +54,7 @@ class Block {
       owned.prepare(1, 4 * Shape::kGroups);
       passing.prepare(1, 4 * Shape::kGroups);
       summaries.prepare(32, 4 * Shape::kGroups);
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      fence_engines();
     }
     __syncthreads();
   }

@@ -57,12 +57,19 @@ class Launcher {
 
   template <class Shape>
   CUtensorMap of_queries(const Problem& problem, const Heads& matrix, int box_tokens = Shape::kPassing) const {
-    return maps_.of(problem, matrix, problem.heads, box_tokens);
+    return map_of(problem, matrix, problem.heads, box_tokens);
   }
 
   template <class Shape>
   CUtensorMap of_keys(const Problem& problem, const Heads& matrix, int box_tokens = Shape::kPassing) const {
-    return maps_.of(problem, matrix, problem.heads / problem.group, box_tokens);
+    return map_of(problem, matrix, problem.heads / problem.group, box_tokens);
+  }
+
+  // A tile that reaches beyond its row gets the next row's tokens, which the mask leaves out.
+  CUtensorMap map_of(const Problem& problem, const Heads& matrix, int heads, int box_tokens) const {
+    const int64_t width = int64_t{heads} * problem.head_size;
+    return maps_.of({reinterpret_cast<std::byte*>(matrix.data), DType::kBf16, problem.tokens, width, matrix.stride},
+                    box_tokens, problem.head_size / kPanelWidth);
   }
 
   cudaStream_t stream_;

@@ -6,20 +6,27 @@
 
 #include "runtime/cuda/tiles.cuh"
 
-namespace spillway::attention::hopper {
-
-using namespace mma;
+namespace spillway::mma {
 
 struct Slot {
   uint32_t data;
   uint32_t barriers;  // One that says that it is full, then one that says that it is empty.
 
-  // Has the copy engine bring the box of `map` that starts at this token and panel.
-  __device__ void load(const CUtensorMap& map, int token, int panel, int offset = 0) const {
+  // Has the copy engine bring the box of `map` that starts at this row and panel.
+  __device__ void load(const CUtensorMap& map, int row, int panel, int offset = 0) const {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3}], [%4];" ::
             "r"(data + offset),
-        "l"(&map), "r"(token), "r"(panel), "r"(barriers)
+        "l"(&map), "r"(row), "r"(panel), "r"(barriers)
+        : "memory");
+  }
+
+  // The same into both blocks of a pair.
+  __device__ void load_for_pair(const CUtensorMap& map, int row, int panel, int offset) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(data + offset),
+        "l"(&map), "r"(row), "r"(panel), "r"(barriers), "h"(uint16_t{3})
         : "memory");
   }
 
@@ -37,6 +44,17 @@ struct Slot {
     __syncwarp();
     asm volatile(
         "{ .reg .pred first; setp.eq.s32 first, %1, 0; @first mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            barriers + 8),
+        "r"(lane())
+        : "memory");
+  }
+
+  // The same where both blocks of a pair wait for the readers of both.
+  __device__ void release_to_pair() const {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred first; .reg .b32 there; setp.lt.s32 first, %1, 2; "
+        "@first mapa.shared::cluster.u32 there, %0, %1; @first mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(
             barriers + 8),
         "r"(lane())
         : "memory");
@@ -83,4 +101,4 @@ class Ring {
   int parity_ = 0;
 };
 
-}  // namespace spillway::attention::hopper
+}  // namespace spillway::mma

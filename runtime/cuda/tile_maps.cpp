@@ -1,11 +1,11 @@
-#include "runtime/cuda/attention/tile_maps.h"
+#include "runtime/cuda/tile_maps.h"
 
 #include <array>
 
 #include "runtime/base/error.h"
 #include "runtime/cuda/check.h"
 
-namespace spillway::attention {
+namespace spillway::mma {
 
 // The program does not link the driver, so that it starts where there is none.
 TileMaps::TileMaps() {
@@ -20,19 +20,19 @@ TileMaps::TileMaps() {
   encode_ = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-CUtensorMap TileMaps::of(const Problem& problem, const Heads& matrix, int heads, int tile_tokens) const {
-  const auto panels = static_cast<cuuint32_t>(problem.head_size / kPanelWidth);
-  const std::array<cuuint64_t, 3> sizes = {kPanelWidth, static_cast<cuuint64_t>(problem.tokens),
-                                           static_cast<cuuint64_t>(heads) * panels};
+CUtensorMap TileMaps::of(const Matrix& matrix, int tile_rows, int tile_panels) const {
+  const std::array<cuuint64_t, 3> sizes = {kPanelWidth, static_cast<cuuint64_t>(matrix.rows),
+                                           static_cast<cuuint64_t>(matrix.cols / kPanelWidth)};
   const std::array<cuuint64_t, 2> strides = {static_cast<cuuint64_t>(2 * matrix.stride), kPanelRowBytes};
-  const std::array<cuuint32_t, 3> tile = {kPanelWidth, static_cast<cuuint32_t>(tile_tokens), panels};
+  const std::array<cuuint32_t, 3> tile = {kPanelWidth, static_cast<cuuint32_t>(tile_rows),
+                                          static_cast<cuuint32_t>(tile_panels)};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
   CUtensorMap map;
   const CUresult status = encode_(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, sizes.data(), strides.data(),
                                   tile.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) fail("the GPU's driver cannot map attention's tiles: error {}", static_cast<int>(status));
+  if (status != CUDA_SUCCESS) fail("the GPU's driver cannot map a matrix's tiles: error {}", static_cast<int>(status));
   return map;
 }
 
-}  // namespace spillway::attention
+}  // namespace spillway::mma
