@@ -10,13 +10,11 @@
 #include "runtime/graph/op.h"
 #include "runtime/kernels/attention.h"
 #include "runtime/kernels/glu.h"
-#include "runtime/kernels/grouped_products.h"
 #include "runtime/kernels/loss.h"
 #include "runtime/kernels/norm.h"
 #include "runtime/kernels/rope.h"
 #include "runtime/kernels/sums.h"
 #include "runtime/ops/attention_path.h"
-#include "runtime/ops/expert_path.h"
 #include "runtime/ops/weight_gradient.h"
 #include "tools/bench/measuring.h"
 
@@ -69,10 +67,6 @@ class KernelBench {
     measure_norms();
     measure_update("AdamW", {DType::kBf16, DType::kBf16}, gated);
     measure_update("AdamW, int8 moments", {DType::kBf16, DType::kBf16, false, Moments::kInt8}, gated);
-    if (ops::choose_experts(device_, DType::kBf16, 1536, 2048).path == ops::ExpertPath::kHopper) {
-      measure_experts("CUTLASS", kernels_->of<HopperGroupedProducts>(), wide, gate_up);
-    }
-    measure_experts("portable", kernels_->of<PortableGroupedProducts>(), wide, gate_up);
     measure_attention();
     return table_;
   }
@@ -97,32 +91,6 @@ class KernelBench {
     const UpdateSpan span{format, random(1, kElements).data, gradients.data, state, plane(0), plane(1), kElements};
     const UpdateCoefficients coefficients = update_coefficients({}, format.moments, 1e-5, 0, 1);
     measure(name, 6 * kElements + 2 * planes.bytes, [&] { update(span, coefficients, stream_->cuda_stream()); });
-  }
-
-  // A layer of Qwen3 30B-A3B: its gate and up, and its down, with experts of uneven popularity.
-  void measure_experts(std::string_view path, GroupedProducts& kernel, Matrix first, Matrix second) {
-    constexpr int64_t kExperts = 128;
-    std::vector<int32_t> counts(kExperts);
-    for (size_t i = 0; i < counts.size(); ++i) counts[i] = static_cast<int32_t>(512 + RandomKey{2}.bits(i) % 1536);
-    const int64_t slots = std::accumulate(counts.begin(), counts.end(), int64_t{0});
-    const int32_t* uploaded = upload(std::as_bytes(std::span(counts))).row<int32_t>(0);
-    const Matrix weights = random(kExperts * 1536, 2048);
-    using enum ExpertProducts::Result;
-    for (const auto& [name, result] :
-         {std::pair("output", kOutputs), {"input gradient", kInputGradient}, {"weight gradient", kWeightGradient}}) {
-      for (const auto& [rows, cols] : {std::pair<int64_t, int64_t>(1536, 2048), {2048, 768}}) {
-        const ExpertProducts products{result,
-                                      {first.data, DType::kBf16, slots, cols},
-                                      {second.data, DType::kBf16, slots, rows},
-                                      {weights.data, DType::kBf16, kExperts * rows, cols},
-                                      uploaded};
-        for (const Matrix& operand : {products.inputs, products.outputs, products.weights})
-          randomise(*stream_, operand);
-        const double seconds = seconds_of([&] { kernel.multiply_experts(products); });
-        table_ += fmt::format("{:<9}experts of {} x {:<5}{:<16}{:8.3f} ms{:6.0f} TFLOP/s\n", path, rows, cols, name,
-                              seconds * 1e3, 2e-12 * static_cast<double>(slots * rows * cols) / seconds);
-      }
-    }
   }
 
   // Layers of Qwen3 8B, gpt-oss, Gemma 3 12B, Qwen3.5 9B and Gemma 4 31B. They overwrite the other operands.

@@ -3,6 +3,7 @@
 #include "runtime/host/parallel.h"
 #include "tools/bench/checkpoint_rates.h"
 #include "tools/bench/delta_rates.h"
+#include "tools/bench/expert_rates.h"
 #include "tools/bench/kernel_rates.h"
 #include "tools/bench/product_rates.h"
 #include "tools/cli/commands.h"
@@ -11,7 +12,7 @@
 namespace spillway {
 namespace {
 
-enum class Part : uint8_t { kCpuUpdate, kKernels, kProducts, kDeltaNet };
+enum class Part : uint8_t { kCpuUpdate, kKernels, kProducts, kExperts, kDeltaNet };
 
 void bench_cpu_update(int64_t parameters, int threads) {
   const ThreadLimit limit(threads);
@@ -47,21 +48,26 @@ void bench_command(Arguments arguments, const Notify& notify) {
   std::optional<Part> part;
   int64_t parameters = int64_t{1} << 28;
   int threads = Topology().cpus();
-  flags.add(option::choice<Part>("part", part,
-                                 {{"cpu-update", Part::kCpuUpdate},
-                                  {"kernels", Part::kKernels},
-                                  {"products", Part::kProducts},
-                                  {"delta-net", Part::kDeltaNet}},
-                                 "The CPU's AdamW, the GPU's kernels at 7B shapes, its products, or Gated DeltaNet; "
-                                 "see also `bench checkpoint --help`"));
+  flags.add(
+      option::choice<Part>("part", part,
+                           {{"cpu-update", Part::kCpuUpdate},
+                            {"kernels", Part::kKernels},
+                            {"products", Part::kProducts},
+                            {"experts", Part::kExperts},
+                            {"delta-net", Part::kDeltaNet}},
+                           "The CPU's AdamW, the GPU's kernels at 7B shapes, its products, experts, or Gated DeltaNet; "
+                           "see also `bench checkpoint --help`"));
   flags.add(
       option::integer("--parameters", parameters, 1, int64_t{1} << 36, "For cpu-update; each takes 16 bytes (2^28)"));
   flags.add(option::integer("--threads", threads, 1, 4096, "For cpu-update (all that are allowed)"));
   if (!flags.parse(arguments)) return;
   if (!part)
-    refuse("say what to measure: `spillway bench cpu-update`, `kernels`, `products`, `delta-net` or `checkpoint`");
+    refuse(
+        "say what to measure: `spillway bench cpu-update`, `kernels`, `products`, `experts`, `delta-net` or "
+        "`checkpoint`");
   if (*part == Part::kKernels) return fmt::print("{}", measure_kernels(*make_cuda_backend(false)));
   if (*part == Part::kProducts) return fmt::print("{}", measure_products(*make_cuda_backend(false)));
+  if (*part == Part::kExperts) return fmt::print("{}", measure_experts(*make_cuda_backend(false)));
   if (*part == Part::kDeltaNet) return fmt::print("{}", measure_delta_net(*make_cuda_backend(false)));
   bench_cpu_update(parameters, threads);
 }
