@@ -9,7 +9,6 @@ recomputes its activations, without which it does not fit. The host figure needs
 """
 
 import argparse
-import importlib.util
 import os
 import resource
 import statistics
@@ -87,10 +86,6 @@ PEERS = {
     "gemini": ("colossalai", with_gemini),
     "compiled": ("torch", with_compiled),
 }
-
-
-def installed_peers() -> list[str]:
-    return [name for name, (package, _) in PEERS.items() if importlib.util.find_spec(package)]
 
 
 def available_host_bytes() -> int:

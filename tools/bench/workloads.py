@@ -5,8 +5,8 @@ tools/bench/workloads.py W1 W2 [--steps 6] [--peers] [--static] [--trace] [--fla
 """
 
 import argparse
+import importlib.util
 import json
-import random
 import shlex
 import statistics
 import subprocess
@@ -16,7 +16,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from peers import installed_peers
+from chats import draw_chats
+from lora_models import LORA_PEERS
+from peers import PEERS
 
 HERE = Path(__file__).resolve().parent
 MIB = 2**20
@@ -52,7 +54,7 @@ WORKLOADS = {
     "W6": Workload("qwen2.5-32b", 2048, 16, f"{SMALL_STATE} {WHOLE_HOST}", steps=3),
     "W7": Workload("qwen3-30b-a3b", 2048, 16, SMALL_STATE, steps=4),
     "C1": Workload("qwen3-8b", 2048, 16, chats=True),
-    "L1": Workload("qwen3-8b", 2048, 16, LORA, chats=True),
+    "L1": Workload("qwen3-8b", 2048, 16, LORA, peers=tuple(LORA_PEERS), chats=True),
     "X1": Workload("qwen3-8b", 131072, 1, f"{LORA} --gpu-memory 24GiB {WHOLE_HOST}", steps=2),
     "F1": Workload("llama2-7b", 2048, 16, FP8),
     "F2": Workload("llama3-8b", 1024, 512, FP8, steps=2),
@@ -83,20 +85,12 @@ def flags_of(workload: Workload, extra: str) -> list[str]:
 
 
 def data_flags(workload: Workload, steps: int, extra: str, folder: Path) -> list[str]:
-    """Chats are random tokens in rows of log-normal lengths, whose second halves are the targets."""
     if "--data" in shlex.split(extra):
         return []
     if not workload.chats:
         return ["--random-data"]
-    draw = random.Random(0)
-    tokens = 0
     path = folder / "chats.jsonl"
-    with path.open("w") as file:
-        while tokens < (steps + 2) * workload.batch * workload.seq_len:
-            length = min(max(round(draw.lognormvariate(6.2, 0.9)), 16), workload.seq_len)
-            ids = draw.choices(range(3, 32000), k=length)
-            print(json.dumps({"input_ids": ids, "labels": [-100] * (length // 2) + ids[length // 2 :]}), file=file)
-            tokens += length
+    path.write_text("".join(f"{json.dumps(chat)}\n" for chat in draw_chats(workload.seq_len, workload.batch, steps)))
     return ["--data", str(path)]
 
 
@@ -152,6 +146,11 @@ def trace(program: str, workload: Workload, steps: int, extra: str) -> str:
         return "\n" + subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def is_installed(peer: str) -> bool:
+    package = LORA_PEERS[peer][0] if peer in LORA_PEERS else PEERS[peer][0]
+    return importlib.util.find_spec(package) is not None
+
+
 def measure_peer(peer: str, workload: Workload) -> str:
     shape = [
         "--model",
@@ -159,7 +158,8 @@ def measure_peer(peer: str, workload: Workload) -> str:
         f"--seq-len={workload.seq_len}",
         f"--batch={workload.batch}",
     ]
-    done = subprocess.run([sys.executable, str(HERE / "peers.py"), peer, *shape], stdout=subprocess.PIPE, text=True)
+    script = HERE / ("lora_peers.py" if peer in LORA_PEERS else "peers.py")
+    done = subprocess.run([sys.executable, str(script), peer, *shape], stdout=subprocess.PIPE, text=True)
     return done.stdout.splitlines()[-1] if done.returncode == 0 else f"failed with exit status {done.returncode}"
 
 
@@ -169,7 +169,7 @@ def main() -> int:
     parser.add_argument("--program", default=str(HERE.parents[1] / "build/bin/spillway"))
     parser.add_argument("--steps", type=int, help=f"the median is taken over those after the first {WARM_UP_STEPS}")
     parser.add_argument("--flags", default="", help="more flags for spillway train, such as --data FILE")
-    parser.add_argument("--peers", action="store_true", help="also the installed peers of W1, W2 and resident")
+    parser.add_argument("--peers", action="store_true", help="also the installed peers of W1, W2, L1 and resident")
     parser.add_argument("--static", action="store_true", help="also the best static placement that `tune` finds")
     parser.add_argument("--trace", action="store_true", help="also a traced run, which shows where the time goes")
     args = parser.parse_args()
@@ -187,8 +187,8 @@ def main() -> int:
                 figures = f"failed with exit status {error.returncode}"
                 failures += 1
             print(f"{name}{label}: {figures}", flush=True)
-        for peer in installed_peers() if args.peers else ():
-            if peer in workload.peers:
+        for peer in workload.peers if args.peers else ():
+            if is_installed(peer):
                 print(f"{name}, {peer}: {measure_peer(peer, workload)}", flush=True)
     return 1 if failures else 0
 
