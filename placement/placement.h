@@ -29,6 +29,9 @@ enum class UpdatePath : uint8_t {
   // As kHost, but a deferred update stores only the weights at first. It works out the moments again and stores them
   // during the backward pass, when the host's memory is idle. Needs fp32 moments.
   kHostInHalves,
+  // As kHost, but always under the next forward pass. That gives the CPU the whole step, where other updates are not
+  // deferred.
+  kHostLater,
 };
 
 constexpr Space home_of(UpdatePath path) {
@@ -37,9 +40,9 @@ constexpr Space home_of(UpdatePath path) {
 }
 
 constexpr Space site_of(UpdatePath path) {
-  return path == UpdatePath::kHost || path == UpdatePath::kDiskHost || path == UpdatePath::kHostInHalves
-             ? Space::kHost
-             : Space::kDevice;
+  using enum UpdatePath;
+  return path == kHost || path == kDiskHost || path == kHostInHalves || path == kHostLater ? Space::kHost
+                                                                                           : Space::kDevice;
 }
 
 // Of the micro-batches through the blocks. One at a time is micro-batch-major, and in a pipeline 1F1B. Several together

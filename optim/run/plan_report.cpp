@@ -14,8 +14,8 @@
 namespace spillway {
 namespace {
 
-constexpr std::array kPathNames = {"resident",      "carried",  "streamed",     "cpu",
-                                   "disk_streamed", "disk_cpu", "cpu_in_halves"};
+constexpr std::array kPathNames = {"resident",      "carried",  "streamed",      "cpu",
+                                   "disk_streamed", "disk_cpu", "cpu_in_halves", "cpu_later"};
 constexpr std::array kRecomputeNames = {"nothing", "norms and gating", "those and the MLP's first product",
                                         "those and the attention's first product", "everything"};
 constexpr std::array kStreamRoles = {"compute",     "uploads",           "downloads",  "the CPU's update",
@@ -121,7 +121,11 @@ std::string describe_slow_paths(const Graph& graph) {
 }
 
 std::string describe_update(const Blueprint& blueprint, const Figures& figures) {
-  if (!blueprint.step().defers_update()) return "during the backward pass";
+  if (!blueprint.step().defers_update()) {
+    const double later = figures.path_shares[static_cast<int>(UpdatePath::kHostLater)];
+    if (later == 0) return "during the backward pass";
+    return fmt::format("during the backward pass, but the CPU does {:.0f}% under the next forward pass", 100 * later);
+  }
   const bool in_halves = figures.path_shares[static_cast<int>(UpdatePath::kHostInHalves)] > 0;
   return fmt::format("under the next forward pass{}", in_halves ? ", but the CPU stores its moments later" : "");
 }
@@ -143,7 +147,7 @@ std::string describe_disk(const Blueprint& blueprint, const Plan& plan, const Fi
 
 std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {
   const Settings& options = blueprint.options();
-  const auto& [resident, carried, streamed, on_cpu, disk_streamed, disk_on_cpu, in_halves] = figures.path_shares;
+  const auto& [resident, carried, streamed, on_cpu, disk_streamed, disk_on_cpu, in_halves, later] = figures.path_shares;
   return describe_mesh(blueprint) + describe_slow_paths(blueprint.step().graph()) +
          fmt::format(
              "Model: {} parameters, {} trainable; {} weights, {} gradients\n"
@@ -159,7 +163,7 @@ std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures&
              blueprint.step().sequence_length(), plan.placement.micro_batch, describe_order(plan.placement),
              format_seconds(plan.step_seconds), with_commas(std::llround(figures.tokens_a_second)), figures.bound_by,
              options.placement == PolicyKind::kAuto ? "auto" : "static", 100 * resident,
-             100 * (carried + streamed + disk_streamed), 100 * (on_cpu + disk_on_cpu + in_halves),
+             100 * (carried + streamed + disk_streamed), 100 * (on_cpu + disk_on_cpu + in_halves + later),
              options.keep_gathered
                  ? "all weights stay on the device (--keep-gathered), whatever the weight fractions say"
                  : fmt::format("{} of weights on the host", format_bytes(figures.homes[1][0]))) +

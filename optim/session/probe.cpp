@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <future>
 
 #include "chunks/tiers/pinned_pool.h"
@@ -212,6 +213,15 @@ class Probe {
     return sum / static_cast<double>(copiers.size());
   }
 
+  // The best of a few tries, since on a virtual machine a short burst often runs slower than steady work does.
+  double coded_elements_a_second(int64_t elements) {
+    const HostUpdate update({DType::kBf16, DType::kBf16, false, Moments::kInt8}, elements);
+    wait_for_other_ranks();
+    double seconds = INFINITY;
+    for (int i = 0; i < 4; ++i) seconds = std::min(seconds, update.seconds(widest_vector_unit(), 3));
+    return static_cast<double>(elements) / seconds;
+  }
+
   void measure_link_and_host(Rates& rates) {
     const auto idle = [] { std::this_thread::sleep_for(std::chrono::milliseconds(80)); };
     rates.upload_bytes = link_rate(true, false, idle);
@@ -219,9 +229,7 @@ class Probe {
     rates.duplex_bytes = link_rate(true, true, idle);
 
     const int64_t elements = half_ / 4;
-    const StateFormat compact{DType::kBf16, DType::kBf16, false, Moments::kInt8};
-    wait_for_other_ranks();
-    rates.host_coded_elements = cpu_update_rate(compact, widest_vector_unit(), elements, 3);
+    rates.host_coded_elements = coded_elements_a_second(elements);
     const HostUpdate update({DType::kBf16, DType::kBf16}, elements);
     wait_for_other_ranks();
     rates.host_update_bytes = update.bytes_a_second(5);

@@ -103,7 +103,7 @@ PassResult Session::result_of(const PassRunner& pass, const BatchCounts& counts,
 // It hides the pending update if there is room beside the gradients for that.
 const Session::ForwardSchedule& Session::forward_schedule() {
   for (const bool with_update : {true, false}) {
-    if (forward_ || (with_update && !step_.defers_update())) continue;
+    if (forward_ || (with_update && !leaves_updates())) continue;
     if (std::optional<Schedule> schedule = schedule_as_guest(
             {step_, machine_}, plan_, step_.forward_program(plan_.placement, with_update), with_update)) {
       forward_ = {std::move(*schedule), with_update};
@@ -139,7 +139,7 @@ PassResult Session::forward_backward(std::span<const Sequence> sequences, const 
   }
   const BatchCounts counts = count(sequences);
   if (counts.tokens == 0) refuse("a pass needs at least one token");
-  if (!step_.defers_update()) prepare_update(scheduled_rate(), 1);
+  if (!step_.defers_update()) step_.set_prompt_update(update_with(scheduled_rate(), 1));
   const double balance_share = options.balance_share.value_or(counts.weight / options.divisor);
   const double scale = progress_.loss_scale.scale;
   PassRunner pass =
@@ -184,12 +184,15 @@ void Session::forget_carried_state() {
     gradients_->norm_share.reset();
 }
 
-void Session::prepare_update(double learning_rate, double gradient_factor) {
-  step_.set_update(
-      PendingUpdate{step_.graph().parameters(), step_.format(),
-                    update_coefficients(options_.optimizer, step_.format().moments, learning_rate,
-                                        progress_.updates - progress_.updates_before_moments, gradient_factor),
-                    step_key().with(kForUpdate)});
+bool Session::leaves_updates() const {
+  return step_.defers_update() || std::ranges::count(plan_.placement.slices, UpdatePath::kHostLater) > 0;
+}
+
+SliceUpdate Session::update_with(double learning_rate, double gradient_factor) const {
+  return PendingUpdate{step_.graph().parameters(), step_.format(),
+                       update_coefficients(options_.optimizer, step_.format().moments, learning_rate,
+                                           progress_.updates - progress_.updates_before_moments, gradient_factor),
+                       step_key().with(kForUpdate)};
 }
 
 UpdateResult Session::update(std::optional<double> learning_rate) {
@@ -217,10 +220,9 @@ UpdateResult Session::update(std::optional<double> learning_rate) {
   if (result.skipped) {
     scale.on_overflow();
   } else {
-    update_pending_ = step_.defers_update();
-    if (update_pending_)
-      prepare_update(result.learning_rate,
-                     clip_factor(result.gradient_norm, step_.options().max_grad_norm) / scale.scale);
+    update_pending_ = leaves_updates();
+    step_.set_deferred_update(update_with(
+        result.learning_rate, clip_factor(result.gradient_norm, step_.options().max_grad_norm) / scale.scale));
     ++progress_.updates;
     scale.on_finite();
   }
@@ -248,7 +250,7 @@ ChunkManager& Session::state() {
 }
 
 std::vector<float> Session::gradient(const std::string& tensor) const {
-  if (!update_pending_) refuse("gradients exist only between a step and its deferred update");
+  if (!update_pending_ || !step_.defers_update()) refuse("gradients exist only between a step and its deferred update");
   std::vector<float> values(chunks_.elements(tensor));
   GatheredSource(world_, chunks_, Field::kGradient).read(tensor, 0, values);
   for (float& value : values) value /= static_cast<float>(last_loss_scale_);

@@ -131,7 +131,8 @@ class Session {
   void close();
   void read_norm();
   void forget_carried_state();
-  void prepare_update(double learning_rate, double gradient_factor);
+  bool leaves_updates() const;  // To the next pass.
+  SliceUpdate update_with(double learning_rate, double gradient_factor) const;
   double scheduled_rate() const { return options_.optimizer.learning_rate.after(progress_.updates); }
   Phases with_pending_update(Phases phases);
   RandomKey step_key() const { return RandomKey{options_.seed}.with(progress_.steps); }

@@ -1,6 +1,7 @@
 #include "placement/cost/simulator.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <queue>
 
@@ -12,7 +13,7 @@ namespace {
 using Running = std::array<int, kStreams>;
 
 // Each stream's speed, as a share of its speed alone.
-std::array<double, kStreams> speeds(const Running& running, const Rates& rates) {
+std::array<double, kStreams> speeds(const Running& running, std::span<const Work> work, const Rates& rates) {
   const auto in_use = [&](const Link& link) { return running[link.stream] >= 0; };
   std::array<double, kStreams> speed{};
   speed.fill(1);
@@ -22,10 +23,12 @@ std::array<double, kStreams> speeds(const Running& running, const Rates& rates) 
         kLinks, [&](const Link& other) { return other.from == link.to && other.to == link.from && in_use(other); });
     const auto [alone, duplex, contended] = rates_of(link, rates);
     double rate = both_ways ? duplex : alone;
-    // They share the host's memory.
+    // They share the host's memory. An update that its arithmetic bounds takes less of that, and feels half as much.
     if (running[kHostStream] >= 0 && !runs_on_host(link.stream)) {
-      rate = both_ways ? contended : 2 * contended;
-      speed[kHostStream] = std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes);
+      const double share = work[running[kHostStream]].memory_share;
+      rate = std::lerp(rate, both_ways ? contended : std::min(alone, 2 * contended), share);
+      const double slowed = std::min(1.0, rates.contended_update_bytes / rates.host_update_bytes);
+      speed[kHostStream] = std::lerp(1.0, slowed, (1 + share) / 2);
     }
     speed[link.stream] = std::min(1.0, rate / alone);
   }
@@ -82,7 +85,7 @@ class Simulator {
           stream = -1;  // Its stream may have been passed.
         }
       }
-      const std::array<double, kStreams> speed = speeds(running, rates);
+      const std::array<double, kStreams> speed = speeds(running, work_, rates);
       int first = -1;
       for (int stream = 0; stream < kStreams; ++stream) {
         if (running[stream] >= 0 && (first < 0 || left[stream] / speed[stream] < left[first] / speed[first]))

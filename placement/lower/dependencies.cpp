@@ -80,6 +80,9 @@ WorkGraph derive_dependencies(const Lowered& lowered, const Section& section, co
     add_transfers(index, false);
     const Task& task = lowered.program.tasks[index];
     deriver.begin(task.stream(), index, lowered.task_seconds[index]);
+    if (task.site == Space::kHost && task.cost.coded_elements > 0)
+      graph.work.back().memory_share =
+          std::min(1.0, task.cost.bytes / rates.host_update_bytes / lowered.task_seconds[index]);
     if (const std::optional<Communication> communication = task.op->communication()) {
       if (last_call >= 0 && graph.work[last_call].stream != task.stream()) graph.work.back().follows = last_call;
       last_call = static_cast<int>(graph.work.size()) - 1;

@@ -13,7 +13,8 @@ struct Work {
   double seconds = 0;
   int first_dependency = 0;
   int end_dependency = 0;
-  int follows = -1;  // See Instruction::follows.
+  int follows = -1;         // See Instruction::follows.
+  double memory_share = 1;  // Of a task of the CPU's: how near its traffic comes to the most that an update moves.
 
   bool is_copy() const { return link_on(stream) != nullptr; }
 };

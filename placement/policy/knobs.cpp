@@ -19,7 +19,10 @@ void choose_offloaded_state(const Workload& workload, const Knobs& knobs, Placem
     order.resize(layout.slices.size());
     std::iota(order.rbegin(), order.rend(), 0);
   } else {
-    for (const int chunk : spread_order(layout.chunks.size())) {
+    // The first chunk's gradients come last, when nothing is left to hide its copies behind.
+    std::vector<int> chunks = spread_order(layout.chunks.size());
+    std::ranges::stable_partition(chunks, [](int chunk) { return chunk > 0; });
+    for (const int chunk : chunks) {
       for (int slice = layout.chunks[chunk].first_slice; slice < layout.chunks[chunk].end_slice; ++slice)
         order.push_back(slice);
     }
@@ -41,9 +44,13 @@ void choose_offloaded_state(const Workload& workload, const Knobs& knobs, Placem
 
 // The CPU takes whole chunks, in turn with the streamed path so that both are always busy. Their weights and gradients
 // live on the host with their state, so an update moves nothing, unless the gradients are summed on the device.
-void give_chunks_to_cpu(const ChunkLayout& layout, const Knobs& knobs, Placement& placement) {
+void give_chunks_to_cpu(const Workload& workload, const Knobs& knobs, Placement& placement) {
+  const ChunkLayout& layout = workload.layout();
+  const auto chunks = static_cast<int>(layout.chunks.size());
+  // A step would end with a wait for the CPU's update of the first ones. They are left out unless the CPU gets all.
+  const int first = workload.defers_update() || knobs.on_cpu == 1 ? 0 : chunks / 12;
   double owed = 0;
-  for (int index = static_cast<int>(layout.chunks.size()) - 1; index >= 0; --index) {
+  for (int index = chunks - 1; index >= first; --index) {
     const Chunk& chunk = layout.chunks[index];
     const std::span paths(placement.slices.data() + chunk.first_slice, placement.slices.data() + chunk.end_slice);
     if (paths.empty() || std::ranges::count(paths, UpdatePath::kStreamed) < std::ssize(paths)) continue;
@@ -53,6 +60,27 @@ void give_chunks_to_cpu(const ChunkLayout& layout, const Knobs& knobs, Placement
     owed -= elements;
     std::ranges::fill(paths, knobs.in_halves ? UpdatePath::kHostInHalves : UpdatePath::kHost);
     placement.chunks[index] = {Space::kHost, knobs.sums_on_device ? Space::kDevice : Space::kHost};
+  }
+}
+
+// The later chunks are spread over the model, but for its first layers, which the forward pass reaches too soon.
+void leave_chunks_for_later(const ChunkLayout& layout, double share, Placement& placement) {
+  constexpr double kDensity = 1.25;
+  const auto on_cpu = [&](const Chunk& chunk) {
+    return chunk.first_slice < chunk.end_slice && placement.slices[chunk.first_slice] == UpdatePath::kHost;
+  };
+  double left = 0;
+  for (const Chunk& chunk : layout.chunks) left += on_cpu(chunk) ? share * static_cast<double>(chunk.elements) : 0;
+  double owed = 0;
+  for (auto chunk = layout.chunks.rbegin(); chunk != layout.chunks.rend(); ++chunk) {
+    if (!on_cpu(*chunk)) continue;
+    const auto elements = static_cast<double>(chunk->elements);
+    owed += kDensity * share * elements;
+    if (owed <= 0 || left < elements / 2) continue;
+    owed -= elements;
+    left -= elements;
+    std::fill(placement.slices.begin() + chunk->first_slice, placement.slices.begin() + chunk->end_slice,
+              UpdatePath::kHostLater);
   }
 }
 
@@ -85,7 +113,8 @@ Placement placement_for(const Workload& workload, const Knobs& knobs, bool keep_
                       activation_plans(workload, knobs.recompute, knobs.activation_offload),
                       {knobs.together}};
   choose_offloaded_state(workload, knobs, placement);
-  give_chunks_to_cpu(layout, knobs, placement);
+  give_chunks_to_cpu(workload, knobs, placement);
+  leave_chunks_for_later(layout, knobs.later, placement);
   offload_weights(layout, knobs, keep_gathered, placement);
   if (knobs.host_room != kAllOnHost) spill_down_to(workload, knobs.host_room, placement);
   return placement;

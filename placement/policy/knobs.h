@@ -20,6 +20,7 @@ struct Knobs {
   double carried = 0;   // The share of all state that is carried, as far as that much has left.
   double on_cpu = 0;    // Of the other state that has left, the share that the CPU updates. The rest is streamed.
   double retained = 0;  // Of the host's weights, the share that stays on the device for the backward pass.
+  double later = 0;     // Of the CPU's chunks, the share that takes UpdatePath::kHostLater.
 
   // The CPU's chunks sum their gradients on the device, so that these cross the link once a step.
   bool sums_on_device = false;

@@ -62,6 +62,7 @@ class Search {
     }
     if (!best.fits()) return best;
     if (const std::optional<Candidate> halved = halve_updates(best)) try_from(*halved, 0.7);
+    if (const std::optional<Candidate> spread = spread_updates(best)) try_from(*spread, 0.7);
     if (const std::optional<Candidate> grouped = regroup(best)) {
       if (grouped->beats(best)) best = *grouped;
       try_from(*grouped, 0.9);
@@ -103,8 +104,33 @@ class Search {
     Knobs knobs = best.knobs;
     knobs.in_halves = true;
     knobs.on_cpu = std::min(1.0, knobs.on_cpu + 0.06);
-    const Candidate halved = solver_.solve(knobs, 1.03 * best.seconds);
-    return halved.seconds < 1.03 * best.seconds ? std::optional(halved) : std::nullopt;
+    // Where nothing waits for the CPU yet, it pays only with less recomputation.
+    Knobs keeping_more = knobs;
+    keeping_more.recompute = std::max(least_recompute(), knobs.recompute - 0.2);
+    keeping_more.on_cpu = std::min(1.0, knobs.on_cpu + 0.1);
+    return best_near({knobs, keeping_more}, best);
+  }
+
+  // The same where the CPU would otherwise rest during the forward pass, which is about a third of a step.
+  std::optional<Candidate> spread_updates(const Candidate& best) {
+    if (!may_update_later() || solver_.state_is_small() || best.knobs.on_cpu == 0 || best.knobs.pressure == 0)
+      return {};
+    Knobs knobs = best.knobs;
+    knobs.on_cpu = std::min(1.0, 1.3 * (1 - knobs.later) * knobs.on_cpu);
+    knobs.later = 0.25;
+    Knobs retaining = knobs;
+    retaining.retained = std::max(knobs.retained, 0.1);
+    return best_near({knobs, retaining}, best);
+  }
+
+  // The best of these starts, unless it is clearly slower.
+  std::optional<Candidate> best_near(const std::vector<Knobs>& starts, const Candidate& best) {
+    const double bar = 1.03 * best.seconds;
+    std::optional<Candidate> found;
+    for (const Candidate& start : solve_all(starts, bar)) {
+      if (start.seconds < bar && (!found || start.beats(*found))) found = start;
+    }
+    return found;
   }
 
   // How many micro-batches of that size may go through a block together, fewest first. Each count splits them as evenly
@@ -157,6 +183,7 @@ class Search {
   }
 
   bool pipelined() const { return problem_.workload.graph().mesh().size(Group::kPipeline) > 1; }
+  bool may_update_later() const { return !problem_.workload.defers_update() && problem_.budget.disk == 0; }
   double least_recompute() const { return static_cast<int>(fixed_.recompute.value_or(Recompute::kNone)); }
 
   std::vector<Knobs> seeds(int size) const {
@@ -274,7 +301,7 @@ class Search {
   // simulator knows. So each is cut back for as long as that is predicted to cost nothing.
   Candidate trim(Candidate best) {
     const double most_seconds = 1.0001 * best.seconds;
-    for (const auto knob : {&Knobs::carried, &Knobs::activation_offload}) {
+    for (const auto knob : {&Knobs::carried, &Knobs::activation_offload, &Knobs::later}) {
       const Knobs from = best.knobs;
       for (const double share : {0.0, 0.5, 0.75}) {
         if (from.*knob == 0) break;
@@ -301,12 +328,13 @@ class Search {
     if (solver_.state_is_small()) return all;
     all.push_back({&Knobs::on_cpu, 0.25, 1});
     if (problem_.workload.defers_update()) all.push_back({&Knobs::carried, 0.06, 1});
+    if (may_update_later()) all.push_back({&Knobs::later, 0.15, 1});
     return all;
   }
 
   static void adopt(Knobs& joint, const Knobs& from, const Knobs& moved) {
-    for (const auto knob :
-         {&Knobs::recompute, &Knobs::activation_offload, &Knobs::carried, &Knobs::on_cpu, &Knobs::retained}) {
+    for (const auto knob : {&Knobs::recompute, &Knobs::activation_offload, &Knobs::carried, &Knobs::on_cpu,
+                            &Knobs::retained, &Knobs::later}) {
       if (moved.*knob != from.*knob) joint.*knob = moved.*knob;
     }
     if (moved.prefetch != from.prefetch) joint.prefetch = moved.prefetch;

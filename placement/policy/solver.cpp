@@ -11,7 +11,7 @@ namespace {
 // A plan that carries more than a modest share has to save this share of a round's time, which is what an update lies
 // under.
 constexpr double kGainForMoreCarried = 0.015;
-constexpr double kGainForHalves = 0.02;  // They keep the CPU busy for longer, which delays launches.
+constexpr double kGainForHalves = 0.005;  // They keep the CPU busy for longer, which delays launches.
 
 // A step takes at least as long as its compute stream is busy.
 double compute_seconds(const Program& program, const PlacementProblem& problem) {

@@ -23,6 +23,17 @@ StepBuilder::StepBuilder(const TrainingStep& step, const Placement& placement)
                      step.longest_row(), step.options().mix};
 }
 
+bool StepBuilder::defers(int slice) const {
+  return step_.defers_update() || placement_.slices[slice] == UpdatePath::kHostLater;
+}
+
+bool StepBuilder::defers(const Chunk& chunk) const {
+  for (int slice = chunk.first_slice; slice < chunk.end_slice; ++slice) {
+    if (defers(slice)) return true;
+  }
+  return chunk.trainable && step_.defers_update();
+}
+
 void StepBuilder::declare_buffers(bool training) {
   const StateFormat& format = step_.format();
   for (size_t i = 0; i < layout_.chunks.size(); ++i) {
@@ -37,7 +48,7 @@ void StepBuilder::declare_buffers(bool training) {
                   .kind = BufferKind::kGradient,
                   .bytes = layout_.chunks[i].elements * size_of(format.gradients),
                   .home = placement_.chunks[i].gradients,
-                  .outlasts_step = training && layout_.chunks[i].trainable && step_.defers_update()});
+                  .outlasts_step = training && defers(layout_.chunks[i])});
   }
   for (size_t i = 0; i < layout_.slices.size(); ++i) {
     program_.add({.name = layout_.chunks[layout_.slices[i].chunk].name,
@@ -100,7 +111,7 @@ Program StepBuilder::training(int most_slots) {
     zero.add_gathers(weave, true);
     zero.add_sums(weave, last);
     if (last) add_norms(weave);
-    if (&round == &rounds.front() && step_.defers_update()) add_deferred_updates(weave);
+    if (&round == &rounds.front()) add_deferred_updates(weave);
     if (last && !step_.defers_update()) add_prompt_updates(weave);
     weave.finish_into(program_, round.slots, round.repeats);
   }
@@ -167,8 +178,9 @@ Task StepBuilder::update_task(int index, Phases phases, UpdatePart part) {
     operands.push_back(
         state(part == UpdatePart::kMoments ? Access::kUpdate : Access::kRead, planes.moments[0], planes.bytes));
   if (part == UpdatePart::kMoments) operands[1] = operands[2] = {};
-  Task task =
-      make_task(program_, step_.update_ops_[kUpdateParts * index + static_cast<int>(part)], std::move(operands));
+  const UpdateOp& op = phases == kUpdatePhase ? step_.deferred_ops_[kUpdateParts * index + static_cast<int>(part)]
+                                              : step_.prompt_ops_[index];
+  Task task = make_task(program_, op, std::move(operands));
   task.site = site_of(placement_.slices[index]);
   task.phases = phases;
   return task;
@@ -192,7 +204,7 @@ void StepBuilder::add_deferred_updates(Weave& weave) {
   for (const UpdatePath path :
        {UpdatePath::kHost, UpdatePath::kCarried, UpdatePath::kResident, UpdatePath::kStreamed}) {
     for (int index = 0; index < std::ssize(layout_.slices); ++index) {
-      if (paths[index] != path) continue;
+      if (paths[index] != path || !defers(index)) continue;
       const int chunk = layout_.slices[index].chunk;
       const ChunkPlacement& homes = placement_.chunks[chunk];
       int position = uses[chunk].first;
@@ -213,7 +225,7 @@ void StepBuilder::add_prompt_updates(Weave& weave) {
   const std::vector<std::pair<int, int>> uses = chunk_uses(weave);
   for (const bool on_host : {false, true}) {
     for (int index = 0; index < std::ssize(layout_.slices); ++index) {
-      if ((site_of(placement_.slices[index]) == Space::kHost) != on_host) continue;
+      if ((site_of(placement_.slices[index]) == Space::kHost) != on_host || defers(index)) continue;
       weave.after(uses[layout_.slices[index].chunk].second, update_task(index, kClosingPhase));
     }
   }

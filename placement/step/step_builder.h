@@ -13,6 +13,8 @@ class StepBuilder {
   Program forward(bool with_update);
 
  private:
+  bool defers(int slice) const;
+  bool defers(const Chunk& chunk) const;  // For any of its slices.
   void declare_buffers(bool training);
   Weave weave_of(std::vector<Pass> passes);
   Weave forward_weave(ZeroWeaver& zero, bool may_keep);

@@ -72,8 +72,9 @@ TrainingStep::TrainingStep(Graph model, const StepOptions& options)
     norm_ops_.emplace_back(layout_, index, options.norm_type);
   }
   for (const Slice& slice : layout_.slices) {
+    prompt_ops_.emplace_back(slice, format_, prompt_update_, UpdatePart::kWhole);
     for (int part = 0; part < kUpdateParts; ++part)
-      update_ops_.emplace_back(slice, format_, update_, static_cast<UpdatePart>(part));
+      deferred_ops_.emplace_back(slice, format_, deferred_update_, static_cast<UpdatePart>(part));
   }
 }
 

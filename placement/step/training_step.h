@@ -29,7 +29,7 @@ struct StepOptions {
 //
 // Clipping and loss scaling need every gradient before any update. Then the update is deferred into the next step's
 // forward pass, where each layer waits for its own chunks only, so no weight is ever stale. Without either, a chunk is
-// updated as soon as the backward pass is done with it.
+// updated as soon as the backward pass is done with it, unless the placement says kHostLater.
 class TrainingStep final : public Workload {
  public:
   TrainingStep(Graph model, const StepOptions& options);
@@ -60,7 +60,10 @@ class TrainingStep final : public Workload {
   int64_t longest_row() const { return options_.longest_row.value_or(options_.sequence_length); }
   int64_t chunk_waste() const;
   int64_t token_multiple() const;  // Sequence parallelism needs a micro-batch's tokens to divide.
-  void set_update(SliceUpdate update) { update_ = std::move(update); }
+
+  // For the updates during this step's backward pass, and for those that the step before has left.
+  void set_prompt_update(SliceUpdate update) { prompt_update_ = std::move(update); }
+  void set_deferred_update(SliceUpdate update) { deferred_update_ = std::move(update); }
 
  private:
   friend class StepBuilder;
@@ -71,8 +74,10 @@ class TrainingStep final : public Workload {
   Stage stage_;
   ChunkLayout layout_;
   PassBindings bindings_;
-  SliceUpdate update_;
-  std::deque<UpdateOp> update_ops_;
+  SliceUpdate prompt_update_;
+  SliceUpdate deferred_update_;
+  std::deque<UpdateOp> prompt_ops_;
+  std::deque<UpdateOp> deferred_ops_;  // For each slice, one for each part.
   std::deque<ChunkNormOp> norm_ops_;
   UnitWeaver weaver_;
   ZeroOps zero_;

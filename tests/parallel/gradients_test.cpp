@@ -292,6 +292,24 @@ TEST_P(Layouts, AnUpdateInHalvesChangesNoBitInAnyLayout) {
   });
 }
 
+TEST_P(Layouts, UpdatesThatTheCpuLeavesForLaterChangeNoBitInAnyLayout) {
+  run_on(2, [&](World& world) {
+    uint64_t seed = 0;
+    for (const Layout& layout : {Layout{.zero = 0}, {.zero = 1}, {.zero = 3}, {.tp = 2, .sp = true}, {.pp = 2}}) {
+      const auto weights = [&, seed = ++seed](UpdatePath path) {
+        Recipe recipe = llama().with([&](const Workload& workload) {
+          Placement placement = at_random(seed)(workload);
+          std::ranges::replace(placement.slices, UpdatePath::kCarried, path);
+          return placement;
+        });
+        recipe.step.max_grad_norm = 0;
+        return train(layout.of(recipe, world), batches_).weights;
+      };
+      EXPECT_EQ(first_difference(weights(UpdatePath::kHostLater), weights(UpdatePath::kResident)), "") << layout.name();
+    }
+  });
+}
+
 TEST_P(Layouts, ALongPipelineStepRunsInRoundsOfABoundedProgram) {
   run_on(2, [&](World& world) {
     const Rows rows = Rows::random(std::vector(261, 3), 5);

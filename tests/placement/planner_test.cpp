@@ -176,6 +176,7 @@ struct Item {
   StreamId stream;
   double seconds;
   std::vector<int> after;
+  double memory_share = 1;
 };
 
 Simulation simulated(const std::vector<Item>& items) {
@@ -184,6 +185,7 @@ Simulation simulated(const std::vector<Item>& items) {
     const auto first = static_cast<int>(graph.dependencies.size());
     graph.dependencies.insert(graph.dependencies.end(), item.after.begin(), item.after.end());
     graph.work.push_back({item.stream, 0, item.seconds, first, static_cast<int>(graph.dependencies.size())});
+    graph.work.back().memory_share = item.memory_share;
   }
   return simulate(graph, kRates);
 }
@@ -206,6 +208,14 @@ TEST(Simulator, TheCpuAndTheLinkShareTheHostsMemory) {
   const Simulation run = simulated({{kUploadStream, 1}, {kDownloadStream, 1}, {kHostStream, 5}});
   EXPECT_EQ(run.spans[0].end, 4);
   EXPECT_EQ(run.seconds, 4 + 3);
+}
+
+TEST(Simulator, AnUpdateThatItsArithmeticBoundsSlowsTheLinkLess) {
+  const auto copies_end = [](double share) {
+    return simulated({{kUploadStream, 1}, {kDownloadStream, 1}, {kHostStream, 5, {}, share}}).spans[0].end;
+  };
+  EXPECT_EQ(copies_end(0), 2);
+  EXPECT_DOUBLE_EQ(copies_end(0.5), 8.0 / 3);
 }
 
 TEST(Simulator, TheMostUrgentCopyGoesFirst) {

@@ -66,6 +66,19 @@ TEST(UpdateInHalves, IsChosenOnlyWhereTheCpuGainsByIt) {
   EXPECT_LT(seconds[1], 0.97 * seconds[0]);
 }
 
+TEST(LaterUpdates, AreChosenWhereTheBackwardPassIsTooShortForTheCpuAndTheLink) {
+  Recipe recipe = model(4, 2048).with(StateFormat{DType::kBf16, DType::kBf16, false, Moments::kInt8});
+  recipe.config.layers = 24;
+  recipe.step.max_grad_norm = 0;
+  const auto step = recipe.make_step();
+  const PlacementProblem problem{*step, reference_machine(), {4 * kGiB}};
+  Placement placement = AutoPolicy().choose(problem);
+  ASSERT_GT(std::ranges::count(placement.slices, UpdatePath::kHostLater), 0);
+  const double seconds = make_plan(problem, placement).step_seconds;
+  std::ranges::replace(placement.slices, UpdatePath::kHostLater, UpdatePath::kHost);
+  EXPECT_LT(seconds, 0.97 * make_plan(problem, placement).step_seconds);
+}
+
 TEST(LongRow, NeedsLessThanItsMlpWouldWhole) {
   constexpr int64_t kTokens = 131072;
   const auto step = model(1, kTokens).make_step();

@@ -48,7 +48,7 @@ TEST_P(SameBits, AcrossStaticFractions) {
 TEST_P(SameBits, OnEveryUpdatePathFromEveryHome) {
   std::vector<Placer> placers;
   for (const UpdatePath path : {UpdatePath::kResident, UpdatePath::kCarried, UpdatePath::kStreamed, UpdatePath::kHost,
-                                UpdatePath::kHostInHalves}) {
+                                UpdatePath::kHostInHalves, UpdatePath::kHostLater}) {
     for (const Space weights : {Space::kDevice, Space::kHost}) {
       for (const Space gradients : {Space::kDevice, Space::kHost}) {
         placers.emplace_back([=](const Workload& workload) {
@@ -124,6 +124,28 @@ TEST_P(SameBits, WhenTheCpuStoresItsMomentsLater) {
       (*training)->forward(rows.unpacked());
     }
     EXPECT_EQ(first_difference(outcome(halved), outcome(whole)), "");
+  }
+}
+
+TEST_P(SameBits, WhenTheCpuLeavesSomeUpdatesToTheNextPass) {
+  for (const int seed : {1, 2, 3, 4}) {
+    Recipe recipe = small({DType::kBf16, DType::kBf16, false, Moments::kInt8}, 0);
+    recipe.config.tied_embeddings = seed % 2 == 0;
+    Training prompt(recipe.with(statically({}, 1 + seed % 3)));
+    Training later(recipe.with([&](const Workload& workload) {
+      Placement placement = at_random(seed, 1 + seed % 3)(workload);
+      for (size_t i = seed % 2; i < placement.slices.size(); i += 2) placement.slices[i] = UpdatePath::kHostLater;
+      return placement;
+    }));
+    const Rows rows = Rows::random({20, 9, 24}, 7);
+    for (int step = 0; step < 4; ++step) {
+      EXPECT_EQ(later->step(rows.unpacked()).loss, prompt->step(rows.unpacked()).loss);
+      if (step == 1) {
+        EXPECT_EQ(later->forward(rows.unpacked()).loss, prompt->forward(rows.unpacked()).loss);
+      }
+    }
+    EXPECT_EQ(first_difference(later.state(), prompt.state()), "");
+    EXPECT_EQ(first_difference(outcome(later), outcome(prompt)), "");
   }
 }
 
