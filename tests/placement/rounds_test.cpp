@@ -67,11 +67,11 @@ TEST(UpdateInHalves, IsChosenOnlyWhereTheCpuGainsByIt) {
 }
 
 TEST(LaterUpdates, AreChosenWhereTheBackwardPassIsTooShortForTheCpuAndTheLink) {
-  Recipe recipe = model(4, 2048).with(StateFormat{DType::kBf16, DType::kBf16, false, Moments::kInt8});
+  Recipe recipe = model(2, 2048).with(StateFormat{DType::kBf16, DType::kBf16, false, Moments::kInt8});
   recipe.config.layers = 24;
   recipe.step.max_grad_norm = 0;
   const auto step = recipe.make_step();
-  const PlacementProblem problem{*step, reference_machine(), {4 * kGiB}};
+  const PlacementProblem problem{*step, reference_machine(), {3584 * kMiB}};
   Placement placement = AutoPolicy().choose(problem);
   ASSERT_GT(std::ranges::count(placement.slices, UpdatePath::kHostLater), 0);
   const double seconds = make_plan(problem, placement).step_seconds;
