@@ -12,8 +12,6 @@
 namespace spillway {
 namespace {
 
-constexpr auto kEverything = static_cast<double>(Recompute::kAll);
-
 // Slices change the order of sums, so only the rows' length decides on them, and no budget. With this many, the MLP
 // needs less memory than the attention, which cannot be sliced.
 int64_t slice_tokens_for(const Workload& workload) {
@@ -24,6 +22,10 @@ int64_t slice_tokens_for(const Workload& workload) {
 }
 
 }  // namespace
+
+double least_recompute(const FixedChoices& fixed) {
+  return static_cast<int>(fixed.recompute.value_or(Recompute::kNone));
+}
 
 double most_recompute(const Workload& workload) { return kEverything + (slice_tokens_for(workload) > 0 ? 1 : 0); }
 

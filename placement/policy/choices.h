@@ -12,7 +12,10 @@ namespace spillway {
 // The micro-batch sizes that are worth trying, smallest first. Each splits the batch as evenly as its count allows.
 std::vector<int> micro_batch_choices(const Workload& workload, const FixedChoices& fixed);
 
-// 4 (Recompute::kAll), or 5 for long rows.
+constexpr auto kEverything = static_cast<double>(Recompute::kAll);
+
+// The levels that activation_plans takes: from 0 or the one that is fixed, to kEverything or one more for long rows.
+double least_recompute(const FixedChoices& fixed);
 double most_recompute(const Workload& workload);
 
 // `recompute` starts at 0 (Recompute::kNone); between two levels, the earlier blocks take the higher. At 5, every

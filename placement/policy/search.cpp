@@ -5,6 +5,7 @@
 #include <set>
 #include <tuple>
 
+#include "placement/policy/seeds.h"
 #include "placement/policy/solver.h"
 #include "runtime/host/parallel.h"
 
@@ -14,15 +15,24 @@ namespace {
 constexpr size_t kMostBlocksForFullSearch = 128;
 
 // Once drafts of so many tasks are made, which takes a few seconds of CPU, each stage of the search stops early. A step
-// that needs the disk is slow enough to deserve more.
+// that needs the disk is slow enough to deserve more. LoRA has few knobs, with the disk or without.
 constexpr int64_t kEffort = 4'000'000;
 constexpr int64_t kEffortWithDisk = 12'000'000;
-constexpr auto kEverything = static_cast<double>(Recompute::kAll);
+constexpr int64_t kEffortForFrozenBase = 2'800'000;
 constexpr size_t kMostStarts = 4;
 constexpr int kMostTogether = 16;
 constexpr int64_t kMostTasksTogether = 40'000;  // About, in a program.
 
 using Candidate = SolvedKnobs;
+
+// Whether one of these, which keeps its activations as the seed does, is far from fitting. A near miss says nothing,
+// since copies queue up less behind a larger micro-batch.
+bool outgrew(const std::vector<Candidate>& earlier, const Knobs& seed, const Budget& budget) {
+  return std::ranges::any_of(earlier, [&](const Candidate& other) {
+    return !other.given_up() && other.excess > budget.device / 4 && other.knobs.recompute == seed.recompute &&
+           other.knobs.activation_offload == seed.activation_offload && other.knobs.retained == seed.retained;
+  });
+}
 
 class Search {
  public:
@@ -44,7 +54,7 @@ class Search {
   Candidate search() {
     std::vector<Candidate> starts = solve_seeds();
     Candidate best = starts.front();
-    if (best.fits() && best.knobs.pressure == 0 && best.knobs.recompute == least_recompute()) return trim(best);
+    if (best.fits() && best.knobs.pressure == 0 && best.knobs.recompute == least_recompute(fixed_)) return trim(best);
     // A pipeline's drafts are several times as large, and its stages are planned in turn, so it gets a shorter search.
     // So does a very deep model, which seldom fits in one micro-batch, and whose drafts outgrow the CPU's caches.
     if (pipelined() || problem_.workload.graph().blocks().size() > kMostBlocksForFullSearch) return trim(descend(best));
@@ -71,8 +81,9 @@ class Search {
   }
 
   bool spent(double share) const {
-    return static_cast<double>(solver_.tasks_drafted()) >
-           share * static_cast<double>(problem_.budget.disk > 0 ? kEffortWithDisk : kEffort);
+    const int64_t in_full = problem_.budget.disk > 0 ? kEffortWithDisk : kEffort;
+    const int64_t effort = solver_.base_is_frozen() ? kEffortForFrozenBase : in_full;
+    return static_cast<double>(solver_.tasks_drafted()) > share * static_cast<double>(effort);
   }
 
   // The best first.
@@ -83,7 +94,11 @@ class Search {
     std::vector<Candidate> starts;
     double fastest = INFINITY;
     for (const int size : sizes) {
-      for (const Candidate& start : solve_all(seeds(size), 1.2 * fastest)) {
+      std::vector<Knobs> all = seed_knobs(problem_, fixed_, solver_, size);
+      // In full, a single micro-batch may save the memory of all gradients.
+      if (solver_.base_is_frozen())
+        std::erase_if(all, [&](const Knobs& seed) { return outgrew(starts, seed, problem_.budget); });
+      for (const Candidate& start : solve_all(all, 1.2 * fastest)) {
         starts.push_back(start);
         fastest = std::min(fastest, start.seconds);
       }
@@ -106,7 +121,7 @@ class Search {
     knobs.on_cpu = std::min(1.0, knobs.on_cpu + 0.06);
     // Where nothing waits for the CPU yet, it pays only with less recomputation.
     Knobs keeping_more = knobs;
-    keeping_more.recompute = std::max(least_recompute(), knobs.recompute - 0.2);
+    keeping_more.recompute = std::max(least_recompute(fixed_), knobs.recompute - 0.2);
     keeping_more.on_cpu = std::min(1.0, knobs.on_cpu + 0.1);
     return best_near({knobs, keeping_more}, best);
   }
@@ -183,75 +198,8 @@ class Search {
   }
 
   bool pipelined() const { return problem_.workload.graph().mesh().size(Group::kPipeline) > 1; }
+  bool sharded() const { return problem_.workload.graph().mesh().size(Group::kData) > 1; }
   bool may_update_later() const { return !problem_.workload.defers_update() && problem_.budget.disk == 0; }
-  double least_recompute() const { return static_cast<int>(fixed_.recompute.value_or(Recompute::kNone)); }
-
-  std::vector<Knobs> seeds(int size) const {
-    std::vector<Knobs> seeds;
-    Knobs knobs{.micro_batch = size, .prefetch = fixed_.prefetch.value_or(6), .pressure = 0.5, .on_cpu = 0.65};
-    for (const double level : fixed_.recompute ? std::vector{least_recompute()} : std::vector<double>{0, 1, 2, 4}) {
-      knobs.recompute = level;
-      knobs.carried = level < 2 ? kModestCarried : 0;
-      knobs.retained = 0;
-      seeds.push_back(knobs);
-      knobs.retained = 1;  // ZeRO-2 beside ZeRO-3.
-      if (problem_.workload.graph().mesh().size(Group::kData) > 1) seeds.push_back(knobs);
-    }
-    // Otherwise the host's gradients go down and come up again for every micro-batch.
-    if (size < problem_.workload.batch() && !pipelined()) {
-      seeds.push_back({.micro_batch = size,
-                       .prefetch = fixed_.prefetch.value_or(6),
-                       .recompute = fixed_.recompute ? least_recompute() : 1,
-                       .pressure = 0.5,
-                       .carried = problem_.workload.defers_update() ? kModestCarried : 0,
-                       .on_cpu = 0.65,
-                       .sums_on_device = true});
-    }
-    // Much carried state pays only where many activations are kept, whose memory it borrows.
-    if (problem_.workload.defers_update() && !solver_.state_is_small()) {
-      seeds.push_back({.micro_batch = size,
-                       .prefetch = fixed_.prefetch.value_or(3),
-                       .recompute = fixed_.recompute ? least_recompute() : 1.5,
-                       .pressure = 0.5,
-                       .carried = 0.25,
-                       .on_cpu = 0.8});
-    }
-    // Offloaded activations pay only with less recomputation, which no single move reaches.
-    seeds.push_back({.micro_batch = size,
-                     .prefetch = fixed_.prefetch.value_or(6),
-                     .recompute = fixed_.recompute ? least_recompute() : 2,
-                     .activation_offload = 0.25,
-                     .pressure = 0.5,
-                     .carried = kModestCarried,
-                     .on_cpu = 0.9});
-    // Where gradients go to the disk once a round, the rounds should be as large as both memories allow.
-    if (problem_.budget.disk > 0 && !fixed_.recompute)
-      seeds.push_back({size, fixed_.prefetch.value_or(3), kEverything, 0.5, 0.5});
-    // A long row's attention is too dear to recompute, so what it leaves goes to the host. The longest rows do not fit
-    // even so.
-    if (const double most = most_recompute(problem_.workload); most > kEverything) {
-      for (const double level : {kEverything - 1, kEverything, most}) {
-        if (fixed_.recompute && (level < kEverything || *fixed_.recompute != Recompute::kAll)) continue;
-        for (const double offload : {0.5, 0.75, 1.0}) {
-          seeds.push_back({size, fixed_.prefetch.value_or(2), level, offload, 0.5, 0, 0.9});
-        }
-      }
-    }
-    for (Knobs& seed : seeds) {
-      seed.together = fixed_.together.value_or(1);
-      if (solver_.state_is_small()) {
-        seed.carried = 0;
-        seed.on_cpu = 1;
-        seed.sums_on_device = false;
-      }
-      if (problem_.budget.disk > 0) {
-        seed.host_room = problem_.budget.host / 2;
-        seed.carried = seed.on_cpu = 0;
-      }
-      seed.pressure = solver_.first_pressure(seed);
-    }
-    return seeds;
-  }
 
   // Moves one knob at a time, takes all the moves that helped together if that is better still, and then refines.
   Candidate descend(Candidate best, double effort = INFINITY) {
@@ -279,11 +227,11 @@ class Search {
   // in directions that are scattered but always the same.
   Candidate polish(Candidate best) {
     constexpr int kRounds = 6;
-    constexpr int kTrialsARound = 12;
+    const size_t trials_a_round = solver_.base_is_frozen() ? 6 : 12;
     uint32_t draws = 0;
     const auto draw = [&] { return static_cast<double>(RandomKey{1}.bits(draws++)) * 0x1p-31 - 1; };
     for (int round = 0; round < kRounds && !spent(1); ++round) {
-      std::vector<Knobs> trials(kTrialsARound, best.knobs);
+      std::vector<Knobs> trials(trials_a_round, best.knobs);
       for (Knobs& trial : trials) {
         for (const Axis& axis : axes()) {
           trial.*axis.knob = std::clamp(trial.*axis.knob + draw() * axis.step * 2 / (round + 3), 0.0, axis.most);
@@ -323,7 +271,9 @@ class Search {
   };
 
   std::vector<Axis> axes() const {
-    std::vector<Axis> all = {{&Knobs::activation_offload, 0.4, 1}, {&Knobs::retained, 0.8, 1}};
+    std::vector<Axis> all = {{&Knobs::activation_offload, 0.4, 1}};
+    // A retained weight fills the device at its peak, so one that is frozen and whole might as well live there.
+    if (!solver_.base_is_frozen() || sharded()) all.push_back({&Knobs::retained, 0.8, 1});
     if (!fixed_.recompute) all.push_back({&Knobs::recompute, 0.75, most_recompute(problem_.workload)});
     if (solver_.state_is_small()) return all;
     all.push_back({&Knobs::on_cpu, 0.25, 1});

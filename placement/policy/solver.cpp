@@ -13,6 +13,9 @@ namespace {
 constexpr double kGainForMoreCarried = 0.015;
 constexpr double kGainForHalves = 0.005;  // They keep the CPU busy for longer, which delays launches.
 
+// Beside a frozen base, activations can be most of what a run pins. All of them have to save this share of a step.
+constexpr double kGainForOffload = 0.01;
+
 // A step takes at least as long as its compute stream is busy.
 double compute_seconds(const Program& program, const PlacementProblem& problem) {
   const DType type = problem.workload.format().weights;
@@ -65,7 +68,8 @@ double Solver::seconds_of(const Draft& draft, const Knobs& knobs) const {
   const bool pipelined = problem_.workload.graph().mesh().size(Group::kPipeline) > 1;
   const int rounds = ceil_div(problem_.workload.batch(), knobs.micro_batch * knobs.together);
   const double owed =
-      ((knobs.carried > kModestCarried ? kGainForMoreCarried : 0) + (knobs.in_halves ? kGainForHalves : 0)) / rounds;
+      ((knobs.carried > kModestCarried ? kGainForMoreCarried : 0) + (knobs.in_halves ? kGainForHalves : 0)) / rounds +
+      (base_is_frozen() ? kGainForOffload * knobs.activation_offload : 0);
   tasks_drafted_ += (std::ssize(draft.lowered().program.tasks) + std::ssize(draft.lowered().transfers)) / 2;
   return (pipelined ? draft.step_seconds() : draft.expected_seconds()) * (1 + owed);
 }

@@ -19,6 +19,7 @@ struct SolvedKnobs {
   int64_t excess = INT64_MAX;
 
   bool fits() const { return excess <= 0; }
+  bool given_up() const { return excess == INT64_MAX; }  // As too slow, before its size was known.
 
   // Fitting comes first, and coming nearer to it. A gain too small to measure is not worth more memory or copies.
   bool beats(const SolvedKnobs& other) const {
@@ -40,6 +41,9 @@ class Solver {
 
   // Whether the optimizer's state is too small for its path to matter, as under LoRA.
   bool state_is_small() const { return state_bytes_ < weight_bytes_ / 10; }
+
+  // And the gradients too, which is not so under SGD in full.
+  bool base_is_frozen() const { return state_is_small() && trained_bytes_ < weight_bytes_ / 10; }
 
   int64_t tasks_drafted() const { return tasks_drafted_; }  // The work so far, whatever the threads.
 

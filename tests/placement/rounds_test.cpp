@@ -1,10 +1,11 @@
-// What the automatic policy makes of many micro-batches, and of one long row.
+// What the automatic policy makes of many micro-batches, of the CPU's update, of a frozen base and of one long row.
 
 #include <gmock/gmock.h>
 
 #include <algorithm>
 
 #include "placement/policy/auto_policy.h"
+#include "placement/policy/solver.h"
 #include "placement/trace/usage.h"
 #include "runtime/base/units.h"
 #include "tests/support/training.h"
@@ -77,6 +78,31 @@ TEST(LaterUpdates, AreChosenWhereTheBackwardPassIsTooShortForTheCpuAndTheLink) {
   const double seconds = make_plan(problem, placement).step_seconds;
   std::ranges::replace(placement.slices, UpdatePath::kHostLater, UpdatePath::kHost);
   EXPECT_LT(seconds, 0.97 * make_plan(problem, placement).step_seconds);
+}
+
+// Where products are slow beside the link, as on a GeForce card, it pays to send activations away and recompute less.
+TEST(FrozenBase, GetsAPlanThatNoPlainSettingBeats) {
+  Recipe recipe = model(4, 2048).with(StateFormat{DType::kBf16, DType::kBf16});
+  recipe.config.layers = 24;
+  recipe.config.lora = {.rank = 8, .alpha = 16};
+  recipe.graph.is_frozen = [](const std::string& name) { return !is_adapter(name); };
+  const auto step = recipe.make_step();
+  for (const int64_t mebibytes : {2048, 2560, 3072}) {
+    PlacementProblem problem{*step, reference_machine(), {mebibytes * kMiB}};
+    problem.machine.rates.product_flops /= 4;
+    const double seconds = make_plan(problem, AutoPolicy().choose(problem)).step_seconds;
+    const Solver solver(problem, false);
+    double plain = INFINITY;
+    for (const int size : {1, 2, 4}) {
+      for (const double level : {0, 1, 2, 3, 4}) {
+        for (const double offload : {0, 1}) {
+          plain = std::min(plain, solver.solve({size, 6, level, offload, 1.5, 0, 1}).seconds);
+        }
+      }
+    }
+    ASSERT_LT(plain, INFINITY) << mebibytes;
+    EXPECT_LE(seconds, plain) << mebibytes;
+  }
 }
 
 TEST(LongRow, NeedsLessThanItsMlpWouldWhole) {
