@@ -139,10 +139,9 @@ std::string describe_disk(const Blueprint& blueprint, const Plan& plan, const Fi
     if (bytes > 0) homes += fmt::format("{}{} {}", homes.empty() ? "" : ", ", name_of(kind), format_bytes(bytes));
   }
   const DiskRates& rates = blueprint.machine().rates.disk;
-  return fmt::format(
-      "\nOffloaded to the disk: {} ({}), read at {:.3g} GB/s and written at {:.3g}; {:.3g} TB written a day",
-      format_bytes(plan.footprint.disk), homes, rates.read_bytes / 1e9, rates.write_bytes / 1e9,
-      static_cast<double>(figures.written_a_day) / 1e12);
+  return fmt::format("\nOffloaded to the disk: {} ({}), read at {:.3g} GB/s and written at {:.3g}; {} TB written a day",
+                     format_bytes(plan.footprint.disk), homes, rates.read_bytes / 1e9, rates.write_bytes / 1e9,
+                     format_rate(static_cast<double>(figures.written_a_day) / 1e12));
 }
 
 std::string summary(const Blueprint& blueprint, const Plan& plan, const Figures& figures) {

@@ -81,7 +81,7 @@ class TraceText {
     row.push_back(with_commas(total.count));
     const double seconds = actual(total.seconds);
     if (seconds <= 0 || (total.flops == 0 && total.bytes == 0)) return row;
-    row.push_back(total.flops > 0 ? fmt::format("{:.3g} TFLOP/s", total.flops / seconds / 1e12)
+    row.push_back(total.flops > 0 ? format_rate(total.flops / seconds / 1e12) + " TFLOP/s"
                                   : fmt::format("{:.1f} GB/s", total.bytes / seconds / 1e9));
     if (total.is_copy) row.push_back(format_bytes(std::llround(total.bytes)));
     return row;

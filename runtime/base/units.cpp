@@ -51,6 +51,8 @@ std::string with_commas(int64_t number) {
   return digits;
 }
 
+std::string format_rate(double rate) { return rate < 100 ? fmt::format("{:.3g}", rate) : fmt::format("{:.0f}", rate); }
+
 std::string format_seconds(double seconds) {
   if (!(std::abs(seconds) < 0x1p60)) return "unknown";
   if (seconds < 0.01) return fmt::format("{:.2f} ms", seconds * 1e3);

@@ -22,6 +22,9 @@ int64_t parse_bytes(std::string_view text);
 // "10,412"
 std::string with_commas(int64_t number);
 
+// Three digits, or all that stand before the point: "42.9", "1170".
+std::string format_rate(double rate);
+
 // "850 ms", "12.3 s", "4m05s", "2h10m"; "unknown" for infinity and NaN.
 std::string format_seconds(double seconds);
 

@@ -85,10 +85,7 @@ std::string rates_table(const Machine& machine) {
       {"  beside both copies", &Rates::contended_update_bytes, 1e9, "GB/s"},
       {"  with int8 moments", &Rates::host_coded_elements, 1e9, "G parameters/s"},
   }};
-  const auto figure = [](const Rates& rates, const Line& line) {
-    const double value = rates.*line.rate / line.unit;
-    return value < 100 ? fmt::format("{:.3g}", value) : fmt::format("{:.0f}", value);
-  };
+  const auto figure = [](const Rates& rates, const Line& line) { return format_rate(rates.*line.rate / line.unit); };
   const Rates reference = reference_machine().rates;
   Rows rows = {{"", "", "here", "reference H100"}};
   for (const Line& line : kLines) {

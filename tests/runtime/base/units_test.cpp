@@ -57,6 +57,13 @@ TEST(Units, FormatsSeconds) {
   EXPECT_EQ(format_seconds(7830), "2h10m");
 }
 
+TEST(Units, ALargeRateHasNoExponent) {
+  EXPECT_EQ(format_rate(42.94), "42.9");
+  EXPECT_EQ(format_rate(99.97), "100");
+  EXPECT_EQ(format_rate(999.7), "1000");
+  EXPECT_EQ(format_rate(1174.2), "1174");
+}
+
 // The time left is a division by a rate that may still be zero.
 TEST(Units, ATimeThatIsNoNumberIsUnknown) {
   EXPECT_EQ(format_seconds(std::numeric_limits<double>::infinity()), "unknown");
