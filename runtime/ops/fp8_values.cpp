@@ -21,8 +21,8 @@ std::optional<Fp8Values> earlier_cast(std::span<const Node> nodes, int block, Va
 }
 
 std::optional<size_t> maker_in_block(std::span<const Node> nodes, int block, ValueId x) {
-  for (size_t i = nodes.size(); i-- > 0 && nodes[i].block == block;) {
-    if (!nodes[i].outputs.empty() && nodes[i].outputs[0] == x) return i;
+  for (auto node = nodes.rbegin(); node != nodes.rend() && node->block == block; ++node) {
+    if (!node->outputs.empty() && node->outputs[0] == x) return nodes.rend() - node - 1;
   }
   return std::nullopt;
 }
