@@ -19,10 +19,7 @@ void choose_offloaded_state(const Workload& workload, const Knobs& knobs, Placem
     order.resize(layout.slices.size());
     std::iota(order.rbegin(), order.rend(), 0);
   } else {
-    // The first chunk's gradients come last, when nothing is left to hide its copies behind.
-    std::vector<int> chunks = spread_order(layout.chunks.size());
-    std::ranges::stable_partition(chunks, [](int chunk) { return chunk > 0; });
-    for (const int chunk : chunks) {
+    for (const int chunk : spread_order(layout.chunks.size())) {
       for (int slice = layout.chunks[chunk].first_slice; slice < layout.chunks[chunk].end_slice; ++slice)
         order.push_back(slice);
     }
