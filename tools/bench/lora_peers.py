@@ -18,9 +18,7 @@ from typing import Any
 
 from chats import NO_TARGET, Chat, draw_chats, pack
 from lora_models import LORA_PEERS, Loss
-from peers import GIB, LEARNING_RATE
-
-WARM_UP_STEPS = 2
+from peers import GIB, LEARNING_RATE, WARM_UP_STEPS, parse_peer_flags, peer_parser
 
 
 @dataclass(frozen=True)
@@ -94,14 +92,7 @@ def measure(args: argparse.Namespace) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("peer", choices=LORA_PEERS)
-    parser.add_argument("--model", required=True, help="a folder with the config of a dense model without windows")
-    parser.add_argument("--seq-len", type=int, required=True)
-    parser.add_argument("--batch", type=int, required=True)
-    parser.add_argument(
-        "--steps", type=int, default=6, help=f"the median is taken over those after the first {WARM_UP_STEPS}"
-    )
+    parser = peer_parser(__doc__, LORA_PEERS, "a dense model without windows", steps=6)
     parser.add_argument(
         "--micro-batch",
         type=int,
@@ -109,9 +100,7 @@ def main() -> None:
         default=[4, 6, 8],
         help="sequences a pass; of several, the fastest that fits is reported (4 6 8)",
     )
-    args = parser.parse_args()
-    if args.steps <= WARM_UP_STEPS:
-        parser.error(f"--steps {args.steps} leaves none to time; give {WARM_UP_STEPS + 1} or more")
+    args = parse_peer_flags(parser)
     if args.seq_len < 2 or min(args.batch, *args.micro_batch) < 1:
         parser.error("--seq-len must be 2 or more, and --batch and --micro-batch 1 or more")
     print(measure(args), flush=True)

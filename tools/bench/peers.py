@@ -15,12 +15,13 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 Finish = Callable[[Any], None]  # From a loss to updated weights.
+WARM_UP_STEPS = 2
 LEARNING_RATE = 1e-5
 GIB = 2**30
 
@@ -132,7 +133,7 @@ def measure(args: argparse.Namespace) -> str:
         losses.append(loss.item())
         torch.cuda.synchronize()
         ends.append(time.perf_counter())
-    seconds = statistics.median(ends[step] - ends[step - 1] for step in range(2, args.steps))
+    seconds = statistics.median(ends[step] - ends[step - 1] for step in range(WARM_UP_STEPS, args.steps))
     return (
         f"{args.batch * args.seq_len / seconds:,.0f} tokens/s; step {seconds:.3f} s; "
         f"GPU {torch.cuda.max_memory_reserved() / GIB:.2f} GiB; "
@@ -141,21 +142,34 @@ def measure(args: argparse.Namespace) -> str:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("peer", choices=PEERS)
-    parser.add_argument("--model", required=True, help="a folder with the config of a Llama-like model")
+def peer_parser(description: str | None, peers: Collection[str], model: str, steps: int) -> argparse.ArgumentParser:
+    """The flags that every peer takes, as workloads.py gives them."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("peer", choices=peers)
+    parser.add_argument("--model", required=True, help=f"a folder with the config of {model}")
     parser.add_argument("--seq-len", type=int, required=True)
     parser.add_argument("--batch", type=int, required=True)
-    parser.add_argument("--steps", type=int, default=4, help="the median is taken over those after the first 2")
+    parser.add_argument(
+        "--steps", type=int, default=steps, help=f"the median is taken over those after the first {WARM_UP_STEPS}"
+    )
+    return parser
+
+
+def parse_peer_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    args = parser.parse_args()
+    if args.steps <= WARM_UP_STEPS:
+        parser.error(f"--steps {args.steps} leaves none to time; give {WARM_UP_STEPS + 1} or more")
+    return args
+
+
+def main() -> None:
+    parser = peer_parser(__doc__, PEERS, "a Llama-like model", steps=4)
     parser.add_argument(
         "--offload",
         type=float,
         help="the share of optimizer state on the host (0.06 up to batch 4, then 0.085)",
     )
-    args = parser.parse_args()
-    if args.steps < 3:
-        parser.error(f"--steps {args.steps} leaves none to time; give 3 or more")
+    args = parse_peer_flags(parser)
     if args.offload is not None and (args.peer != "gemini" or not 0 <= args.offload <= 1):
         parser.error("--offload takes a share from 0 to 1, for gemini")
     one_rank = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
