@@ -19,9 +19,10 @@ void skip_unread(Program& program, Task& task, const Buffers& read_later) {
     Buffer& buffer = program.buffers[operand.buffer];
     if (buffer.kind != BufferKind::kActivation) continue;
     if (operand.access == Access::kWrite) buffer.bytes = 0;
-    task.cost.bytes -= static_cast<double>(operand.bytes);
     operand = {};
   }
+  const size_t own = task.operands.size() - (task.has_workspace ? 1 : 0);
+  task.cost = task.op->cost(shape_of(program, std::span(task.operands).first(own)));
 }
 
 }  // namespace

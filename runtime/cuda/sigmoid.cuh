@@ -2,6 +2,7 @@
 
 #include "runtime/cuda/tensor_cores.cuh"
 #include "runtime/cuda/vectors.cuh"
+#include "runtime/kernels/glu.h"
 
 namespace spillway {
 
@@ -16,5 +17,10 @@ struct Sigmoid {
     return inverse;
   }
 };
+
+// For bf16. Told that the gating is_simple(), the compiler drops much of the arithmetic.
+__device__ inline Gated simply_gated(const Gating& gating, float gate, float up) {
+  return gated({gating.linear, gating.cubic, Gating{}.limit, -0.0F}, gate, up, Sigmoid<Bf16>{});
+}
 
 }  // namespace spillway

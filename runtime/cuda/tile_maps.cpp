@@ -21,9 +21,18 @@ TileMaps::TileMaps() {
 }
 
 CUtensorMap TileMaps::of(const Matrix& matrix, int tile_rows, int tile_panels) const {
-  const std::array<cuuint64_t, 3> sizes = {kPanelWidth, static_cast<cuuint64_t>(matrix.rows),
-                                           static_cast<cuuint64_t>(matrix.cols / kPanelWidth)};
-  const std::array<cuuint64_t, 2> strides = {static_cast<cuuint64_t>(2 * matrix.stride), kPanelRowBytes};
+  return of_runs(matrix, kPanelWidth, tile_rows, tile_panels);
+}
+
+CUtensorMap TileMaps::of_any_width(const Matrix& matrix, int tile_rows) const {
+  return of_runs(matrix, matrix.cols, tile_rows, 1);
+}
+
+CUtensorMap TileMaps::of_runs(const Matrix& matrix, int64_t run_width, int tile_rows, int tile_panels) const {
+  const std::array<cuuint64_t, 3> sizes = {static_cast<cuuint64_t>(run_width), static_cast<cuuint64_t>(matrix.rows),
+                                           static_cast<cuuint64_t>(matrix.cols / run_width)};
+  const std::array<cuuint64_t, 2> strides = {static_cast<cuuint64_t>(2 * matrix.stride),
+                                             static_cast<cuuint64_t>(2 * run_width)};
   const std::array<cuuint32_t, 3> tile = {kPanelWidth, static_cast<cuuint32_t>(tile_rows),
                                           static_cast<cuuint32_t>(tile_panels)};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};

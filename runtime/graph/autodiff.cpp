@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/base/error.h"
+#include "runtime/graph/fusion.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway {
@@ -67,6 +68,7 @@ void Backward::run() {
 TrainingGraph differentiate(Graph model) {
   TrainingGraph graph{std::move(model), {}};
   Backward(graph).run();
+  fuse_products(graph);
   return graph;
 }
 

@@ -104,6 +104,7 @@ struct GraphOptions {
   bool masked_lm = false;  // A token predicts its own label, not the next. The model's family sets this.
   Abilities device;        // Ops choose their kernels by these two.
   bool deterministic = false;
+  bool fused_products = true;                                // Where the device can. Tests compare without.
   bool fp8_products = false;                                 // For the products that allow it.
   std::function<Codes(const std::string& tensor)> codes_of;  // Asked only for the frozen weights of projections.
 };
@@ -131,7 +132,7 @@ class Graph {
   ValueId add_value(Value value);
   ValueId activation(const std::string& name, int64_t cols, Sharding sharding);
   void add_node(Node node);
-  Node& node(size_t index) { return nodes_[index]; }  // For an op that joins an earlier one.
+  std::vector<Node>& nodes() { return nodes_; }  // For an op that joins others.
 
   // Later nodes belong to a new block. Blocks are the unit of recomputation; what passes between them is always kept.
   void begin_block(std::string name);
@@ -150,6 +151,7 @@ class Graph {
   DType gradient_type() const { return options_.gradient_type; }
   const Abilities& device() const { return options_.device; }
   bool deterministic() const { return options_.deterministic; }
+  bool fused_products() const { return options_.fused_products; }
   bool fp8_products() const { return options_.fp8_products; }
   const Mesh& mesh() const { return options_.mesh; }
   const Value& value(ValueId id) const { return values_[id]; }

@@ -20,15 +20,11 @@ struct ExpertSlots {
 // Experts' products that gather the tokens' rows as they load them, and gate their results as they store them.
 // `matrices` are those of the run, one below the other. `gate_up` and `gated` have a row for each sorted slot.
 //
-// Only Hopper has these, for bf16. The CPU's need workspace.
+// Only Hopper has these, for bf16 and a gating that is_simple(). The CPU's need workspace.
 class ExpertMlpKernels : public KernelFamily {
  public:
   static constexpr int64_t kGrain = 64;  // Of both widths.
   static constexpr int64_t kPartColumns = 256;
-
-  static bool takes(const Gating& gating) {
-    return !gating.interleaved && gating.limit == Gating{}.limit && gating.up_offset == 0;
-  }
 
   static int64_t cpu_workspace(DType type, int64_t tokens, int64_t hidden, int64_t width) {
     return Workspace::bytes_for(type, tokens, hidden) + Workspace::bytes_for(type, std::max(tokens, hidden), 2 * width);

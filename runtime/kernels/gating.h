@@ -14,6 +14,7 @@ struct Gating {
   bool interleaved = false;  // Gate and up alternate. Otherwise they stand side by side.
 
   static constexpr Gating gelu() { return {1.5957691F, 1.5957691F * 0.044715F}; }
+  constexpr bool is_simple() const { return !interleaved && limit == Gating{}.limit && up_offset == 0; }
 };
 
 }  // namespace spillway

@@ -138,11 +138,9 @@ class WidenAndGate final : public GatheringProduct {
   std::string_view name() const override { return "experts' gating"; }
   bool skips_results() const override { return true; }
 
-  // A pass seldom takes both results, and what it leaves out is then taken off in full.
   Cost cost(const TaskShape& task) const override {
     constexpr double kExposed = 0.25;
     Cost cost = cost_of(task, 2 * sizes().width, kExposed);
-    cost.bytes += 1.5 * static_cast<double>(task.extent.tokens * sizes().top_k * sizes().width * size_of(sizes().type));
     matrices_.add_decoding(cost, task.extent, kExposed);
     return cost;
   }
@@ -240,7 +238,7 @@ bool fuses(const Graph& graph, const ExpertMlp& mlp) {
   const bool has_kernels =
       !sizes.on_gpu ||
       choose_experts(graph.device(), sizes.type, 2 * sizes.width, sizes.hidden).path == ExpertPath::kHopper;
-  return has_kernels && ExpertMlpKernels::takes(mlp.gating) && !(mlp.gate_up.allows_fp8 && graph.fp8_products()) &&
+  return has_kernels && mlp.gating.is_simple() && !(mlp.gate_up.allows_fp8 && graph.fp8_products()) &&
          mlp.gate_up.weights.size() == 1 && mlp.down.weights.size() == 1 &&
          sizes.hidden % ExpertMlpKernels::kGrain == 0 && sizes.width % ExpertMlpKernels::kGrain == 0;
 }

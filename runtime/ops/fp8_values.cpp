@@ -73,7 +73,7 @@ Fp8Matrix Fp8Rows::transposed(const Launch& launch, size_t argument, Fp8Format f
 }
 
 Fp8Values cast_to_fp8(Graph& graph, ValueId x, const Fp8Rows& rows) {
-  const auto maker = [&](size_t index) -> Node& { return graph.node(index); };
+  const auto maker = [&](size_t index) -> Node& { return graph.nodes()[index]; };
   return cast(graph, graph, static_cast<int>(graph.blocks().size()) - 1, maker, x, rows, Fp8Format::kE4m3);
 }
 

@@ -6,8 +6,8 @@
 #include "runtime/kernels/basic.h"
 #include "runtime/kernels/product.h"
 #include "runtime/ops/fp8_products.h"
+#include "runtime/ops/linear_form.h"
 #include "runtime/ops/ops.h"
-#include "runtime/ops/stored_weights.h"
 #include "runtime/ops/weight_gradient.h"
 
 namespace spillway::ops {
@@ -38,6 +38,8 @@ class WeightProduct : public Op {
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override { return weights_.workspace_bytes(task.extent); }
+
+  const StoredWeights* untransposed_weights() const { return transposed_ ? nullptr : &weights_; }
 
  protected:
   static constexpr size_t kFirstWeight = 2;
@@ -187,6 +189,12 @@ class LinearOp final : public WeightProduct {
 };
 
 }  // namespace
+
+// One that has a slow path to report stays.
+const StoredWeights* weights_of(const Op& op) {
+  const auto* product = dynamic_cast<const WeightProduct*>(&op);
+  return product != nullptr && op.slow_path().empty() ? product->untransposed_weights() : nullptr;
+}
 
 ValueId add_bias(Graph& graph, ValueId x, ValueId bias) {
   const ValueId out = graph.activation("biased", graph.value(x).cols, graph.value(x).sharding);

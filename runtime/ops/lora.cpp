@@ -11,17 +11,7 @@
 namespace spillway::ops {
 namespace {
 
-// Where a term lies in the product and in `down`.
-struct Window {
-  int64_t column = 0;
-  int64_t width = 0;
-  int64_t down_column = 0;
-  int64_t rank = 0;
-  float scale = 1;
-
-  Matrix wide(Matrix product) const { return product.columns(column, width); }
-  Matrix narrow(Matrix down) const { return down.columns(down_column, rank); }
-};
+using Window = LowRankWindow;
 
 // Such thin products are bound by their passes over the wide operand.
 Cost thin_cost(const TaskShape& task, std::span<const Window> windows, DType type, double passes) {
@@ -142,6 +132,7 @@ class AddLowRank final : public Op {
   std::string_view name() const override { return "lora"; }
   bool tokenwise() const override { return true; }
   Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 2); }
+  std::span<const Window> windows() const { return windows_; }
 
   void run(const Launch& launch) const override {
     if (own_kernels_) {
@@ -199,6 +190,11 @@ class AddLowRank final : public Op {
 };
 
 }  // namespace
+
+std::span<const Window> windows_of(const Op& op) {
+  const auto* adds = dynamic_cast<const AddLowRank*>(&op);
+  return adds != nullptr ? adds->windows() : std::span<const Window>();
+}
 
 ValueId add_low_rank(Graph& graph, ValueId product, ValueId down, const std::vector<LowRankTerm>& terms,
                      Recompute dropped_at) {

@@ -214,7 +214,7 @@ ValueId norm_parts(Graph& graph, ValueId x, const std::vector<NormPart>& parts, 
 }
 
 bool rotate_in_norm(Graph& graph, const AttentionShape& shape, const Rotary& rotary) {
-  Node& node = graph.node(graph.nodes().size() - 1);
+  Node& node = graph.nodes().back();
   const auto* norm = dynamic_cast<const NormOp*>(node.op.get());
   if (norm == nullptr || !rotary.long_frequencies.empty() || rotary.query_growth != 0) return false;
   NormLayout layout = norm->layout();

@@ -27,7 +27,7 @@ bool Program::can_reopen() const {
   return true;
 }
 
-Task make_task(Program& program, const Op& op, std::vector<Operand> operands) {
+TaskShape shape_of(const Program& program, std::span<const Operand> operands) {
   TaskShape shape{.extent = program.extent};
   for (const Operand& operand : operands) {
     if (operand.buffer == kNoBuffer) continue;
@@ -37,6 +37,11 @@ Task make_task(Program& program, const Op& op, std::vector<Operand> operands) {
     shape.operand_bytes += updated && kind != BufferKind::kActivation ? 2 * operand.bytes : operand.bytes;
     shape.accumulates |= updated && kind == BufferKind::kGradient;
   }
+  return shape;
+}
+
+Task make_task(Program& program, const Op& op, std::vector<Operand> operands) {
+  const TaskShape shape = shape_of(program, operands);
   Task task{.op = &op, .operands = std::move(operands), .cost = op.cost(shape)};
   if (op.communication().value_or(Communication{}).overlaps) task.device_stream = kCollectiveStream;
   if (const int64_t bytes = op.workspace_bytes(shape); bytes > 0) {

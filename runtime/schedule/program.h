@@ -122,6 +122,9 @@ struct Program {
   bool can_reopen() const;
 };
 
+// Of a task with these operands, which leave out its workspace.
+TaskShape shape_of(const Program& program, std::span<const Operand> operands);
+
 // Completes a task whose operands are known: its cost, and a workspace if its op wants one.
 Task make_task(Program& program, const Op& op, std::vector<Operand> operands);
 

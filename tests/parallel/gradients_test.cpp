@@ -75,6 +75,21 @@ TEST_P(Layouts, ADenseModelWithTiedEmbeddingsAndAnOddVocabulary) {
   });
 }
 
+// Each rank's share of these widths suits the products that take adapters and gating along.
+TEST_P(Layouts, FusedProducts) {
+  run_on(4, [&](World& world) {
+    Recipe recipe = llama().with(at_random(1, 2));
+    recipe.config.hidden = 64;
+    recipe.config.intermediate = 128;
+    recipe.config.mlp_bias = false;
+    recipe.config.init_deviation = 0.05F;
+    for (const int rank : {0, 8}) {
+      recipe.config.lora = {.rank = rank, .alpha = 12};
+      expect_like_one_rank(world, recipe, batches_, {{.tp = 2, .zero = 3}, {.tp = 2, .pp = 2, .sp = true}});
+    }
+  });
+}
+
 TEST_P(Layouts, ExpertsWithABalanceLoss) {
   run_on(4, [&](World& world) {
     expect_like_one_rank(world, mixtral(), batches_,

@@ -92,14 +92,9 @@ class TimedKernels final : public DeltaKernels {
   bool backward_ = false;
 };
 
-class DeltaBench {
+class DeltaBench : Bench {
  public:
-  explicit DeltaBench(Backend& backend)
-      : backend_(backend),
-        arena_(backend.allocate(kArenaBytes)),
-        free_({arena_.get(), kArenaBytes}),
-        stream_(backend.make_stream()),
-        kernels_(backend.make_kernels(*stream_)) {
+  explicit DeltaBench(Backend& backend) : Bench(backend, kArenaBytes) {
     const auto columns = [](Matrix projected) {
       const int64_t z = kShape.qkv_width();
       const int64_t gates = z + kShape.value_width();
@@ -147,15 +142,6 @@ class DeltaBench {
   }
 
  private:
-  Matrix random(int64_t rows, int64_t cols, float mean = 0) {
-    return randomise(*stream_, free_.take(DType::kBf16, rows, cols), mean);
-  }
-
-  Backend& backend_;
-  MemoryHold arena_;
-  Workspace free_;
-  std::unique_ptr<Stream> stream_;
-  std::unique_ptr<Kernels> kernels_;
   ops::DeltaPass pass_{kShape, DType::kBf16, true};
   ops::DeltaOperands operands_;
   GatedNorm norm_;

@@ -35,14 +35,9 @@ std::vector<int32_t> uneven_choices() {
   return chosen;
 }
 
-class ExpertBench {
+class ExpertBench : Bench {
  public:
-  explicit ExpertBench(Backend& backend)
-      : backend_(backend),
-        arena_(backend.allocate(kArenaBytes)),
-        free_({arena_.get(), kArenaBytes}),
-        stream_(backend.make_stream()),
-        kernels_(backend.make_kernels(*stream_)) {
+  explicit ExpertBench(Backend& backend) : Bench(backend, kArenaBytes) {
     const std::vector<int32_t> chosen = uneven_choices();
     std::vector<int32_t> counts(kExperts);
     for (const int32_t expert : chosen) ++counts[expert];
@@ -108,16 +103,9 @@ class ExpertBench {
     return room.row<T>(0);
   }
 
-  Matrix random(int64_t rows, int64_t cols) { return randomise(*stream_, free_.take(DType::kBf16, rows, cols)); }
-
   // Results have a place of their own, so that the operands stay random.
   Matrix result(int64_t rows, int64_t cols) const { return {results_.data, DType::kBf16, rows, cols}; }
 
-  Backend& backend_;
-  MemoryHold arena_;
-  Workspace free_;
-  std::unique_ptr<Stream> stream_;
-  std::unique_ptr<Kernels> kernels_;
   Matrix wide_ = random(kSlots, kHidden);
   Matrix gate_up_ = random(kSlots, 2 * kWidth);
   Matrix gated_ = random(kSlots, kWidth);

@@ -9,6 +9,8 @@
 #include "runtime/base/units.h"
 #include "runtime/kernels/decode.h"
 #include "runtime/kernels/fp8_grouped_products.h"
+#include "runtime/kernels/fused_products.h"
+#include "runtime/kernels/glu.h"
 #include "runtime/kernels/product.h"
 #include "runtime/ops/expert_path.h"
 #include "runtime/ops/fp8_values.h"
@@ -27,14 +29,9 @@ constexpr int64_t kIntermediate = 14336;
 constexpr int64_t kPartBytes = kGiB + 64 * kMiB;
 constexpr int kParts = 9;  // Two of random values, one for results, and six for codes.
 
-class ProductBench {
+class ProductBench : Bench {
  public:
-  explicit ProductBench(Backend& backend)
-      : backend_(backend),
-        device_(backend.device().abilities),
-        arena_(backend.allocate(kParts * kPartBytes)),
-        stream_(backend.make_stream()),
-        kernels_(backend.make_kernels(*stream_)) {
+  explicit ProductBench(Backend& backend) : Bench(backend, kParts * kPartBytes) {
     std::vector<Bf16> values(kMiB);
     for (size_t i = 0; i < values.size(); ++i) {
       const uint32_t random = RandomKey{1}.bits(i);
@@ -69,6 +66,7 @@ class ProductBench {
       measure_experts(256, 512, rank, 2048);
       measure_experts(256, 512, 2048, rank);
     }
+    if (device_.generation() == 9) measure_fused();
     return table_;
   }
 
@@ -126,6 +124,35 @@ class ProductBench {
         multiplies(work, [&] { products.multiply_fp8(product); });
       }
     }
+    table_ += "\n";
+  }
+
+  // The MLP's first product with its gating, and the input gradient of its second with the gating's gradient.
+  void measure_fused() {
+    auto& products = kernels_->of<ProductKernels>();
+    auto& fused = kernels_->of<FusedProductKernels>();
+    auto& glu = kernels_->of<GluKernels>();
+    const Matrix x = wide(0, kTokens, kHidden);
+    const Matrix up = wide(1, 2 * kIntermediate, kHidden);
+    const Matrix down = wide(1, kHidden, kIntermediate);
+    const Matrix gate_up = wide(2, kTokens, up.rows);
+    const Matrix gated = wide(3, kTokens, down.cols);
+    const int64_t work = kTokens * kHidden * kIntermediate;
+    const Workspace none({});
+    table_ += fmt::format("\n{:<34}{:>8}{:>8}{:>8}\n{:<34}", "TFLOP/s", "apart", "fused", "+ LoRA", "with gating");
+    multiplies(2 * work, [&] {
+      products.multiply({x, up, gate_up, false, true});
+      glu.glu({}, gate_up, gated);
+    });
+    for (const FusedProduct& product : {FusedProduct{x, up}, {x, up, wide(0, kTokens, 32), wide(1, up.rows, 32)}})
+      multiplies(2 * work, [&] { fused.forward_and_gate(product, {}, gate_up, gated, none); });
+    table_ += fmt::format("\n{:<34}", "with the gating's gradient");
+    multiplies(work, [&] {
+      products.multiply({x, down, gated});
+      glu.glu_backward({}, gate_up, gated, gate_up, gated);
+    });
+    for (const FusedProduct& product : {FusedProduct{x, down}, {x, down, wide(0, kTokens, 16), wide(1, 16, down.cols)}})
+      multiplies(work, [&] { fused.backward_through_gating(product, {}, gate_up, gated, none); });
     table_ += "\n";
   }
 
@@ -189,11 +216,7 @@ class ProductBench {
     table_ += fmt::format("{:8.0f}", 2e-12 * static_cast<double>(work) / seconds_of(32, body));
   }
 
-  Backend& backend_;
-  Abilities device_;
-  MemoryHold arena_;
-  std::unique_ptr<Stream> stream_;
-  std::unique_ptr<Kernels> kernels_;
+  Abilities device_ = backend_.device().abilities;
   std::string table_;
 };
 

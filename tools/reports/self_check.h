@@ -15,6 +15,7 @@ struct TinyModel {
   std::string name;
   std::string config;      // The keys of its config.json that it does not share with the others.
   bool offloaded = false;  // And recomputed.
+  int lora_rank = 0;
 };
 
 std::span<const TinyModel> tiny_models();

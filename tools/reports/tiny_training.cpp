@@ -99,6 +99,7 @@ std::span<const TinyModel> tiny_models() {
           "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2})"},
       {"wide heads", R"({"model_type": "gemma3_text", "num_attention_heads": 2, "num_key_value_heads": 1,
           "head_dim": 256, "sliding_window": 100, "sliding_window_pattern": 2})"},
+      {"LoRA", R"({"model_type": "qwen2", "num_attention_heads": 4, "num_key_value_heads": 2})", false, 16},
   };
   return kModels;
 }
@@ -108,6 +109,7 @@ TinyResult train_tiny(const TinyModel& model, DeviceKind device, DType precision
   settings.seq_len = kLength;
   settings.batch = TinyBatch::kSequences;
   settings.micro_batch = 2;
+  settings.lora_rank = model.lora_rank;
   settings.device = device;
   settings.precision = precision;
   settings.offload_optim_frac = settings.offload_param_frac = settings.shard_param_frac = model.offloaded ? 0.5 : 0;

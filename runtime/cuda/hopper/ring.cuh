@@ -12,21 +12,21 @@ struct Slot {
   uint32_t data;
   uint32_t barriers;  // One that says that it is full, then one that says that it is empty.
 
-  // Has the copy engine bring the box of `map` that starts at this row and panel.
-  __device__ void load(const CUtensorMap& map, int row, int panel, int offset = 0) const {
+  // Has the copy engine bring the box of `map` that starts at this row and panel, or column.
+  __device__ void load(const CUtensorMap& map, int row, int panel, int offset = 0, int column = 0) const {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3}], [%4];" ::
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%5, %2, %3}], [%4];" ::
             "r"(data + offset),
-        "l"(&map), "r"(row), "r"(panel), "r"(barriers)
+        "l"(&map), "r"(row), "r"(panel), "r"(barriers), "r"(column)
         : "memory");
   }
 
   // The same into both blocks of a pair.
-  __device__ void load_for_pair(const CUtensorMap& map, int row, int panel, int offset) const {
+  __device__ void load_for_pair(const CUtensorMap& map, int row, int panel, int offset, int column = 0) const {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-        "[%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(data + offset),
-        "l"(&map), "r"(row), "r"(panel), "r"(barriers), "h"(uint16_t{3})
+        "[%0], [%1, {%6, %2, %3}], [%4], %5;" ::"r"(data + offset),
+        "l"(&map), "r"(row), "r"(panel), "r"(barriers), "h"(uint16_t{3}), "r"(column)
         : "memory");
   }
 

@@ -1,29 +1,16 @@
 #pragma once
 
-// A block of the kernels that gather. It stays, and works through tiles of 128 x 256. Two groups of warps each multiply
-// half of the rows, and a third loads: the tokens' rows by itself, as the left side, and the right side through the
-// copy engine. Two blocks may form a pair, whose tiles lie one below the other and share their right side.
-// That pays where it does not round the experts' slots up further.
+// A block of the kernels that gather. Its loading group brings the tokens' rows by itself, as the left side, and the
+// right side through the copy engine. Blocks form pairs where that does not round the experts' slots up further.
 
-#include "runtime/cuda/hopper/group_products.cuh"
-#include "runtime/cuda/hopper/ring.cuh"
+#include "runtime/cuda/hopper/wide_tiles.cuh"
 #include "runtime/kernels/expert_mlp.h"
 #include "runtime/kernels/routing.h"
 
 namespace spillway::experts::hopper {
 
 using namespace mma;
-
-constexpr int kTileRows = 128;
-constexpr int kTilePanels = 4;
-constexpr int kDepth = kPanelWidth;  // Of a stage.
-constexpr int kWorkingWarps = 8;
-constexpr int kAllThreads = 3 * kGroupThreads;
-constexpr int kThirdBytes = kTileRows * kPanelRowBytes;  // A stage is the left side, and the two halves of the right.
-constexpr int kSquareBytes = kDepth * kPanelRowBytes;
-constexpr int kWarpPanelBytes = 16 * kPanelRowBytes;
-
-using Sums = Fragment<1, kTilePanels * kPanelWidth>;
+using namespace mma::wide;
 
 struct Job {
   CUtensorMap right;  // In boxes of half a stage's.
@@ -48,14 +35,13 @@ struct Tile : Expert {
 
 template <bool kPaired>
 class Block {
-  using Stages = Ring<4, 3 * kThirdBytes>;
   static constexpr int kBlocks = kPaired ? 2 : 1;
   static constexpr int kBarriersAt = Stages::kBytes + kWorkingWarps * kWarpPanelBytes;
 
  public:
   static constexpr int kBytes = 1024 + kBarriersAt + Stages::kBarrierBytes;
 
-  __device__ Block(const Job& job, Expert* experts) : Block(job, experts, (shared_memory() + 1023) / 1024 * 1024) {
+  __device__ Block(const Job& job, Expert* experts) : Block(job, experts, first_stage()) {
     const int first = job.slots.first_expert;
     for (int own = first + threadIdx.x; own < first + job.experts; own += kAllThreads) {
       Expert expert{own - first, 0, __ldg(job.slots.counts + own)};
@@ -68,11 +54,7 @@ class Block {
       }
       experts[larger] = expert;
     }
-    if (threadIdx.x == 0) {
-      stages.prepare(kGroupThreads + 1, kBlocks * kWorkingWarps);
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-      fence_engines();
-    }
+    if (threadIdx.x == 0) prepare(stages, kGroupThreads + 1, kBlocks);
     meet();
   }
 
@@ -151,17 +133,7 @@ class Block {
     for (int step = 0; step < steps; ++step) {
       const Slot stage = stages.next_full();
       fence_engines();
-      const uint32_t start = stage.data & 0x3ffff;  // The higher bits name the block within its pair.
-      const TileView<kDepth> left(start + group_ * kSquareBytes);
-      const TileView<kDepth> right(start + kThirdBytes);
-      begin_product();
-#pragma unroll
-      for (int depth = 0; depth < kDepth; depth += 16) {
-        start_wide_step<kLeftDown, kRightDown>(sums.at[0], kLeftDown ? left.at(depth, 0) : left.at(0, depth),
-                                               kRightDown ? right.at(depth, 0) : right.at(0, depth),
-                                               step > 0 || depth > 0);
-      }
-      commit_product();
+      start_stage<kLeftDown, kRightDown>(sums, stage, group_, step > 0);
       finish_products<1>();
       if (step > 0) release(last);
       if (step == steps / 2) meanwhile();
@@ -181,17 +153,16 @@ class Block {
   Stages stages;
 
  private:
-  // The shuffle tells the compiler that a warp's lanes agree.
   __device__ Block(const Job& job, const Expert* experts, uint32_t memory)
       : stages(memory, memory + kBarriersAt),
         job_(job),
         experts_(experts),
         panels_(memory + Stages::kBytes),
-        group_(__shfl_sync(~0U, warp() / 4, 0)) {}
+        group_(own_group()) {}
 
   __device__ static void meet() {
     if (kPaired) {
-      asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+      meet_pair();
     } else {
       __syncthreads();
     }

@@ -50,14 +50,8 @@ class HopperExpertMlp final : public OnStream<ExpertMlpKernels> {
 
   template <bool kPaired, class More>
   void launch(void (*kernel)(Job, More), const Job& job, const More& more) const {
-    constexpr const char* kName = "the experts' products";
-    constexpr int kBytes = Block<kPaired>::kBytes;
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes), kName);
-    cudaLaunchAttribute pair{cudaLaunchAttributeClusterDimension};
-    pair.val.clusterDim = {2, 1, 1};
-    const cudaLaunchConfig_t config{
-        dim3(multiprocessors_ / 2 * 2), dim3(kAllThreads), kBytes, stream_, &pair, kPaired ? 1U : 0U};
-    check(cudaLaunchKernelEx(&config, kernel, job, more), kName);
+    check(launch_blocks(kernel, kPaired, multiprocessors_, Block<kPaired>::kBytes, stream_, job, more),
+          "the experts' products");
   }
 
   int multiprocessors_ = device_attribute(cudaDevAttrMultiProcessorCount);

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "runtime/cuda/experts/hopper/panels.cuh"
+#include "runtime/cuda/experts/hopper/block.cuh"
+#include "runtime/cuda/hopper/panels.cuh"
 #include "runtime/cuda/sigmoid.cuh"
-#include "runtime/kernels/glu.h"
 
 namespace spillway::experts::hopper {
 
@@ -10,11 +10,6 @@ struct GatingJob {
   CUtensorMap stored;  // Backward: gate_up, in boxes of a tile's panel.
   Gating gating;
   Matrix gate_up, gated, parts;
-
-  // Told what ExpertMlpKernels::takes, the compiler drops much of the arithmetic.
-  __device__ Gated at(float gate, float up) const {
-    return spillway::gated({gating.linear, gating.cubic, Gating{}.limit, -0.0F}, gate, up, Sigmoid<Bf16>{});
-  }
 };
 
 // A working warp's slots of a tile.
@@ -76,7 +71,8 @@ __global__ void __launch_bounds__(kAllThreads, 1)
 #pragma unroll
       for (int square = 0; square < kSquares; ++square) {
         const auto value = [&](int i) {
-          return gate.at(sides[0][square][i], sides[1][square][i]).value * slots.weights[Square::row_of(i)];
+          return simply_gated(gate.gating, sides[0][square][i], sides[1][square][i]).value *
+                 slots.weights[Square::row_of(i)];
         };
         Square gated;
 #pragma unroll
@@ -135,7 +131,7 @@ __global__ void __launch_bounds__(kAllThreads, 1)
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
             const float sum = Square::sum_at(sums, panel * kSquares + square, 2 * word + i);
-            const Gated own = gate.at(gates[2 * word + i], ups[2 * word + i]);
+            const Gated own = simply_gated(gate.gating, gates[2 * word + i], ups[2 * word + i]);
             const float gradient = sum * slots.weights[row];
             along[row] += sum * own.value;
             terms[i] = {own.value * slots.weights[row], gradient * own.by_gate, gradient * own.by_up};

@@ -2,9 +2,9 @@
 
 // A warp's 16 rows of a panel, between its registers, shared memory and the device's memory.
 
-#include "runtime/cuda/experts/hopper/block.cuh"
+#include "runtime/cuda/hopper/wide_tiles.cuh"
 
-namespace spillway::experts::hopper {
+namespace spillway::mma::wide {
 
 // 16 columns in bf16, as a lane has them: the upper and the lower row of the first eight, and then of the others.
 struct Square {
@@ -75,4 +75,4 @@ struct Pieces {
   uint4 at[4];
 };
 
-}  // namespace spillway::experts::hopper
+}  // namespace spillway::mma::wide
