@@ -2,6 +2,8 @@
 
 // How master weights and moments are stored. Host and device share this code, and so its bits.
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <type_traits>
 
@@ -63,26 +65,40 @@ inline void with_master(Master master, const Body& body) {
 // thus a whole number of codes, and a value that does not change is never rounded again. The first moment has a sign
 // and reaches 16 binary orders below the top, then becomes 0. The second reaches 32 below, and stays there instead of
 // becoming 0, so that the step it divides can only get smaller.
+//
+// It is coded from the float's upper half, since vector units take twice as many of those at once.
 template <int kMoment>
 struct Int8Codec {
-  static constexpr int32_t kSpan = kMoment == 0 ? 127 : 255;
+  static constexpr int16_t kSpan = kMoment == 0 ? 127 : 255;
 
-  // The exponent and three bits of mantissa, rounded stochastically by 16 random bits.
-  SPILLWAY_INLINE static int32_t code(float value, uint32_t random) {
-    return static_cast<int32_t>(((bits_of(value) & 0x7fffffffU) + ((random & 0xffffU) << 4)) >> 20);
+  // Its exponent and three bits of mantissa are rounded stochastically, by 16 random bits.
+  SPILLWAY_INLINE static Bf16 upper_half(float value, uint32_t random) {
+    return {static_cast<uint16_t>((bits_of(value) + ((random & 0xffffU) << 4)) >> 16)};
   }
 
-  SPILLWAY_INLINE static uint8_t pack(float value, int32_t code, int32_t top) {
-    const int32_t least = kMoment == 1 && code > 0 ? 1 : 0;
-    const int32_t relative = code - top + kSpan;
-    const uint32_t sign = kMoment == 0 ? (bits_of(value) >> 24) & 0x80U : 0U;
-    return static_cast<uint8_t>(relative > least && code > 0 ? relative | sign : least);
+  // Returns the block's top.
+  SPILLWAY_INLINE static uint16_t pack(const Bf16* __restrict halves, int count, uint8_t* __restrict bytes) {
+    uint16_t largest = 0;
+    for (int i = 0; i < count; ++i) largest = std::max<uint16_t>(largest, halves[i].bits & 0x7fffU);
+    const auto drop = static_cast<int16_t>(kSpan - (largest >> 4));
+    for (int i = 0; i < count; ++i) {
+      const auto code = static_cast<int16_t>((halves[i].bits & 0x7fffU) >> 4);
+      const int16_t relative = code == 0 ? int16_t{0} : std::max<int16_t>(static_cast<int16_t>(code + drop), kMoment);
+      const uint16_t sign = kMoment == 0 && relative != 0 ? halves[i].bits >> 8 & 0x80U : 0U;
+      bytes[i] = static_cast<uint8_t>(relative | sign);
+    }
+    return largest >> 4;
   }
 
-  SPILLWAY_INLINE static float unpack(uint8_t byte, int32_t top) {
-    const int32_t relative = byte & kSpan;
-    const uint32_t sign = kMoment == 0 ? (byte & 0x80U) << 24 : 0U;
-    return float_from(relative == 0 ? 0U : static_cast<uint32_t>(relative + top - kSpan) << 20 | sign);
+  SPILLWAY_INLINE static void unpack(const uint8_t* __restrict bytes, uint16_t top, int count,
+                                     Bf16* __restrict halves) {
+    const auto lift = static_cast<uint16_t>(top - kSpan);
+    for (int i = 0; i < count; ++i) {
+      const uint16_t byte = bytes[i];
+      const uint16_t relative = byte & kSpan;
+      const auto half = static_cast<uint16_t>((relative + lift) << 4 | (byte - relative) << 8);
+      halves[i].bits = relative == 0 ? uint16_t{0} : half;
+    }
   }
 };
 
@@ -90,42 +106,45 @@ struct Int8Codec {
 struct MomentPlane {
   std::byte* values = nullptr;
   uint16_t* tops = nullptr;
+
+  template <class T>
+  SPILLWAY_INLINE T* from(int64_t first) const {
+    return reinterpret_cast<T*>(values) + first;
+  }
 };
 
 // Decodes `count` elements, at most a block, from element `first`, which starts a block.
 template <int kMoment>
-SPILLWAY_INLINE void load_moments(Moments format, MomentPlane plane, int64_t first, int count, float* __restrict out) {
-  if (format == Moments::kInt8) {
-    const int32_t top = plane.tops[first / kBlockElements];
-    const auto* bytes = reinterpret_cast<const uint8_t*>(plane.values) + first;
-    for (int i = 0; i < count; ++i) out[i] = Int8Codec<kMoment>::unpack(bytes[i], top);
-  } else if (format == Moments::kBf16) {
-    for (int i = 0; i < count; ++i) out[i] = widen(reinterpret_cast<const Bf16*>(plane.values)[first + i]);
-  } else {
-    for (int i = 0; i < count; ++i) out[i] = reinterpret_cast<const float*>(plane.values)[first + i];
-  }
+void load_moments(Moments format, MomentPlane plane, int64_t first, int count, float* out) {
+  if (format == Moments::kFp32) return void(std::copy_n(plane.from<float>(first), count, out));
+  std::array<Bf16, kBlockElements> block;
+  if (format == Moments::kInt8)
+    Int8Codec<kMoment>::unpack(plane.from<uint8_t>(first), plane.tops[first / kBlockElements], count, block.data());
+  const Bf16* halves = format == Moments::kInt8 ? block.data() : plane.from<Bf16>(first);
+  for (int i = 0; i < count; ++i) out[i] = widen(halves[i]);
 }
 
-// The reverse. The first moment rounds by the low half of each random word and the second by the high half.
+// The first moment rounds by the low half of each random word and the second by the high half.
+template <Moments kFormat, int kMoment>
+SPILLWAY_INLINE Bf16 rounded_moment(float value, uint32_t random) {
+  random >>= 16 * kMoment;
+  return kFormat == Moments::kInt8 ? Int8Codec<kMoment>::upper_half(value, random)
+                                   : narrow_randomly<Bf16>(value, random);
+}
+
+// The reverse of load_moments.
 template <int kMoment>
-SPILLWAY_INLINE void store_moments(Moments format, MomentPlane plane, int64_t first, int count,
-                                   const float* __restrict in, const uint32_t* __restrict random) {
-  constexpr int kShift = 16 * kMoment;
+void store_moments(Moments format, MomentPlane plane, int64_t first, int count, const float* in,
+                   const uint32_t* random) {
   if (format == Moments::kInt8) {
-    using Codec = Int8Codec<kMoment>;
-    int32_t top = 0;
-    for (int i = 0; i < count; ++i) {
-      const int32_t code = Codec::code(in[i], random[i] >> kShift);
-      top = code > top ? code : top;
-    }
-    plane.tops[first / kBlockElements] = static_cast<uint16_t>(top);
-    auto* __restrict bytes = reinterpret_cast<uint8_t*>(plane.values) + first;
-    for (int i = 0; i < count; ++i) bytes[i] = Codec::pack(in[i], Codec::code(in[i], random[i] >> kShift), top);
+    std::array<Bf16, kBlockElements> block;
+    for (int i = 0; i < count; ++i) block[i] = rounded_moment<Moments::kInt8, kMoment>(in[i], random[i]);
+    plane.tops[first / kBlockElements] = Int8Codec<kMoment>::pack(block.data(), count, plane.from<uint8_t>(first));
   } else if (format == Moments::kBf16) {
-    auto* __restrict out = reinterpret_cast<Bf16*>(plane.values) + first;
-    for (int i = 0; i < count; ++i) out[i] = narrow_randomly<Bf16>(in[i], random[i] >> kShift);
+    for (int i = 0; i < count; ++i)
+      plane.from<Bf16>(first)[i] = rounded_moment<Moments::kBf16, kMoment>(in[i], random[i]);
   } else {
-    for (int i = 0; i < count; ++i) reinterpret_cast<float*>(plane.values)[first + i] = in[i];
+    std::copy_n(in, count, plane.from<float>(first));
   }
 }
 

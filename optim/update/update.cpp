@@ -13,9 +13,9 @@ constexpr int kElementsAStep = 64;
 constexpr int kElementsAhead = 512;
 
 // The hardware's prefetcher starts again at every page, and one core has five streams to keep going.
-template <class T>
+template <int kStep = kElementsAStep, class T>
 SPILLWAY_INLINE void prefetch_step(const T* at) {
-  for (size_t line = 0; line < kElementsAStep * sizeof(T); line += 64) {
+  for (size_t line = 0; line < kStep * sizeof(T); line += 64) {
     __builtin_prefetch(reinterpret_cast<const char*>(at) + kElementsAhead * sizeof(T) + line, 0, 2);
   }
 }
@@ -29,19 +29,15 @@ struct Elements {
         key(span.weight_key),
         index(static_cast<uint32_t>(span.first_index + first)) {}
 
-  // Updates `count` elements. Moments that lie in memory are given, to be fetched ahead too.
-  template <class Step>
-  SPILLWAY_INLINE void apply(int count, const Step& step, const float* first = nullptr,
-                             const float* second = nullptr) const {
-    for (int begin = 0; begin < count; begin += kElementsAStep) {
-      prefetch_step(weights + begin);
-      prefetch_step(gradients + begin);
-      if constexpr (Codec::kHasExtra) prefetch_step(extra + begin);
-      if (first != nullptr) {
-        prefetch_step(first + begin);
-        prefetch_step(second + begin);
-      }
-      const int end = std::min(count, begin + kElementsAStep);
+  // Updates `count` elements. Their stored moments are given, to be fetched ahead too.
+  template <int kStep = kElementsAStep, class Step, class... Stored>
+  SPILLWAY_INLINE void apply(int count, const Step& step, const Stored*... moments) const {
+    for (int begin = 0; begin < count; begin += kStep) {
+      prefetch_step<kStep>(weights + begin);
+      prefetch_step<kStep>(gradients + begin);
+      if constexpr (Codec::kHasExtra) prefetch_step<kStep>(extra + begin);
+      (prefetch_step<kStep>(moments + begin), ...);
+      const int end = std::min(count, begin + kStep);
 #pragma GCC ivdep
       for (int i = begin; i < end; ++i) {
         const float updated = step(i, Codec::load(weights, extra, i), widen(gradients[i]));
@@ -60,8 +56,8 @@ struct Elements {
 template <class Codec, class G>
 SPILLWAY_INLINE void update_half(const UpdateSpan& span, const UpdateCoefficients c, UpdatePart part, int64_t at,
                                  int count) {
-  float* first = reinterpret_cast<float*>(span.first_moments.values) + at;
-  float* second = reinterpret_cast<float*>(span.second_moments.values) + at;
+  float* first = span.first_moments.from<float>(at);
+  float* second = span.second_moments.from<float>(at);
   if (part == UpdatePart::kWeights) {
     const auto step = [&](int i, float w, float g) {
       float own_first = first[i];
@@ -81,39 +77,66 @@ SPILLWAY_INLINE void update_half(const UpdateSpan& span, const UpdateCoefficient
   }
 }
 
+// On moments of 16 bits, which may be a decoded copy of the stored ones.
+template <Moments kFormat, class Codec, class G, class Stored>
+SPILLWAY_INLINE void update_compact(const Elements<Codec, G>& elements, RandomKey key, const UpdateCoefficients c,
+                                    int count, Bf16* first, Bf16* second, const Stored* stored_first,
+                                    const Stored* stored_second) {
+  const auto step = [&](int i, float w, float g) {
+    float own_first = widen(first[i]);
+    float own_second = widen(second[i]);
+    const float updated = adamw_step(c, w, g, own_first, own_second);
+    const uint32_t random = key.bits(elements.index + i);
+    first[i].bits = rounded_moment<kFormat, 0>(own_first, random).bits;
+    second[i].bits = rounded_moment<kFormat, 1>(own_second, random).bits;
+    return updated;
+  };
+  // Arithmetic bounds this loop, and it takes long to set up.
+  elements.template apply<kBlockElements>(count, step, stored_first, stored_second);
+}
+
+// The moments are decoded a block at a time, within the first-level cache.
+template <class Codec, class G>
+SPILLWAY_INLINE void update_int8(const UpdateSpan& span, const UpdateCoefficients c, int64_t begin, int64_t end) {
+  alignas(64) std::array<Bf16, kBlockElements> first;
+  alignas(64) std::array<Bf16, kBlockElements> second;
+  for (int64_t at = begin; at < end; at += kBlockElements) {
+    const auto count = static_cast<int>(std::min<int64_t>(kBlockElements, end - at));
+    auto* first_codes = span.first_moments.from<uint8_t>(at);
+    auto* second_codes = span.second_moments.from<uint8_t>(at);
+    uint16_t& first_top = span.first_moments.tops[at / kBlockElements];
+    uint16_t& second_top = span.second_moments.tops[at / kBlockElements];
+    Int8Codec<0>::unpack(first_codes, first_top, count, first.data());
+    Int8Codec<1>::unpack(second_codes, second_top, count, second.data());
+    update_compact<Moments::kInt8>(Elements<Codec, G>(span, at), span.moment_key, c, count, first.data(), second.data(),
+                                   first_codes, second_codes);
+    first_top = Int8Codec<0>::pack(first.data(), count, first_codes);
+    second_top = Int8Codec<1>::pack(second.data(), count, second_codes);
+  }
+}
+
 template <class Codec, class G>
 SPILLWAY_INLINE void update_range(const UpdateSpan& span, const UpdateCoefficients c, UpdatePart part, int64_t begin,
                                   int64_t end) {
-  if (part != UpdatePart::kWhole) return update_half<Codec, G>(span, c, part, begin, static_cast<int>(end - begin));
-  const Moments format = span.format.moments;
-  if (format == Moments::kNone) {
-    Elements<Codec, G>(span, begin).apply(static_cast<int>(end - begin), [&](int, float w, float g) {
-      return sgd_step(c, w, g);
-    });
-    return;
-  }
-  // fp32 moments are updated where they lie. Compact ones are decoded a block at a time, within the first-level cache.
-  const bool compact = format != Moments::kFp32;
-  const int64_t stride = compact ? kBlockElements : end - begin;
-  alignas(64) std::array<float, kBlockElements> first_block;
-  alignas(64) std::array<float, kBlockElements> second_block;
-  alignas(64) std::array<uint32_t, kBlockElements> random;
-  for (int64_t at = begin; at < end; at += stride) {
-    const auto count = static_cast<int>(std::min(stride, end - at));
-    float* first = compact ? first_block.data() : reinterpret_cast<float*>(span.first_moments.values) + at;
-    float* second = compact ? second_block.data() : reinterpret_cast<float*>(span.second_moments.values) + at;
-    if (compact) {
-      load_moments<0>(format, span.first_moments, at, count, first);
-      load_moments<1>(format, span.second_moments, at, count, second);
+  const auto count = static_cast<int>(end - begin);
+  if (part != UpdatePart::kWhole) return update_half<Codec, G>(span, c, part, begin, count);
+  const Elements<Codec, G> elements(span, begin);
+  switch (span.format.moments) {
+    case Moments::kNone:
+      return elements.apply(count, [&](int, float w, float g) { return sgd_step(c, w, g); });
+    case Moments::kFp32: {
+      auto* first = span.first_moments.from<float>(begin);
+      auto* second = span.second_moments.from<float>(begin);
+      const auto step = [&](int i, float w, float g) { return adamw_step(c, w, g, first[i], second[i]); };
+      return elements.apply(count, step, first, second);
     }
-    const Elements<Codec, G> elements(span, at);
-    elements.apply(
-        count, [&](int i, float w, float g) { return adamw_step(c, w, g, first[i], second[i]); },
-        compact ? nullptr : first, second);
-    if (!compact) continue;
-    for (int i = 0; i < count; ++i) random[i] = span.moment_key.bits(elements.index + i);
-    store_moments<0>(format, span.first_moments, at, count, first, random.data());
-    store_moments<1>(format, span.second_moments, at, count, second, random.data());
+    case Moments::kBf16: {
+      auto* first = span.first_moments.from<Bf16>(begin);
+      auto* second = span.second_moments.from<Bf16>(begin);
+      return update_compact<Moments::kBf16>(elements, span.moment_key, c, count, first, second, first, second);
+    }
+    case Moments::kInt8:
+      return update_int8<Codec, G>(span, c, begin, end);
   }
 }
 
