@@ -137,14 +137,14 @@ TEST_P(Fusion, NoPlacementOrRecomputationChangesABit) {
 }
 
 // So few tokens meet so many weights that they are decoded in several pieces, and a gate's in one all the same.
+// Two tokens average no rounding away, so in bf16 the ops apart are the yardstick.
 TEST_P(Fusion, TakesCodedWeightsInPieces) {
   const Rows rows = Rows::random({2}, 1);
-  const Case coded{.change = with_lora({.rank = 8, .alpha = 8}, Codes::kFp8)};
-  Recipe recipe = recipe_of(coded, {on_gpu() ? DType::kBf16 : DType::kFp32, DType::kFp32});
-  recipe.config.hidden = recipe.config.intermediate = 576;
-  recipe.config.heads = 8;
-  recipe.step = {.batch = 1, .sequence_length = 2, .max_grad_norm = 1};
-  const auto gradients = [&](bool fused) {
+  const auto gradients = [&](DType type, bool fused) {
+    Recipe recipe = recipe_of({.change = with_lora({.rank = 8, .alpha = 8}, Codes::kFp8)}, {type, DType::kFp32});
+    recipe.config.hidden = recipe.config.intermediate = 576;
+    recipe.config.heads = 8;
+    recipe.step = {.batch = 1, .sequence_length = 2, .max_grad_norm = 1};
     recipe.graph.fused_products = fused;
     Training training(recipe);
     EXPECT_EQ(fused_ops(training).size(), fused ? 4 : 0);
@@ -152,7 +152,16 @@ TEST_P(Fusion, TakesCodedWeightsInPieces) {
     training->step(rows.unpacked());
     return training.gradients();
   };
-  EXPECT_EQ(beyond_tolerance(gradients(true), gradients(false), on_gpu() ? 0.03 : 1e-4, 1e-7), "");
+  const Tensors exact = gradients(DType::kFp32, false);
+  EXPECT_EQ(on_gpu() ? "" : beyond_tolerance(gradients(DType::kFp32, true), exact, 1e-4, 1e-7), "");
+  const Tensors fused = gradients(DType::kBf16, true);
+  const Tensors apart = gradients(DType::kBf16, false);
+  for (const auto& [name, values] : exact) {
+    if (std::ranges::max(values) < 1e-6F) continue;  // A first token's query has no gradient.
+    EXPECT_LT(relative_distance(Table(fused.at(name)), Table(values)),
+              2 * relative_distance(Table(apart.at(name)), Table(values)))
+        << name;
+  }
 }
 
 TEST(FusionPlans, OfGpusOnlyHopperFusesAndOnlyInBf16) {
