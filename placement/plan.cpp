@@ -17,6 +17,10 @@ constexpr int64_t kHeapBytesATask = 48 * kKiB;      // How the process grows wit
 // Each direction's share of one's rate alone. This explains the step times of a host whose probe gave 0.71.
 constexpr double kCrowdedDuplex = 0.52;
 
+// Of the CPU's update in the probe. Steps on shared hosts have had 0.7 to 1, and work that the CPU does not finish in
+// time costs more than it would have on the GPU.
+constexpr double kCrowdedHostSpeed = 0.85;
+
 // The time from the end of the slot before to the end of this one.
 double seconds_of_slot(int slot, const Program& program, const WorkGraph& graph, const Simulation& simulation) {
   std::vector<double> ends(program.slots);
@@ -142,23 +146,23 @@ Draft Draft::estimate(const PlacementProblem& problem, const Placement& placemen
   return draft;
 }
 
-double Draft::step_seconds() const { return mean_seconds({&rates_, 1}); }
+double Draft::step_seconds() const { return mean_seconds(std::array{Case{rates_}}); }
 
 double Draft::expected_seconds() const {
   Rates crowded = rates_;
-  crowded.duplex_bytes = kCrowdedDuplex * std::max(rates_.upload_bytes, rates_.download_bytes);
-  if (crowded.duplex_bytes >= rates_.duplex_bytes) return step_seconds();
+  crowded.duplex_bytes =
+      std::min(rates_.duplex_bytes, kCrowdedDuplex * std::max(rates_.upload_bytes, rates_.download_bytes));
   crowded.contended_duplex_bytes = std::min(crowded.contended_duplex_bytes, crowded.duplex_bytes);
-  return mean_seconds(std::array{rates_, crowded});
+  return mean_seconds(std::array{Case{rates_}, Case{crowded, kCrowdedHostSpeed}});
 }
 
-double Draft::mean_seconds(std::span<const Rates> cases) const {
+double Draft::mean_seconds(std::span<const Case> cases) const {
   const Program& program = lowered_.program;
   double seconds = 0;
   for (int section = 0; section < std::ssize(program.sections); ++section) {
     const WorkGraph graph = derive_dependencies(lowered_, program.sections[section], rates_);
-    for (const Rates& rates : cases) {
-      const Simulation simulation = simulate(graph, rates);
+    for (const auto& [rates, host_speed] : cases) {
+      const Simulation simulation = simulate(graph, rates, host_speed);
       seconds += program.repeats(section) * (simulation.seconds + kSecondsBetweenSections);
       if (steady_slot_ > 0 && program.sections.size() == 1 && program.slots < program.micro_batches) {
         seconds += (program.micro_batches - program.slots) * seconds_of_slot(steady_slot_, program, graph, simulation);

@@ -40,15 +40,21 @@ class Draft {
   Lowered& lowered() { return lowered_; }
   double step_seconds() const;
 
-  // In a step, both directions of the link together may move little more than one does alone, whatever the probe saw.
-  // This is the mean of the times with and without that limit, so that no plan fills the link for a small gain.
+  // In a step, whatever the probe saw, both directions of the link together may move little more than one does alone,
+  // and the CPU's update may be slower. This is the mean of the times with and without those limits, so that no plan
+  // fills the link or the CPU for a small gain.
   double expected_seconds() const;
 
   // A stage is simulated alone. This adds the time that a pipeline takes to fill and to drain.
   double bubble_factor() const { return bubble_factor_; }
 
  private:
-  double mean_seconds(std::span<const Rates> cases) const;
+  struct Case {
+    Rates rates;
+    double host_speed = 1;
+  };
+
+  double mean_seconds(std::span<const Case> cases) const;
 
   Rates rates_;
   Lowered lowered_;

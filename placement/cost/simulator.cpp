@@ -68,7 +68,7 @@ class Simulator {
     }
   }
 
-  Simulation run(const Rates& rates) {
+  Simulation run(const Rates& rates, double host_speed) {
     Simulation result{.spans = std::vector<Span>(work_.size())};
     Running running = kNoInstructions;
     std::array<double, kStreams> left{};
@@ -85,7 +85,8 @@ class Simulator {
           stream = -1;  // Its stream may have been passed.
         }
       }
-      const std::array<double, kStreams> speed = speeds(running, work_, rates);
+      std::array<double, kStreams> speed = speeds(running, work_, rates);
+      speed[kHostStream] *= host_speed;
       int first = -1;
       for (int stream = 0; stream < kStreams; ++stream) {
         if (running[stream] >= 0 && (first < 0 || left[stream] / speed[stream] < left[first] / speed[first]))
@@ -123,6 +124,8 @@ class Simulator {
 
 }  // namespace
 
-Simulation simulate(const WorkGraph& graph, const Rates& rates) { return Simulator(graph).run(rates); }
+Simulation simulate(const WorkGraph& graph, const Rates& rates, double host_speed) {
+  return Simulator(graph).run(rates, host_speed);
+}
 
 }  // namespace spillway

@@ -19,7 +19,7 @@ constexpr size_t kMostBlocksForFullSearch = 128;
 constexpr int64_t kEffort = 4'000'000;
 constexpr int64_t kEffortWithDisk = 12'000'000;
 constexpr int64_t kEffortForFrozenBase = 2'800'000;
-constexpr size_t kMostStarts = 4;
+constexpr size_t kMostStarts = 5;
 constexpr int kMostTogether = 16;
 constexpr int64_t kMostTasksTogether = 40'000;  // About, in a program.
 
@@ -58,9 +58,12 @@ class Search {
     // A pipeline's drafts are several times as large, and its stages are planned in turn, so it gets a shorter search.
     // So does a very deep model, which seldom fits in one micro-batch, and whose drafts outgrow the CPU's caches.
     if (pipelined() || problem_.workload.graph().blocks().size() > kMostBlocksForFullSearch) return trim(descend(best));
+    std::optional<Candidate> to_halve;  // The best whose gradients stay on the host, which halves need.
     const auto try_from = [&](const Candidate& start, double effort) {
       if (spent(effort)) return;
-      if (const Candidate reached = descend(start, effort); reached.beats(best)) best = reached;
+      const Candidate reached = descend(start, effort);
+      if (reached.beats(best)) best = reached;
+      if (!reached.knobs.sums_on_device && (!to_halve || reached.beats(*to_halve))) to_halve = reached;
     };
     // No single move leads from one kind of seed to another, so each kind's best gets a turn if it is near.
     std::set<std::tuple<int, bool, bool>> kinds;
@@ -71,7 +74,7 @@ class Search {
         try_from(start, 0.55);
     }
     if (!best.fits()) return best;
-    if (const std::optional<Candidate> halved = halve_updates(best)) try_from(*halved, 0.7);
+    if (const std::optional<Candidate> halved = halve_updates(to_halve.value_or(best), best)) try_from(*halved, 0.7);
     if (const std::optional<Candidate> spread = spread_updates(best)) try_from(*spread, 0.7);
     if (const std::optional<Candidate> grouped = regroup(best)) {
       if (grouped->beats(best)) best = *grouped;
@@ -109,14 +112,14 @@ class Search {
   }
 
   // The CPU then does more before the forward pass needs it, so it gets a larger share.
-  std::optional<Candidate> halve_updates(const Candidate& best) {
+  std::optional<Candidate> halve_updates(const Candidate& from, const Candidate& best) {
     const Workload& workload = problem_.workload;
     if (!workload.defers_update() || workload.format().moments != Moments::kFp32 || solver_.state_is_small() ||
-        problem_.machine.rates.weights_only_speedup == 1 || best.knobs.on_cpu == 0 || best.knobs.pressure == 0 ||
-        best.knobs.sums_on_device) {
+        problem_.machine.rates.weights_only_speedup == 1 || from.knobs.on_cpu == 0 || from.knobs.pressure == 0 ||
+        from.knobs.sums_on_device) {
       return {};
     }
-    Knobs knobs = best.knobs;
+    Knobs knobs = from.knobs;
     knobs.in_halves = true;
     knobs.on_cpu = std::min(1.0, knobs.on_cpu + 0.06);
     // Where nothing waits for the CPU yet, it pays only with less recomputation.

@@ -18,15 +18,19 @@ std::vector<Knobs> seed_knobs(const PlacementProblem& problem, const FixedChoice
     knobs.retained = 1;  // ZeRO-2 beside ZeRO-3.
     if (mesh.size(Group::kData) > 1) seeds.push_back(knobs);
   }
-  // Otherwise the host's gradients go down and come up again for every micro-batch.
+  // Otherwise the host's gradients go down and come up again for every micro-batch. The weights of the CPU's chunks
+  // still come up for each, so a slow link wants fewer of those.
   if (size < problem.workload.batch() && mesh.size(Group::kPipeline) == 1) {
-    seeds.push_back({.micro_batch = size,
-                     .prefetch = fixed.prefetch.value_or(6),
-                     .recompute = fixed.recompute ? least_recompute(fixed) : 1,
-                     .pressure = 0.5,
-                     .carried = problem.workload.defers_update() ? kModestCarried : 0,
-                     .on_cpu = 0.65,
-                     .sums_on_device = true});
+    for (const auto& [level, on_cpu] : {std::pair(1.0, 0.65), {0.5, 0.35}}) {
+      if (solver.state_is_small() && level < 1) continue;
+      seeds.push_back({.micro_batch = size,
+                       .prefetch = fixed.prefetch.value_or(6),
+                       .recompute = fixed.recompute ? least_recompute(fixed) : level,
+                       .pressure = 0.5,
+                       .carried = problem.workload.defers_update() ? kModestCarried : 0,
+                       .on_cpu = on_cpu,
+                       .sums_on_device = true});
+    }
   }
   // Much carried state pays only where many activations are kept, whose memory it borrows.
   if (problem.workload.defers_update() && !solver.state_is_small()) {

@@ -75,9 +75,9 @@ TEST(LaterUpdates, AreChosenWhereTheBackwardPassIsTooShortForTheCpuAndTheLink) {
   const PlacementProblem problem{*step, reference_machine(), {3584 * kMiB}};
   Placement placement = AutoPolicy().choose(problem);
   ASSERT_GT(std::ranges::count(placement.slices, UpdatePath::kHostLater), 0);
-  const double seconds = make_plan(problem, placement).step_seconds;
+  const double seconds = Draft(problem, placement).expected_seconds();
   std::ranges::replace(placement.slices, UpdatePath::kHostLater, UpdatePath::kHost);
-  EXPECT_LT(seconds, 0.97 * make_plan(problem, placement).step_seconds);
+  EXPECT_LT(seconds, 0.97 * Draft(problem, placement).expected_seconds());
 }
 
 // Where products are slow beside the link, as on a GeForce card, it pays to send activations away and recompute less.
