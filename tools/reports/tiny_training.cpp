@@ -132,6 +132,7 @@ TinyResult train_tiny(const TinyModel& model, DeviceKind device, DType precision
   TinyResult result{.log_probabilities = std::move(pass.log_probabilities)};
   if (session->update(1e-3).skipped) return result;
   for (const TensorInfo& tensor : blueprint.step().graph().tensors()) {
+    if (model.lora_rank > 0 && !is_adapter(tensor.name)) continue;
     result.gradients[tensor.name] = {tensor.shape, session->gradient(tensor.name)};
   }
   result.loss_drop = pass.loss - session->forward(batch.sequences()).loss;
