@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "runtime/kernels/backend.h"
@@ -51,6 +52,13 @@ TEST(SelfCheck, RoundingLeavesTheExpertsTheirTokens) {
   for (float& value : rounded.gradients.at("model.layers.1.mlp.experts.3.up_proj.weight").values) value *= 1.06F;
   EXPECT_FALSE(compare(rounded, exact, yardstick).is_right());
   EXPECT_THAT(exact.gradients.at("model.layers.1.mlp.experts.7.up_proj.weight").values, ::testing::Each(0.0F));
+}
+
+TEST(SelfCheck, UnderLoraEveryAdapterHasAGradientToCompare) {
+  const TinyResult result = on_cpu(tiny_models().back(), DType::kFp32);
+  EXPECT_EQ(result.gradients.size(), 2 * 7 * 2);
+  for (const auto& [name, gradient] : result.gradients) EXPECT_GT(std::ranges::max(gradient.values), 0) << name;
+  EXPECT_GT(result.loss_drop, 0);
 }
 
 TEST(SelfCheck, TheGpuPasses) {
