@@ -18,7 +18,7 @@ constexpr size_t kMostBlocksForFullSearch = 128;
 // that needs the disk is slow enough to deserve more. LoRA has few knobs, with the disk or without.
 constexpr int64_t kEffort = 4'000'000;
 constexpr int64_t kEffortWithDisk = 12'000'000;
-constexpr int64_t kEffortForFrozenBase = 2'800'000;
+constexpr int64_t kEffortForFrozenBase = 2'200'000;
 constexpr size_t kMostStarts = 5;
 constexpr int kMostTogether = 16;
 constexpr int64_t kMostTasksTogether = 40'000;  // About, in a program.
