@@ -132,17 +132,17 @@ SPILLWAY_INLINE Bf16 rounded_moment(float value, uint32_t random) {
                                    : narrow_randomly<Bf16>(value, random);
 }
 
-// The reverse of load_moments.
+// The reverse of load_moments, rounding to nearest.
 template <int kMoment>
-void store_moments(Moments format, MomentPlane plane, int64_t first, int count, const float* in,
-                   const uint32_t* random) {
+void store_moments(Moments format, MomentPlane plane, int64_t first, int count, const float* in) {
+  constexpr uint32_t kHalves = 0x80008000U;
   if (format == Moments::kInt8) {
     std::array<Bf16, kBlockElements> block;
-    for (int i = 0; i < count; ++i) block[i] = rounded_moment<Moments::kInt8, kMoment>(in[i], random[i]);
+    for (int i = 0; i < count; ++i) block[i] = rounded_moment<Moments::kInt8, kMoment>(in[i], kHalves);
     plane.tops[first / kBlockElements] = Int8Codec<kMoment>::pack(block.data(), count, plane.from<uint8_t>(first));
   } else if (format == Moments::kBf16) {
     for (int i = 0; i < count; ++i)
-      plane.from<Bf16>(first)[i] = rounded_moment<Moments::kBf16, kMoment>(in[i], random[i]);
+      plane.from<Bf16>(first)[i] = rounded_moment<Moments::kBf16, kMoment>(in[i], kHalves);
   } else {
     std::copy_n(in, count, plane.from<float>(first));
   }

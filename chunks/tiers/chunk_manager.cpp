@@ -107,12 +107,9 @@ class ChunkManager::Window {
         for (int64_t i = 0; i < count; ++i) Codec::store(in[i], 0, weights, extras, i);
       });
     } else {
-      std::array<uint32_t, kBlockElements> halves{};
-      halves.fill(0x80008000U);
       const auto store = field_ == Field::kFirstMoment ? store_moments<0> : store_moments<1>;
       for (int64_t i = 0; i < count; i += kBlockElements) {
-        store(format_.moments, moments(), first + i, static_cast<int>(std::min(kBlockElements, count - i)), &in[i],
-              halves.data());
+        store(format_.moments, moments(), first + i, static_cast<int>(std::min(kBlockElements, count - i)), &in[i]);
       }
     }
   }
