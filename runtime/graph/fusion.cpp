@@ -176,7 +176,7 @@ class Fuser {
       fused.inputs.insert(fused.inputs.end(), chain.thin->inputs.begin() + 2, chain.thin->inputs.end());
     }
     if (chain.gating != nullptr) fused.outputs.insert(fused.outputs.begin(), chain.gating->inputs[0]);
-    fused.op = ops::fused_linear_op(std::move(form));
+    fused.op = ops::fused_linear_op(form);
     replace(chain, std::move(fused));
   }
 
@@ -194,7 +194,7 @@ class Fuser {
       fused.inputs.insert(fused.inputs.end(), {product.inputs[1], kNoValue, kNoValue});
     }
     std::ranges::copy(weights(product), std::back_inserter(fused.inputs));
-    fused.op = ops::fused_input_gradient_op(std::move(form));
+    fused.op = ops::fused_input_gradient_op(form);
     replace(chain, std::move(fused));
   }
 

@@ -1,7 +1,6 @@
 #include "runtime/ops/fused_linear.h"
 
 #include <array>
-#include <utility>
 
 #include "runtime/kernels/fused_products.h"
 
@@ -10,49 +9,49 @@ namespace {
 
 class FusedOp : public Op {
  public:
-  explicit FusedOp(FusedLinear linear) : linear_(std::move(linear)) {}
+  FusedOp(const FusedLinear& linear, int64_t width) : linear_(linear), width_(width) {}
   bool tokenwise() const override { return true; }
 
  protected:
-  // `exposed` is the share of the operands' traffic that the product does not hide. `thin_width` is that of the side
-  // which the adapters' term spans.
-  Cost cost_of(const TaskShape& task, double exposed, int64_t thin_width) const {
-    const int64_t elements = linear_.weights.rows() * linear_.weights.cols() + linear_.rank * thin_width;
+  // `exposed` is the share of the operands' traffic that the product does not hide.
+  Cost cost_of(const TaskShape& task, double exposed) const {
+    const int64_t elements = linear_.weights.rows() * linear_.weights.cols() + linear_.rank * width_;
     Cost cost{.product_flops = 2 * static_cast<double>(task.extent.tokens) * static_cast<double>(elements),
               .bytes = exposed * static_cast<double>(task.operand_bytes)};
     linear_.weights.add_decoding(cost, task.extent, exposed);
     return cost;
   }
 
-  int64_t gating_workspace(const Extent& extent, int64_t width) const {
+  int64_t gating_workspace(const Extent& extent) const {
     if (linear_.on_gpu || !linear_.gating) return 0;
-    return FusedProductKernels::cpu_workspace(linear_.type, extent.tokens, width);
+    return FusedProductKernels::cpu_workspace(linear_.type, extent.tokens, width_);
   }
 
   const FusedLinear linear_;
+  const int64_t width_;  // Of the product.
 };
 
 class Forward final : public FusedOp {
  public:
-  using FusedOp::FusedOp;
+  explicit Forward(const FusedLinear& linear) : FusedOp(linear, linear.weights.rows()) {}
   std::string_view name() const override { return linear_.gating ? "linear and gating" : "linear with lora"; }
   bool skips_results() const override { return linear_.gating.has_value(); }
 
   Cost cost(const TaskShape& task) const override {
-    Cost cost = cost_of(task, linear_.gating ? 0.25 : 0.1, width_);
+    Cost cost = cost_of(task, linear_.gating ? 0.25 : 0.1);
     cost.more_launches += linear_.rank > 0 ? 1 : 0;
     return cost;
   }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return gating_workspace(task.extent, width_) + Workspace::bytes_for(linear_.type, width_, linear_.rank) +
+    return gating_workspace(task.extent) + Workspace::bytes_for(linear_.type, width_, linear_.rank) +
            linear_.weights.workspace_bytes(task.extent);
   }
 
   void run(const Launch& launch) const override {
     auto& kernels = launch.kernels.of<FusedProductKernels>();
     const size_t out = first_up_ + linear_.adapters.size();
-    Workspace rest(launch.workspace.subspan(gating_workspace(launch.batch.extent, width_)));
+    Workspace rest(launch.workspace.subspan(gating_workspace(launch.batch.extent)));
     const Matrix ups = linear_.rank > 0 ? spread(launch, rest.take(linear_.type, width_, linear_.rank)) : Matrix{};
     linear_.weights.for_each_piece(launch, kWeights, rest, [&](const StoredWeights::Piece& piece) {
       const FusedProduct product{launch[kX], piece.matrix, launch[kDown],
@@ -81,28 +80,27 @@ class Forward final : public FusedOp {
     return ups;
   }
 
-  int64_t width_ = linear_.weights.rows();
   size_t first_up_ = kWeights + linear_.weights.size();
 };
 
 class InputGradient final : public FusedOp {
  public:
-  using FusedOp::FusedOp;
+  explicit InputGradient(const FusedLinear& linear) : FusedOp(linear, linear.weights.cols()) {}
 
   std::string_view name() const override {
     return linear_.gating ? "input and gating gradient" : "input gradient with lora";
   }
 
-  Cost cost(const TaskShape& task) const override { return cost_of(task, linear_.gating ? 0.4 : 0.1, width_); }
+  Cost cost(const TaskShape& task) const override { return cost_of(task, linear_.gating ? 0.4 : 0.1); }
 
   int64_t workspace_bytes(const TaskShape& task) const override {
-    return gating_workspace(task.extent, width_) + linear_.weights.workspace_bytes(task.extent);
+    return gating_workspace(task.extent) + linear_.weights.workspace_bytes(task.extent);
   }
 
   void run(const Launch& launch) const override {
     auto& kernels = launch.kernels.of<FusedProductKernels>();
     const size_t out = kWeights + linear_.weights.size();
-    const Workspace rest(launch.workspace.subspan(gating_workspace(launch.batch.extent, width_)));
+    const Workspace rest(launch.workspace.subspan(gating_workspace(launch.batch.extent)));
     linear_.weights.for_each_piece(launch, kWeights, rest, [&](const StoredWeights::Piece& piece) {
       const bool is_first = piece.first_row == 0;
       const FusedProduct product{launch[kOutGradient].columns(piece.first_row, piece.matrix.rows), piece.matrix,
@@ -118,16 +116,14 @@ class InputGradient final : public FusedOp {
 
  private:
   enum Argument : uint8_t { kGateUp, kOutGradient, kAddend, kDownGradient, kDowns, kWeights };
-
-  int64_t width_ = linear_.weights.cols();
 };
 
 }  // namespace
 
-std::shared_ptr<const Op> fused_linear_op(FusedLinear linear) { return std::make_shared<Forward>(std::move(linear)); }
+std::shared_ptr<const Op> fused_linear_op(const FusedLinear& linear) { return std::make_shared<Forward>(linear); }
 
-std::shared_ptr<const Op> fused_input_gradient_op(FusedLinear linear) {
-  return std::make_shared<InputGradient>(std::move(linear));
+std::shared_ptr<const Op> fused_input_gradient_op(const FusedLinear& linear) {
+  return std::make_shared<InputGradient>(linear);
 }
 
 }  // namespace spillway::ops

@@ -22,9 +22,9 @@ struct FusedLinear {
 };
 
 // x, residual, bias, x * A^T, weights..., each B... -> out; with a gating, gate_up and gated
-std::shared_ptr<const Op> fused_linear_op(FusedLinear linear);
+std::shared_ptr<const Op> fused_linear_op(const FusedLinear& linear);
 
 // gate_up, out_gradient, addend, the gradient of x * A^T, A, weights... -> x's gradient, or gate_up's over it; gated
-std::shared_ptr<const Op> fused_input_gradient_op(FusedLinear linear);
+std::shared_ptr<const Op> fused_input_gradient_op(const FusedLinear& linear);
 
 }  // namespace spillway::ops
