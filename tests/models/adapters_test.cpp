@@ -80,11 +80,7 @@ TEST_P(LoraDropout, HasTheGradientOfItsLoss) {
   recipe.graph.is_frozen = [](const std::string& name) { return !is_adapter(name); };
   const Rows rows = Rows::random({24, 24, 19}, 1);
   Training first(recipe);
-  Tensors weights = first.read(Field::kWeight);
-  for (auto& [name, values] : weights) {
-    for (size_t i = 0; is_adapter(name) && i < values.size(); ++i)
-      values[i] = 0.1F * std::sin(static_cast<float>(i * i + name.size()));
-  }
+  const Tensors weights = with_grown_adapters(first.read(Field::kWeight));
   first.load_weights(weights);
   first->step(rows.unpacked());
   const Tensors gradients = first.gradients();

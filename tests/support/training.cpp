@@ -208,6 +208,14 @@ void Training::load_weights(const Tensors& weights) {
                          [&](const std::string& name) { return weights.contains(name); });
 }
 
+Tensors with_grown_adapters(Tensors weights) {
+  for (auto& [name, values] : weights) {
+    for (size_t i = 0; is_adapter(name) && i < values.size(); ++i)
+      values[i] = 0.1F * std::sin(static_cast<float>(i * i + name.size()));
+  }
+  return weights;
+}
+
 Tensors outcome(Training& training) {
   std::vector<float> results;
   for (int step = 0; step < 4; ++step) {

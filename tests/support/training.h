@@ -96,6 +96,9 @@ class Training {
   std::optional<Session> session_;
 };
 
+// The same weights with adapters that are not zeros, as B starts: under those most faults would not show.
+Tensors with_grown_adapters(Tensors weights);
+
 // The loss and norm of four steps, one of them short, and the state after them. Needs a batch of 3 x 24 tokens.
 Tensors outcome(Training& training);
 Tensors outcome(const Recipe& recipe);

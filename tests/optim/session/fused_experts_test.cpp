@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tests/support/backend_test.h"
+#include "tests/support/hopper_test.h"
 #include "tests/support/training.h"
 
 namespace spillway::test {
@@ -10,13 +10,8 @@ namespace {
 
 constexpr const char* kAnExpertsPart = "experts.0.up_proj";
 
-class FusedExperts : public BackendTest {
+class FusedExperts : public HopperTest {
  protected:
-  void SetUp() override {
-    BackendTest::SetUp();
-    if (!IsSkipped() && on_gpu() && gpu_abilities().generation() != 9) GTEST_SKIP() << "this needs a Hopper GPU";
-  }
-
   static Recipe recipe(DType type = DType::kBf16, DType gradient_type = DType::kBf16) {
     Recipe recipe = Recipe{GetParam()}.with(StateFormat{type, gradient_type});
     recipe.config.hidden = 64;

@@ -2,10 +2,10 @@
 
 #include <gmock/gmock.h>
 
-#include <cmath>
+#include <algorithm>
 #include <set>
 
-#include "tests/support/backend_test.h"
+#include "tests/support/hopper_test.h"
 #include "tests/support/training.h"
 
 namespace spillway::test {
@@ -53,13 +53,8 @@ std::vector<Case> cases() {
   };
 }
 
-class Fusion : public BackendTest {
+class Fusion : public HopperTest {
  protected:
-  void SetUp() override {
-    BackendTest::SetUp();
-    if (!IsSkipped() && on_gpu() && gpu_abilities().generation() != 9) GTEST_SKIP() << "this needs a Hopper GPU";
-  }
-
   static Recipe recipe_of(const Case& of, const StateFormat& format) {
     Recipe recipe = Recipe{GetParam()}.with(format);
     recipe.config.hidden = 64;
@@ -73,15 +68,7 @@ class Fusion : public BackendTest {
     return recipe;
   }
 
-  // B starts as zeros, under which most faults would not show.
-  static void start(Training& training) {
-    Tensors weights = training.read(Field::kWeight);
-    for (auto& [name, values] : weights) {
-      for (size_t i = 0; is_adapter(name) && i < values.size(); ++i)
-        values[i] = 0.1F * std::sin(static_cast<float>(i * i + name.size()));
-    }
-    training.load_weights(weights);
-  }
+  static void start(Training& training) { training.load_weights(with_grown_adapters(training.read(Field::kWeight))); }
 
   static std::set<std::string> fused_ops(Training& training) {
     std::set<std::string> names;

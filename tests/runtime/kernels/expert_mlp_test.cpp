@@ -9,7 +9,7 @@
 #include "runtime/kernels/glu.h"
 #include "runtime/kernels/routing.h"
 #include "runtime/kernels/sums.h"
-#include "tests/support/backend_test.h"
+#include "tests/support/hopper_test.h"
 
 namespace spillway::test {
 namespace {
@@ -59,13 +59,8 @@ Gated exactly(const Gating& gating, double gate, double up) {
   return gated(gating, static_cast<float>(gate), static_cast<float>(up), sigmoid);
 }
 
-class ExpertMlp : public BackendTest {
+class ExpertMlp : public HopperTest {
  protected:
-  void SetUp() override {
-    BackendTest::SetUp();
-    if (!IsSkipped() && on_gpu() && gpu_abilities().generation() != 9) GTEST_SKIP() << "this needs a Hopper GPU";
-  }
-
   ExpertMlpKernels& mlp() { return kernels().of<ExpertMlpKernels>(); }
   Matrix put(const Table& table) { return device().upload(table, kBf16); }
 

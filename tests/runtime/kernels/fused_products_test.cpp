@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "runtime/kernels/glu.h"
-#include "tests/support/backend_test.h"
+#include "tests/support/hopper_test.h"
 
 namespace spillway::test {
 namespace {
@@ -26,13 +26,8 @@ struct Case {
   Gating gating() const { return depth == 128 ? Gating::gelu() : Gating{}; }
 };
 
-class FusedProducts : public BackendTest {
+class FusedProducts : public HopperTest {
  protected:
-  void SetUp() override {
-    BackendTest::SetUp();
-    if (!IsSkipped() && on_gpu() && gpu_abilities().generation() != 9) GTEST_SKIP() << "this needs a Hopper GPU";
-  }
-
   // Tiles that end early either way, and fewer and more steps than a tile has pieces. In the last, a GPU's blocks have
   // several tiles each, in several bands.
   static std::vector<Case> cases() {
