@@ -7,6 +7,6 @@ spillway_embed_python(spillway_optim)
 set_property(SOURCE update/update.cpp PROPERTY COMPILE_OPTIONS -fno-trapping-math)
 if(NOT SPILLWAY_SANITIZE)
   set_property(SOURCE update/update.cpp APPEND PROPERTY COMPILE_OPTIONS -O3
-    # Interleaves the long chains of each step, which compact moments need. Clang does so unasked.
+    # Interleaves the long chains of each step, which compact moments need.
     "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 endif()
