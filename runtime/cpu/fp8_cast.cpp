@@ -69,7 +69,8 @@ class CpuFp8CastKernels final : public Fp8CastKernels {
   }
 
   void cast_glu_backward(const Gating& gating, Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient, Matrix out,
-                         const Fp8Cast& to) override {
+                         const Fp8Cast& to, const Fp8Cast& remade) override {
+    if (remade.transposed) cast_glu(gating, gate_up, {}, remade);
     gate_up.rows = out_gradient.rows = out.rows = rows_in_use(gate_up, to);
     gate_up_gradient = room_for(gate_up_gradient, gate_up);
     glu_->glu_backward(gating, gate_up, out_gradient, gate_up_gradient, out);
@@ -90,7 +91,9 @@ class CpuFp8CastKernels final : public Fp8CastKernels {
   }
 
   void cast_weighted_glu_backward(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out_gradient,
-                                  Matrix gate_up_gradient, Matrix out, Matrix parts, const Fp8Cast& to) override {
+                                  Matrix gate_up_gradient, Matrix out, Matrix parts, const Fp8Cast& to,
+                                  const Fp8Cast& remade) override {
+    if (remade.transposed) cast_weighted_glu(gating, gate_up, slots, {}, remade);
     gate_up_gradient = room_for(gate_up_gradient, gate_up);
     std::memmove(gate_up_gradient.data, gate_up.data, gate_up.bytes());
     if (out) std::memmove(out.data, out_gradient.data, out.bytes());

@@ -5,6 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/graph/fusion.h"
+#include "runtime/graph/remade_codes.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway {
@@ -69,6 +70,7 @@ TrainingGraph differentiate(Graph model) {
   TrainingGraph graph{std::move(model), {}};
   Backward(graph).run();
   fuse_products(graph);
+  remake_gated_codes(graph);
   return graph;
 }
 

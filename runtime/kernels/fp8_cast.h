@@ -52,9 +52,11 @@ class Fp8CastKernels : public KernelFamily {
 
   // GluKernels' two, for a gating that joins_casts(), with a cast of what they would write: to e4m3, and backward to
   // e5m2. Their wide results are optional, but `out` may lie over its input only if the gradient is written too.
+  // If `remade` has a transpose, that takes the cast of `out`. Its runs are those of `to`, and no result may then lie
+  // over an input.
   virtual void cast_glu(const Gating& gating, Matrix gate_up, Matrix out, const Fp8Cast& to) = 0;
   virtual void cast_glu_backward(const Gating& gating, Matrix gate_up, Matrix out_gradient, Matrix gate_up_gradient,
-                                 Matrix out, const Fp8Cast& to) = 0;
+                                 Matrix out, const Fp8Cast& to, const Fp8Cast& remade) = 0;
 
   // SlotKernels' three in the same way, for slots that have their sources. Backward, the width is a multiple of
   // kRunGrain, and `parts` has a row for each of those. Its columns sum to the gradients of the slots' weights.
@@ -62,7 +64,8 @@ class Fp8CastKernels : public KernelFamily {
   virtual void cast_weighted_glu(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out,
                                  const Fp8Cast& to) = 0;
   virtual void cast_weighted_glu_backward(const Gating& gating, Matrix gate_up, const Slots& slots, Matrix out_gradient,
-                                          Matrix gate_up_gradient, Matrix out, Matrix parts, const Fp8Cast& to) = 0;
+                                          Matrix gate_up_gradient, Matrix out, Matrix parts, const Fp8Cast& to,
+                                          const Fp8Cast& remade) = 0;
 
   // A norm of whole rows that has a weight, with a cast to e4m3. Every result is optional. `inverses` is room for a
   // number a row.

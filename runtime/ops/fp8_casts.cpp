@@ -28,9 +28,9 @@ class CastingOp : public Op {
   }
 
   const Fp8Casting& casting() const { return casting_; }
+  const std::shared_ptr<const Op>& maker() const { return maker_; }
 
  protected:
-  const Op& maker() const { return *maker_; }
   bool is_derivative() const { return casting_.format == Fp8Format::kE5m2; }
   int slots_a_token() const { return casting_.rows.slots_a_token; }
   Matrix wide(const Launch& launch, size_t operand) const { return by_slot(launch[operand], slots_a_token()); }
@@ -60,23 +60,52 @@ class Cast final : public CastingOp {
   }
 };
 
+// In either pass. A gradient's last result is the gating's own: wide, or else as the transpose of its codes.
+class GatingCast : public CastingOp {
+ public:
+  // `forward` is the op whose codes a gradient makes again, if it does.
+  GatingCast(const Fp8Casting& casting, std::shared_ptr<const Op> maker, const Op* forward = nullptr)
+      : CastingOp(casting, std::move(maker)), forward_(forward) {}
+  std::string_view name() const override { return is_derivative() ? "gating gradient in fp8" : "gating in fp8"; }
+
+  Cost cost(const TaskShape& task) const override {
+    Cost cost = CastingOp::cost(task);
+    if (forward_ != nullptr) ++cost.more_launches;
+    return cost;
+  }
+
+ protected:
+  Matrix remade_wide(const Launch& launch) const { return forward_ == nullptr ? wide(launch, last(launch)) : Matrix{}; }
+
+  // It shares the site of the forward pass, whose last scale is mostly this very one.
+  Fp8Cast remade_codes(const Launch& launch, const Fp8Cast& own) const {
+    if (forward_ == nullptr) return {};
+    return {{}, casting().rows.transposed(launch, last(launch), Fp8Format::kE4m3), own.counts, own.runs, {forward_}};
+  }
+
+ private:
+  static size_t last(const Launch& launch) { return launch.arguments.size() - 1; }
+
+  const Op* forward_;
+};
+
 // gate_up, counts in use, counts -> out, codes, transpose
 // gate_up, out_gradient, counts in use, counts -> gate_up's gradient, codes, transpose, out
-class GluCast final : public CastingOp {
+class GluCast final : public GatingCast {
  public:
-  using CastingOp::CastingOp;
-  std::string_view name() const override { return is_derivative() ? "gating gradient in fp8" : "gating in fp8"; }
+  using GatingCast::GatingCast;
 
   void run(const Launch& launch) const override {
     auto& kernels = launch.kernels.of<Fp8CastKernels>();
     if (!is_derivative())
       return kernels.cast_glu(gating_, wide(launch, 0), wide(launch, 3), target(launch, 4, launch.data<int32_t>(2)));
-    kernels.cast_glu_backward(gating_, wide(launch, 0), wide(launch, 1), wide(launch, 4), wide(launch, 7),
-                              target(launch, 5, launch.data<int32_t>(3)));
+    const Fp8Cast to = target(launch, 5, launch.data<int32_t>(3));
+    kernels.cast_glu_backward(gating_, wide(launch, 0), wide(launch, 1), wide(launch, 4), remade_wide(launch), to,
+                              remade_codes(launch, to));
   }
 
  private:
-  Gating gating_ = *gating_of(maker());
+  Gating gating_ = *gating_of(*maker());
 };
 
 // x, places, sources, counts -> slots, codes, transpose
@@ -101,10 +130,9 @@ class DispatchCast final : public CastingOp {
 
 // gate_up, places, weights, sources, counts -> out, codes, transpose
 // gate_up, out_gradient, places, weights, sources, counts -> gate_up's gradient, codes, transpose, the weights', out
-class WeightedGluCast final : public CastingOp {
+class WeightedGluCast final : public GatingCast {
  public:
-  using CastingOp::CastingOp;
-  std::string_view name() const override { return is_derivative() ? "gating gradient in fp8" : "gating in fp8"; }
+  using GatingCast::GatingCast;
 
   int64_t workspace_bytes(const TaskShape& task) const override {
     return is_derivative() ? Workspace::bytes_for(DType::kFp32, parts(), task.extent.tokens * slots_a_token()) : 0;
@@ -119,8 +147,8 @@ class WeightedGluCast final : public CastingOp {
     const Matrix gate_up = wide(launch, 0);
     if (!is_derivative()) return kernels.cast_weighted_glu(gating_, gate_up, slots, wide(launch, 5), to);
     const Matrix partials = Workspace(launch.workspace).take(DType::kFp32, parts(), gate_up.rows);
-    kernels.cast_weighted_glu_backward(gating_, gate_up, slots, wide(launch, 1), wide(launch, 6), wide(launch, 10),
-                                       partials, to);
+    kernels.cast_weighted_glu_backward(gating_, gate_up, slots, wide(launch, 1), wide(launch, 6), remade_wide(launch),
+                                       partials, to, remade_codes(launch, to));
     if (launch[9])
       launch.kernels.of<SumKernels>().sum_partials(partials, {{launch[9].data, DType::kFp32, 1, gate_up.rows}});
   }
@@ -128,7 +156,7 @@ class WeightedGluCast final : public CastingOp {
  private:
   int64_t parts() const { return casting().width / (2 * kRunGrain); }
 
-  Gating gating_ = *slot_form_of(maker())->gating;
+  Gating gating_ = *slot_form_of(*maker())->gating;
 };
 
 // The norm's own inputs -> out, codes, transpose
@@ -151,7 +179,7 @@ class NormCast final : public CastingOp {
   }
 
  private:
-  Norm norm_ = *whole_row_norm_of(maker());
+  Norm norm_ = *whole_row_norm_of(*maker());
 };
 
 template <class Joined>
@@ -183,6 +211,19 @@ bool join_cast(Node& maker, const Fp8Casting& casting) {
   }
   return whole_row_norm_of(*maker.op) && casting.width <= Fp8CastKernels::kWidestNorm && casting.rows == Fp8Rows{} &&
          stand_in<NormCast>(maker, casting, {});
+}
+
+void remake_codes(Node& gradient, const Op& forward, ValueId transposed) {
+  const auto& op = dynamic_cast<const GatingCast&>(*gradient.op);
+  if (gating_of(*op.maker())) {
+    gradient.op = std::make_shared<GluCast>(op.casting(), op.maker(), &forward);
+  } else {
+    gradient.op = std::make_shared<WeightedGluCast>(op.casting(), op.maker(), &forward);
+  }
+  gradient.outputs.back() = transposed;
+  // After a wrong guess of the scale it needs its inputs again.
+  gradient.in_place = false;
+  gradient.remakes = kNoValue;
 }
 
 std::optional<Fp8Casting> casting_of(const Op& op) {

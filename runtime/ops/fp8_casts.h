@@ -21,7 +21,10 @@ Node cast_node(const Fp8Casting& casting);
 // Has the node that makes the source cast it on the way, if it can.
 bool join_cast(Node& maker, const Fp8Casting& casting);
 
-// Of an op from either of those.
+// Has a gating's gradient that casts also write the transpose that `forward` would make of the gating's result.
+void remake_codes(Node& gradient, const Op& forward, ValueId transposed);
+
+// Of an op from any of those.
 std::optional<Fp8Casting> casting_of(const Op& op);
 
 }  // namespace spillway::ops

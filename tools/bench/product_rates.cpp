@@ -98,8 +98,12 @@ class ProductBench : Bench {
     const Matrix gated = wide(1, kTokens, kIntermediate);
     moves("GLU with its cast", 3 * gated.bytes(),
           [&] { casts.cast_glu({}, gate_up, {}, target(0, kE4m3, kTokens, kIntermediate)); });
+    const Fp8Cast gradient = target(0, kE5m2, kTokens, gate_up.cols);
+    const Fp8Cast remade{.transposed = target(1, kE4m3, kTokens, kIntermediate).transposed, .site = {this}};
     moves("the same backward", 5 * gated.bytes(),
-          [&] { casts.cast_glu_backward({}, gate_up, gated, {}, {}, target(0, kE5m2, kTokens, gate_up.cols)); });
+          [&] { casts.cast_glu_backward({}, gate_up, gated, {}, {}, gradient, {}); });
+    moves("  with the GLU's codes", 11 * gated.bytes() / 2,
+          [&] { casts.cast_glu_backward({}, gate_up, gated, {}, {}, gradient, remade); });
   }
 
   void measure_dense(int64_t rows, int64_t cols) {

@@ -38,13 +38,12 @@ constexpr int kNormBlocksAtOnce = 6;
 // A block holds a row in its registers. With a transpose to make, it writes only the inverses.
 __global__ void __launch_bounds__(kThreads, kNormBlocksAtOnce)
     norm_rows_kernel(const __grid_constant__ Normed source, const __grid_constant__ Job job) {
-  if (job.again && !job.ledger->guessed_wrong) return;
+  if (job.is_idle()) return;
   constexpr int kMostVectors = Fp8CastKernels::kWidestNorm / (kThreads * kWide);
   const Fp8Matrix& straight = job.to.straight;
   const bool only_inverses = job.to.transposed.codes != nullptr;
-  const int exponent = job.ledger->exponents[job.site];
+  Scaling scaling(job.exponent());
   const auto column = [](int v) { return static_cast<int>(v * kThreads + threadIdx.x) * kWide; };
-  uint32_t largest = 0;
   for (int row = blockIdx.x; row < job.rows; row += gridDim.x) {
     Values x[kMostVectors];
 #pragma unroll
@@ -70,10 +69,10 @@ __global__ void __launch_bounds__(kThreads, kNormBlocksAtOnce)
       source.make({x[v], inverse}, row, column(v), &normed);
       if (straight.codes == nullptr) continue;
       *reinterpret_cast<uint2*>(straight.codes + row * straight.stride + column(v)) =
-          codes_of<Fp8Format::kE4m3>(normed, power_of_two(-exponent), largest);
+          codes_of<Fp8Format::kE4m3>(normed, scaling);
     }
   }
-  if (!job.again && !only_inverses && straight.codes != nullptr) settle_scale<Fp8Format::kE4m3>(job, largest, exponent);
+  if (!job.again && !only_inverses && straight.codes != nullptr) settle_scale<Fp8Format::kE4m3>(job, scaling);
 }
 
 }  // namespace spillway::fp8

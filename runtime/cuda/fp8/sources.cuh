@@ -113,9 +113,8 @@ struct GluGradient {
             load_values(out_gradient, row, column)};
   }
 
-  // Returns its part of the weight's gradient.
+  // Its third matrix is the gating's own result. Returns its part of the weight's gradient.
   __device__ float make(const Inputs& in, int row, int column, Values* values, float weight = 1) const {
-    Values remade;
     float along = 0;
 #pragma unroll
     for (int i = 0; i < kWide; i += 2) {
@@ -124,17 +123,23 @@ struct GluGradient {
       const float2 gradient{in.gradient[i] * weight, in.gradient[i + 1] * weight};
       values[0].set_pair(i, gradient.x * low.by_gate, gradient.y * high.by_gate);
       values[1].set_pair(i, gradient.x * low.by_up, gradient.y * high.by_up);
-      remade.set_pair(i, low.value * weight, high.value * weight);
+      values[2].set_pair(i, low.value * weight, high.value * weight);
       along += in.gradient[i] * low.value + in.gradient[i + 1] * high.value;
     }
     store_if_wanted(values[0], gate_up_gradient, row, column);
     store_if_wanted(values[1], gate_up_gradient, row, column + out_gradient.cols);
-    store_if_wanted(remade, out, row, column);
+    store_if_wanted(values[2], out, row, column);
     return along;
   }
 
   Gating gating;
   Matrix gate_up, out_gradient, gate_up_gradient, out;
+};
+
+// A gating's gradient that also casts the gating's result.
+template <class Gradient>
+struct Remaking : Gradient {
+  Job remade;
 };
 
 }  // namespace spillway::fp8

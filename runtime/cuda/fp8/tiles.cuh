@@ -6,6 +6,7 @@
 // A source makes kParts matrices of one shape, which stand side by side in the result. It has
 //   Inputs load(row, column)                    for eight columns, and
 //   void make(inputs, row, column, values)      which may also store something.
+// One that has a Job `remade` makes one matrix more, which is cast for that: to e4m3, and only as a transpose.
 
 #include "runtime/cuda/vectors.cuh"
 #include "runtime/kernels/fp8_cast.h"
@@ -16,7 +17,6 @@ namespace spillway::fp8 {
 constexpr int kSide = kRunGrain;
 constexpr int kSquares = kSide / kWide;  // Along a side.
 constexpr int kThreads = kSquares * kSquares;
-constexpr int kSites = 1 << 16;
 
 // Eight of bf16, in pairs so that they stay two to a register.
 struct alignas(16) Values {
@@ -31,21 +31,38 @@ struct alignas(16) Values {
   uint32_t pairs[kWide / 2];
 };
 
-// What the blocks of a cast tell each other, and what a cast leaves for the next of its site.
-struct Ledger {
+// What the blocks of a cast tell each other, and its second pass.
+struct Tally {
   uint32_t largest;  // These two are 0 between casts.
   uint32_t finished_blocks;
+  int exponent;
   bool guessed_wrong;
-  int exponents[kSites];
 };
 
 struct Job {
+  __device__ bool is_idle() const { return again && !tally->guessed_wrong; }
+  __device__ int exponent() const { return again ? tally->exponent : *guess; }
+
   Fp8Cast to;
   int rows;
   int cols;  // Of one part.
-  Ledger* ledger;
-  int site;
+  Tally* tally;
+  int* guess;  // The exponent of the site's last cast.
   bool again;  // The second pass, which has work only after a wrong guess.
+};
+
+template <class Source>
+constexpr bool kRemakes = requires(Source source) {
+  source.remade;
+};
+
+// A thread's share of a job.
+struct Scaling {
+  __device__ explicit Scaling(int exponent = 0) : exponent(exponent), inverse(power_of_two(-exponent)) {}
+
+  int exponent;
+  float inverse;
+  uint32_t largest = 0;  // Two magnitudes of 16 bits.
 };
 
 // Where each run starts. One more marks the end.
@@ -99,14 +116,13 @@ __device__ uint32_t two_codes(float low, float high) {
 #endif
 }
 
-// `largest` holds two magnitudes of 16 bits.
 template <Fp8Format kFormat>
-__device__ uint2 codes_of(const Values& values, float inverse, uint32_t& largest) {
+__device__ uint2 codes_of(const Values& values, Scaling& scaling) {
   uint32_t codes[kWide / 2];
 #pragma unroll
   for (int i = 0; i < kWide / 2; ++i) {
-    largest = __vmaxu2(largest, values.pairs[i] & 0x7fff7fffU);
-    codes[i] = two_codes<kFormat>(values[2 * i] * inverse, values[2 * i + 1] * inverse);
+    scaling.largest = __vmaxu2(scaling.largest, values.pairs[i] & 0x7fff7fffU);
+    codes[i] = two_codes<kFormat>(values[2 * i] * scaling.inverse, values[2 * i + 1] * scaling.inverse);
   }
   return {__byte_perm(codes[0], codes[1], 0x5410), __byte_perm(codes[2], codes[3], 0x5410)};
 }
@@ -149,44 +165,52 @@ struct Columns {
   uint2 at[kSide][kSquares];
 };
 
+template <class Source>
+constexpr int kSharedBytes = (Source::kParts + kRemakes<Source>)*sizeof(Columns);
+
 // Source::kRowsAtOnce rows of a thread's square, of which `real` exist. All their loads are under way together.
 template <Fp8Format kFormat, class Source>
-__device__ void cast_rows(const Source& source, const Job& job, int2 corner, int real, int first_half, float inverse,
-                          uint32_t& largest, Columns* columns) {
+__device__ void cast_rows(const Source& source, const Job& job, int2 corner, int real, int first_half, Scaling& scaling,
+                          Scaling& of_remade, Columns* columns) {
   const Fp8Matrix& straight = job.to.straight;
   typename Source::Inputs inputs[Source::kRowsAtOnce] = {};
 #pragma unroll
   for (int i = 0; i < Source::kRowsAtOnce; ++i) {
     if (i < real) inputs[i] = source.load(corner.y + i, corner.x);
   }
-  uint2 codes[Source::kParts][4];
+  uint2 codes[Source::kParts + 1][4];
 #pragma unroll
   for (int i = 0; i < Source::kRowsAtOnce; ++i) {
-    Values values[Source::kParts] = {};
+    Values values[Source::kParts + 1] = {};
     if (i < real) source.make(inputs[i], corner.y + i, corner.x, values);
 #pragma unroll
     for (int part = 0; part < Source::kParts; ++part) {
-      const uint2 row = codes[part][i % 4] = codes_of<kFormat>(values[part], inverse, largest);
+      const uint2 row = codes[part][i % 4] = codes_of<kFormat>(values[part], scaling);
       if (straight.codes != nullptr && i < real)
         *reinterpret_cast<uint2*>(straight.codes + (corner.y + i) * straight.stride + part * job.cols + corner.x) = row;
       if (i % 4 == 3 && job.to.transposed.codes != nullptr) columns[part].put(codes[part], first_half + i / 4);
+    }
+    if constexpr (kRemakes<Source>) {
+      codes[Source::kParts][i % 4] = codes_of<Fp8Format::kE4m3>(values[Source::kParts], of_remade);
+      if (i % 4 == 3) columns[Source::kParts].put(codes[Source::kParts], first_half + i / 4);
     }
   }
 }
 
 // The last block to finish knows the scale. All others have read the guess by then.
 template <Fp8Format kFormat>
-__device__ void settle_scale(const Job& job, uint32_t pair, int guess) {
+__device__ void settle_scale(const Job& job, const Scaling& scaling) {
+  const uint32_t pair = scaling.largest;
   const uint32_t mine = join_row(max(pair << 16, pair & 0xffff0000U), [](uint32_t a, uint32_t b) { return max(a, b); });
   if (threadIdx.x != 0) return;
-  Ledger& ledger = *job.ledger;
-  atomicMax(&ledger.largest, mine);
+  Tally& tally = *job.tally;
+  atomicMax(&tally.largest, mine);
   __threadfence();
-  if (atomicInc(&ledger.finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
+  if (atomicInc(&tally.finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
   __threadfence();
-  const uint32_t largest = atomicExch(&ledger.largest, 0);
-  ledger.exponents[job.site] = fp8_exponent(kFormat, largest);
-  ledger.guessed_wrong = fp8_exponent(kFormat, largest) != guess;
+  const uint32_t largest = atomicExch(&tally.largest, 0);
+  *job.guess = tally.exponent = fp8_exponent(kFormat, largest);
+  tally.guessed_wrong = tally.exponent != scaling.exponent;
   if (job.to.straight.codes != nullptr) *job.to.straight.scale = fp8_scale(kFormat, largest);
   if (job.to.transposed.codes != nullptr) *job.to.transposed.scale = fp8_scale(kFormat, largest);
 }
@@ -194,16 +218,16 @@ __device__ void settle_scale(const Job& job, uint32_t pair, int guess) {
 template <Fp8Format kFormat, class Source>
 __global__ void __launch_bounds__(kThreads, Source::kBlocksAtOnce)
     cast_kernel(const __grid_constant__ Source source, const __grid_constant__ Job job) {
-  if (job.again && !job.ledger->guessed_wrong) return;
+  if (job.is_idle()) return;
   __shared__ Runs runs;
-  __shared__ Columns columns[Source::kParts];
-  const int exponent = job.ledger->exponents[job.site];
-  const float inverse = power_of_two(-exponent);
+  extern __shared__ Columns columns[];
+  Scaling scaling(job.exponent());
+  Scaling of_remade;
+  if constexpr (kRemakes<Source>) of_remade = Scaling(source.remade.exponent());
   const Fp8Matrix& transposed = job.to.transposed;
   runs.find(job);
   const int tiles_down = runs.tile[job.to.runs];
   const int tiles_across = ceil_div(job.cols, kSide);
-  uint32_t largest = 0;
   for (int tile = blockIdx.x; tile < tiles_down * tiles_across; tile += gridDim.x) {
     // Tiles run down a band first, so those that are under way together are neighbours in both layouts.
     constexpr int kBand = 8;
@@ -219,18 +243,21 @@ __global__ void __launch_bounds__(kThreads, Source::kBlocksAtOnce)
 
 #pragma unroll 1
     for (int first = 0; first < kWide; first += Source::kRowsAtOnce) {
-      cast_rows<kFormat>(source, job, {column, row + first}, real_rows - first, first / 4, inverse, largest, columns);
+      cast_rows<kFormat>(source, job, {column, row + first}, real_rows - first, first / 4, scaling, of_remade, columns);
     }
-    if (transposed.codes == nullptr) continue;
+    if (transposed.codes == nullptr && !kRemakes<Source>) continue;
+    const auto store = [&](int part, const Fp8Matrix& to, int first_row) {
+      if (to.codes != nullptr)
+        columns[part].store(to.codes + (first_row + left) * to.stride + down * kSide, to.stride, job.cols - left);
+    };
     __syncthreads();
 #pragma unroll
-    for (int part = 0; part < Source::kParts; ++part) {
-      columns[part].store(transposed.codes + (part * job.cols + left) * transposed.stride + down * kSide,
-                          transposed.stride, job.cols - left);
-    }
+    for (int part = 0; part < Source::kParts; ++part) store(part, transposed, part * job.cols);
+    if constexpr (kRemakes<Source>) store(Source::kParts, source.remade.to.transposed, 0);
     __syncthreads();
   }
-  if (!job.again) settle_scale<kFormat>(job, largest, exponent);
+  if (!job.again) settle_scale<kFormat>(job, scaling);
+  if constexpr (kRemakes<Source>) settle_scale<Fp8Format::kE4m3>(source.remade, of_remade);
 }
 
 }  // namespace spillway::fp8

@@ -165,9 +165,9 @@ TEST(Fp8Plans, AGluWritesOnlyTheCodesThatAreRead) {
     }
     return all;
   };
-  // The wide result, its codes and their transpose; backward, also the forward result.
-  EXPECT_EQ(results(Recompute::kNone), (Results{"-++", "-++-"}));
-  EXPECT_EQ(results(Recompute::kCheap), (Results{"-+-", "--+", "-++-"}));
+  // The wide result, its codes and their transpose; backward, also the transpose of the forward result's codes.
+  for (const Recompute level : {Recompute::kNone, Recompute::kCheap, Recompute::kAll})
+    EXPECT_EQ(results(level), (Results{"-+-", "-+++"}));
 }
 
 TEST(Fp8Plans, TheFirstLayerRoutersAndTheHeadStayWide) {

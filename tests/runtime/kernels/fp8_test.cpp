@@ -89,8 +89,30 @@ class Fp8Kernels : public BackendTest {
               "");
   }
 
+  // call(to, remade) runs a gating's gradient. The two guesses are both wrong, both right, and wrong in turn; and then
+  // the casts share a site.
+  template <class Call>
+  void expect_remade_codes(const Table& gradient, const Table& gated, const std::vector<int32_t>& counts,
+                           const Call& call) {
+    const int64_t first = new_sites_ += 4;
+    for (const auto& [own, other] : {std::pair(0, 1), {0, 1}, {2, 1}, {2, 3}, {3, 3}}) {
+      Fp8Cast to = target(kE5m2, gradient.rows, gradient.cols, counts);
+      Fp8Cast remade = target(kE4m3, gated.rows, gated.cols, counts);
+      remade.straight = {};
+      if (own == 2) (other == 1 ? to.straight : to.transposed) = {};
+      to.site.part = first + own;
+      remade.site.part = first + other;
+      call(to, remade);
+      expect_cast_of(gradient, to, counts);
+      expect_cast_of(gated, remade, counts);
+    }
+  }
+
   // Tensor cores sum fp8 products in about 14 bits.
   static Tolerance of_sums(DType type) { return {roundoff(type), on_gpu() ? 3e-3 : 1e-5}; }
+
+ private:
+  int64_t new_sites_ = 0;
 };
 ON_EACH_BACKEND(Fp8Kernels);
 
@@ -169,10 +191,15 @@ TEST_P(Fp8Kernels, AGluCastsItsOwnResultsWithOrWithoutWritingThem) {
       casts.cast_glu(gating, gate_up, writes ? own_out : Matrix{}, forward);
       expect_cast_of(device().download(own_out), forward);
       const Fp8Cast backward = target(kE5m2, kRows, 2 * kWidth);
-      if (writes) casts.cast_glu_backward(gating, own_gradient, remade, own_gradient, remade, backward);
-      if (!writes) casts.cast_glu_backward(gating, gate_up, device().upload(of_out, kBf16), {}, {}, backward);
+      if (writes) casts.cast_glu_backward(gating, own_gradient, remade, own_gradient, remade, backward, {});
+      if (!writes) casts.cast_glu_backward(gating, gate_up, device().upload(of_out, kBf16), {}, {}, backward, {});
       expect_cast_of(device().download(own_gradient), backward);
     }
+    expect_remade_codes(device().download(own_gradient), device().download(own_out), {},
+                        [&](const Fp8Cast& to, const Fp8Cast& of_result) {
+                          casts.cast_glu_backward(gating, gate_up, device().upload(of_out, kBf16), {}, {}, to,
+                                                  of_result);
+                        });
     EXPECT_EQ(mismatch(device().download(remade), device().download(own_out)), "");
     EXPECT_EQ(mismatch(device().download(own_out), device().download(out), rounded(kBf16, 2)), "");
     EXPECT_EQ(mismatch(device().download(own_gradient), device().download(gradient), rounded(kBf16, 2)), "");
@@ -217,10 +244,15 @@ TEST_P(Fp8Kernels, SlotsAreCastAsTheyAreDispatchedAndGated) {
     const Fp8Cast backward = target(kE5m2, kSlots, 2 * kWidth, counts);
     const Matrix parts = device().blank(DType::kFp32, 2, kSlots);
     casts.cast_weighted_glu_backward({}, writes ? own[1] : put(inputs), slots, writes ? own[2] : put(of_out), result(1),
-                                     result(2), parts, backward);
+                                     result(2), parts, backward, {});
     expect_cast_of(get(own[1]), backward, counts);
     EXPECT_EQ(mismatch(product(Table(1, 2, 1), get(parts)), get(of_weights), rounded(DType::kFp32)), "");
   }
+  expect_remade_codes(get(own[1]), get(own[3]), counts, [&](const Fp8Cast& to, const Fp8Cast& of_result) {
+    const Matrix parts = device().blank(DType::kFp32, 2, kSlots);
+    casts.cast_weighted_glu_backward({}, put(inputs), slots, put(of_out), {}, {}, parts, to, of_result);
+    EXPECT_EQ(mismatch(product(Table(1, 2, 1), get(parts)), get(of_weights), rounded(DType::kFp32)), "");
+  });
   EXPECT_EQ(mismatch(get(own[2]), get(own[3])), "");
   for (const int i : {0, 1, 2}) EXPECT_EQ(mismatch(get(own[i]), get(plain[i]), rounded(kBf16, 2)), "");
 }
