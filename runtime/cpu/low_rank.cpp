@@ -7,14 +7,14 @@ namespace {
 
 class CpuLowRankKernels final : public LowRankKernels {
  public:
-  void add(std::span<const LowRankPart> parts) override {
+  void terms(std::span<const LowRankPart> parts, bool accumulate) override {
     for (const LowRankPart& part : parts) {
       products_->multiply({.a = part.down,
                            .b = part.up,
                            .out = part.wide,
                            .transpose_b = true,
                            .scale = part.scale,
-                           .addend = part.wide});
+                           .addend = accumulate ? part.wide : Matrix{}});
     }
   }
 

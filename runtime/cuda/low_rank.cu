@@ -63,6 +63,7 @@ __device__ uint32_t transposed(uint32_t matrix) {
 struct Turn {
   uint4 at[kTurnTokens / 8][2];
 
+  Turn() = default;
   __device__ Turn(const Matrix& wide, int64_t lane_token, int lane_column) {
 #pragma unroll
     for (int group = 0; group < kTurnTokens / 8; ++group) {
@@ -75,8 +76,8 @@ struct Turn {
 
 // A lane takes 4 of each 16 ranks in one load, from both thin operands alike. A warp takes a single turn: with a loop
 // over two, an H100 reached half the rate.
-template <class T, int kSteps>
-__global__ void __launch_bounds__(32 * kAddWarps) add_kernel(const __grid_constant__ Parts parts) {
+template <class T, int kSteps, bool kAccumulate>
+__global__ void __launch_bounds__(32 * kAddWarps) term_kernel(const __grid_constant__ Parts parts) {
   const int index = parts.of_block(blockIdx.x);
   const LowRankPart& part = parts.at[index];
   const int row = threadIdx.x % 32 / 4;
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(32 * kAddWarps) add_kernel(const __grid_consta
     up[half][j][step] = load<uint2>(part.up, first + 32 * half + row / 2 * 8 + 2 * j + row % 2, 16 * step + 4 * pair);
   }
   const int64_t token = int64_t{blockIdx.y} * kTurnTokens + row;
-  const Turn turn(part.wide, token, first + 8 * pair);
+  const Turn turn = kAccumulate ? Turn(part.wide, token, first + 8 * pair) : Turn{};
   uint32_t down[kTurnTokens / 16][kSteps][4];
 #pragma unroll
   for (int i = 0; i < kTurnTokens / 8 * kSteps; ++i) {
@@ -266,13 +267,15 @@ class CudaLowRankKernels final : public OnStream<LowRankKernels> {
  public:
   using OnStream::OnStream;
 
-  void add(std::span<const LowRankPart> given) override {
+  void terms(std::span<const LowRankPart> given, bool accumulate) override {
     const Parts parts(
         given, [](const LowRankPart& part) { return ceil_div<int64_t>(part.wide.cols, kAddWarps * kWarpColumns); });
     const dim3 grid(parts.blocks(), ceil_div<int64_t>(given[0].wide.rows, kTurnTokens));
     const bool narrow = std::ranges::all_of(given, [](const LowRankPart& part) { return part.up.cols <= 16; });
     with_half_type(given[0].wide.type, [&]<class T>(T) {
-      (narrow ? add_kernel<T, 1> : add_kernel<T, 2>)<<<grid, 32 * kAddWarps, 0, stream_>>>(parts);
+      auto* kernel = narrow ? term_kernel<T, 1, true> : term_kernel<T, 2, true>;
+      if (!accumulate) kernel = narrow ? term_kernel<T, 1, false> : term_kernel<T, 2, false>;
+      kernel<<<grid, 32 * kAddWarps, 0, stream_>>>(parts);
     });
     check_launch("low-rank sum");
   }

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "runtime/base/error.h"
+#include "runtime/graph/fp8_fusion.h"
 #include "runtime/graph/fusion.h"
-#include "runtime/graph/remade_codes.h"
 #include "runtime/ops/ops.h"
 
 namespace spillway {
@@ -70,7 +70,7 @@ TrainingGraph differentiate(Graph model) {
   TrainingGraph graph{std::move(model), {}};
   Backward(graph).run();
   fuse_products(graph);
-  remake_gated_codes(graph);
+  fuse_around_fp8(graph);
   return graph;
 }
 

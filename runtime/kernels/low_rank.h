@@ -43,8 +43,8 @@ class LowRankKernels : public KernelFamily {
   static std::unique_ptr<LowRankKernels> on_cpu();
   static std::unique_ptr<LowRankKernels> on_cuda(const KernelContext& context);
 
-  // wide += scale * down * up^T
-  virtual void add(std::span<const LowRankPart> parts) = 0;
+  // wide (+)= scale * down * up^T
+  virtual void terms(std::span<const LowRankPart> parts, bool accumulate) = 0;
 
   // down_gradient = scale * wide * up, and up_gradient (+)= scale * wide^T * down. The shapes alone order the sums.
   virtual void gradients(std::span<const LowRankPart> parts, std::span<std::byte> workspace) = 0;

@@ -143,6 +143,8 @@ class Fp8Linear final : public WeightProduct {
 
 }  // namespace
 
+bool is_fp8_linear(const Op& op) { return dynamic_cast<const Fp8Linear*>(&op) != nullptr; }
+
 ValueId add_fp8_linear(Graph& graph, ValueId x, const Linear& linear, ValueId out) {
   const Fp8Values codes = cast_to_fp8(graph, x);
   std::vector<ValueId> inputs = {codes.straight, linear.residual};

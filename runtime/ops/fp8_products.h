@@ -20,4 +20,7 @@ std::string why_not_fp8(const Graph& graph, const GroupedLinear& linear, int64_t
 ValueId add_fp8_linear(Graph& graph, ValueId x, const Linear& linear, ValueId out);
 ValueId add_fp8_grouped_linear(Graph& graph, ValueId slots, const GroupedLinear& linear, ValueId out);
 
+// Whether it is the product that add_fp8_linear() made, whose second input is an addend.
+bool is_fp8_linear(const Op& op);
+
 }  // namespace spillway::ops

@@ -131,8 +131,14 @@ class AddLowRank final : public Op {
       : windows_(std::move(windows)), type_(type), own_kernels_(own_kernels) {}
   std::string_view name() const override { return "lora"; }
   bool tokenwise() const override { return true; }
-  Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, 2); }
+  Cost cost(const TaskShape& task) const override { return thin_cost(task, windows_, type_, accumulates_ ? 2 : 1); }
   std::span<const Window> windows() const { return windows_; }
+
+  std::shared_ptr<const Op> alone() const {
+    auto op = std::make_shared<AddLowRank>(*this);
+    op->accumulates_ = false;
+    return op;
+  }
 
   void run(const Launch& launch) const override {
     if (own_kernels_) {
@@ -141,7 +147,7 @@ class AddLowRank final : public Op {
         parts[i] = {windows_[i].wide(launch[kFirstUp + windows_.size()]), windows_[i].narrow(launch[1]),
                     launch[kFirstUp + i], windows_[i].scale};
       }
-      return launch.kernels.of<LowRankKernels>().add(std::span(parts).first(windows_.size()));
+      return launch.kernels.of<LowRankKernels>().terms(std::span(parts).first(windows_.size()), accumulates_);
     }
     for (size_t i = 0; i < windows_.size(); ++i) {
       const Matrix out = windows_[i].wide(launch[kFirstUp + windows_.size()]);
@@ -150,7 +156,7 @@ class AddLowRank final : public Op {
                                                     .out = out,
                                                     .transpose_b = true,
                                                     .scale = windows_[i].scale,
-                                                    .addend = out});
+                                                    .addend = accumulates_ ? out : Matrix{}});
     }
   }
 
@@ -187,6 +193,7 @@ class AddLowRank final : public Op {
   std::vector<Window> windows_;
   DType type_;
   bool own_kernels_;
+  bool accumulates_ = true;
 };
 
 }  // namespace
@@ -194,6 +201,12 @@ class AddLowRank final : public Op {
 std::span<const Window> windows_of(const Op& op) {
   const auto* adds = dynamic_cast<const AddLowRank*>(&op);
   return adds != nullptr ? adds->windows() : std::span<const Window>();
+}
+
+void write_terms_alone(Node& adds) {
+  adds.op = dynamic_cast<const AddLowRank&>(*adds.op).alone();
+  adds.inputs[0] = kNoValue;
+  adds.in_place = false;
 }
 
 ValueId add_low_rank(Graph& graph, ValueId product, ValueId down, const std::vector<LowRankTerm>& terms,

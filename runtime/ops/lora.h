@@ -34,6 +34,8 @@ ValueId add_low_rank(Graph& graph, ValueId product, ValueId down, const std::vec
 
 // The terms of an op that add_low_rank() made, whose inputs are the product, `down` and each B. None for any other.
 std::span<const LowRankWindow> windows_of(const Op& op);
+// Has such a node, once its derivative is written down, leave out the product and write nothing but its terms.
+void write_terms_alone(Node& adds);
 
 // dropout(x) * A^T for each A, side by side, each with a mask of its own. No layout changes a mask.
 ValueId down_after_dropout(Graph& graph, ValueId x, const std::vector<ValueId>& downs, std::vector<DropoutSite> sites);

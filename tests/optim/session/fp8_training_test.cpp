@@ -54,6 +54,9 @@ std::map<std::string, Recipe> variants(const std::string& backend) {
   adapted.config.lora = {.rank = 4, .alpha = 8};
   adapted.graph.is_frozen = [](const std::string& name) { return !is_adapter(name); };
   adapted.graph.codes_of = [](const std::string&) { return Codes::kNf4; };
+  Recipe& wider = all["adapters that take Spillway's own kernels, and biases"] = adapted;
+  wider.config.lora = {.rank = 8, .alpha = 16};
+  wider.config.mlp_bias = true;
   return all;
 }
 
@@ -168,6 +171,21 @@ TEST(Fp8Plans, AGluWritesOnlyTheCodesThatAreRead) {
   // The wide result, its codes and their transpose; backward, also the transpose of the forward result's codes.
   for (const Recompute level : {Recompute::kNone, Recompute::kCheap, Recompute::kAll})
     EXPECT_EQ(results(level), (Results{"-+-", "-+++"}));
+}
+
+TEST(Fp8Plans, AdaptersAreWrittenFirstWhereTheProductHasNoOtherAddend) {
+  Recipe recipe = variants("cpu").at("adapters over nf4");
+  recipe.config.layers = 2;
+  recipe.config.experts = {};
+  const TrainingGraph graph = differentiate(decoder_graph(recipe.config, recipe.graph));
+  std::vector<std::string_view> order;
+  for (const Node& node : graph.model.nodes()) {
+    if (node.block == 2 && (node.op->name() == "lora" || ops::is_fp8_linear(*node.op)))
+      order.push_back(node.op->name());
+  }
+  // The second product of each half adds the residual.
+  EXPECT_EQ(order, (std::vector<std::string_view>{"lora", "fp8 linear", "fp8 linear", "lora", "lora", "fp8 linear",
+                                                  "fp8 linear", "lora"}));
 }
 
 TEST(Fp8Plans, TheFirstLayerRoutersAndTheHeadStayWide) {

@@ -54,14 +54,17 @@ class LowRankProducts : public BackendTest {
 };
 ON_EACH_BACKEND(LowRankProducts);
 
-TEST_P(LowRankProducts, AddEachTermToItsOwnColumns) {
-  for (const DType type : {DType::kBf16, DType::kFp16}) {
+TEST_P(LowRankProducts, AddOrWriteEachTermInItsOwnColumns) {
+  using enum DType;
+  for (const auto& [type, accumulate] : {std::pair(kBf16, true), {kBf16, false}, {kFp16, true}, {kFp16, false}}) {
     for (const Shapes& shapes : all_shapes()) {
       const Operands all = upload(shapes, type);
       Table expected = all.wide;
-      for (size_t i = 0; i < all.parts.size(); ++i)
+      for (size_t i = 0; i < all.parts.size(); ++i) {
+        if (!accumulate) expected.add_at(0, all.starts[i].first, all.wide_of(i), -1);
         expected.add_at(0, all.starts[i].first, product(all.down_of(i), all.ups[i].transposed(), all.parts[i].scale));
-      kernels().of<LowRankKernels>().add(all.parts);
+      }
+      kernels().of<LowRankKernels>().terms(all.parts, accumulate);
       EXPECT_EQ(mismatch(device().download(all.whole), expected, rounded(type)), "") << shapes.tokens;
     }
   }
