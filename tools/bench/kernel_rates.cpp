@@ -27,15 +27,9 @@ constexpr int64_t kIntermediate = 11008;
 constexpr int64_t kVocabulary = 32000;
 constexpr int64_t kArenaBytes = 7 * kGiB;
 
-class KernelBench {
+class KernelBench : Bench {
  public:
-  explicit KernelBench(Backend& backend)
-      : backend_(backend),
-        device_(backend.device().abilities),
-        arena_(backend.allocate(kArenaBytes)),
-        free_({arena_.get(), kArenaBytes}),
-        stream_(backend.make_stream()),
-        kernels_(backend.make_kernels(*stream_)) {}
+  explicit KernelBench(Backend& backend) : Bench(backend, kArenaBytes) {}
 
   std::string run() {
     const Matrix gate_up = random(kTokens, 2 * kIntermediate);
@@ -143,8 +137,6 @@ class KernelBench {
     return matrix;
   }
 
-  Matrix random(int64_t rows, int64_t cols) { return randomise(*stream_, free_.take(DType::kBf16, rows, cols)); }
-
   double seconds_of(const std::function<void()>& body) { return seconds_a_call(backend_, *stream_, 20, body); }
 
   template <class Body>
@@ -156,12 +148,7 @@ class KernelBench {
                           100 * rate / copy_rate_);
   }
 
-  Backend& backend_;
-  Abilities device_;
-  MemoryHold arena_;
-  Workspace free_;
-  std::unique_ptr<Stream> stream_;
-  std::unique_ptr<Kernels> kernels_;
+  Abilities device_ = backend_.device().abilities;
   std::string table_;
   double copy_rate_ = 0;
 };
