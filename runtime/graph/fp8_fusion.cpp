@@ -12,14 +12,17 @@
 namespace spillway {
 namespace {
 
+auto reads(ValueId value) {
+  return [value](const Node& node) { return std::ranges::count(node.inputs, value) > 0; };
+}
+
 // The adapters' term becomes the product's addend. Writing it is one pass, where adding it afterwards takes two.
 void write_adapters_first(Graph& model) {
   std::vector<Node>& nodes = model.nodes();
   for (auto product = nodes.begin(); product != nodes.end(); ++product) {
     if (!ops::is_fp8_linear(*product->op) || product->inputs[1] != kNoValue) continue;
     const ValueId bare = product->outputs[0];
-    const auto adds =
-        std::find_if(product, nodes.end(), [&](const Node& node) { return std::ranges::count(node.inputs, bare) > 0; });
+    const auto adds = std::find_if(product, nodes.end(), reads(bare));
     if (adds == nodes.end()) continue;
     int64_t adapted = 0;
     for (const ops::LowRankWindow& window : ops::windows_of(*adds->op)) adapted += window.width;
@@ -47,12 +50,13 @@ void remake_gated_codes(TrainingGraph& graph) {
     if (!own || found == casts.end()) continue;
     const auto& [forward, casting] = found->second;
     const ValueId kept = casting.codes.transposed;
-    const auto reads_kept = [&](const Node& other) { return std::ranges::count(other.inputs, kept) > 0; };
-    if (casting.rows != own->rows || std::none_of(block, node, reads_kept)) continue;
+    if (casting.rows != own->rows || std::none_of(block, node, reads(kept))) continue;
+    // A wide gradient that is read, as for biases, has to stay in place, or it would double the widest value.
+    if (std::any_of(node, graph.backward.end(), reads(node->outputs[0]))) continue;
     const ValueId remade = graph.model.add_value(graph.model.value(kept));
     ops::remake_codes(*node, *forward, remade);
     // The readers are weight gradients: nothing in the pass waits for them, or overwrites the codes that they read.
-    for (Node& reader : std::ranges::stable_partition(block, node + 1, std::not_fn(reads_kept)))
+    for (Node& reader : std::ranges::stable_partition(block, node + 1, std::not_fn(reads(kept))))
       std::ranges::replace(reader.inputs, kept, remade);
   }
 }

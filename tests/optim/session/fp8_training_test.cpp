@@ -153,10 +153,11 @@ TEST(Fp8Plans, NormsDispatchesAndGatingsCastWhatTheyMake) {
 
 TEST(Fp8Plans, AGluWritesOnlyTheCodesThatAreRead) {
   using Results = std::multiset<std::string>;
-  const auto results = [](Recompute level) {
+  const auto results = [](Recompute level, bool biases = false) {
     Recipe recipe = in_fp8("cpu").with(statically({}, 3, {.recompute = level}));
     recipe.config.layers = 2;
     recipe.config.experts = {};
+    recipe.config.mlp_bias = biases;
     Training training(recipe);
     Results all;
     for (const Task& task : training->plan().schedule.program.tasks) {
@@ -171,6 +172,8 @@ TEST(Fp8Plans, AGluWritesOnlyTheCodesThatAreRead) {
   // The wide result, its codes and their transpose; backward, also the transpose of the forward result's codes.
   for (const Recompute level : {Recompute::kNone, Recompute::kCheap, Recompute::kAll})
     EXPECT_EQ(results(level), (Results{"-+-", "-+++"}));
+  // Biases read the wide gradient, which then takes its input's place, so the forward pass makes that transpose.
+  EXPECT_EQ(results(Recompute::kNone, true), (Results{"-++", "+++-"}));
 }
 
 TEST(Fp8Plans, AdaptersAreWrittenFirstWhereTheProductHasNoOtherAddend) {
